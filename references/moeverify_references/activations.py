@@ -1,0 +1,53 @@
+"""The gated activations of stage 1."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+ACTIVATIONS = ("silu", "gelu", "swiglu", "situv2")
+SWIGLU_ALPHA = 1.702
+SWIGLU_DEFAULT_LIMIT = 7.0
+
+
+@dataclass(frozen=True)
+class Activation:
+    """h = ramp(g) * switch(g) * up(u). No factor ever decreases, so intervals pass through each."""
+
+    name: str = "silu"
+    swiglu_limit: float | None = None
+    situ_beta: float = 4.0
+    situ_linear_beta: float = 25.0
+
+    def __post_init__(self) -> None:
+        if self.name not in ACTIVATIONS:
+            raise ValueError(f"unknown activation {self.name!r}; choose from {', '.join(ACTIVATIONS)}")
+
+    def __call__(self, g: Tensor, u: Tensor) -> Tensor:
+        return self.ramp(g) * self.switch(g) * self.up(u)
+
+    @property
+    def limit(self) -> float:
+        if self.name == "swiglu":
+            return SWIGLU_DEFAULT_LIMIT if self.swiglu_limit is None else self.swiglu_limit
+        if self.name == "situv2":
+            return math.inf
+        return self.swiglu_limit or math.inf
+
+    def ramp(self, g: Tensor) -> Tensor:
+        if self.name == "situv2":
+            return self.situ_beta * torch.tanh(g / self.situ_beta)
+        return g.clamp(max=self.limit)
+
+    def switch(self, g: Tensor) -> Tensor:
+        g = g.clamp(max=self.limit)
+        if self.name == "gelu":
+            return 0.5 * torch.erfc(-g / math.sqrt(2))
+        return torch.sigmoid(SWIGLU_ALPHA * g if self.name == "swiglu" else g)
+
+    def up(self, u: Tensor) -> Tensor:
+        if self.name == "situv2":
+            return self.situ_linear_beta * torch.tanh(u / self.situ_linear_beta)
+        u = u.clamp(-self.limit, self.limit)
+        return u + 1 if self.name == "swiglu" else u
