@@ -1,0 +1,17 @@
+"""Triton MoE kernels. They load on first use, so that `plans` can be read without torch or Triton."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from moeverify_kernels.stage1 import moe_stage1
+    from moeverify_kernels.stage2 import moe_stage2
+    from moeverify_kernels.wgrad import moe_wgrad
+
+__all__ = ["moe_stage1", "moe_stage2", "moe_wgrad"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{name.removeprefix('moe_')}"), name)

@@ -1,0 +1,175 @@
+"""The gating-weighted weight gradient.
+
+A first pass gathers and gates the rows into sorted order, because doing either inside the product's loop
+is slow. Then one program owns each output tile, so there are no atomics and the result is deterministic.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moeverify_kernels.arguments import require_contiguous, require_shape
+from moeverify_kernels.plans import wgrad_plan
+from moeverify_kernels.target import current_target
+
+_GATHER_COLUMNS = 256
+_GATHER_ROWS = 32
+_SPAN_BLOCKS = 256
+
+
+def moe_wgrad(
+    grad: Tensor,
+    input: Tensor,
+    sorted_token_ids: Tensor,
+    expert_ids: Tensor,
+    num_tokens_post_padded: Tensor,
+    num_experts: int,
+    top_k: int,
+    weight_shape: tuple[int, int, int],
+    block_size_m: int = 64,
+    topk_weights: Tensor | None = None,
+    grad_per_route: bool = False,
+    input_per_route: bool = False,
+) -> Tensor:
+    """dW[e] = sum over the routes r of e of gate[r] * outer(grad[r], input[r]), in grad's dtype.
+
+    An operand has one row per token or, with its `per_route` flag, one per route.
+    """
+    if grad.dtype not in (torch.bfloat16, torch.float16, torch.float32) or input.dtype != grad.dtype:
+        raise TypeError(f"grad and input must both be bf16, fp16 or fp32, not {grad.dtype} and {input.dtype}")
+    _, n, k = weight_shape
+    tokens = len(grad) // top_k if grad_per_route else len(grad)
+    require_shape("grad", grad, tokens * top_k if grad_per_route else tokens, n)
+    require_shape("input", input, tokens * top_k if input_per_route else tokens, k)
+    require_contiguous(sorted_token_ids=sorted_token_ids, expert_ids=expert_ids)
+    if topk_weights is not None:
+        require_shape("topk_weights", topk_weights, tokens, top_k)
+    if weight_shape[0] != num_experts:
+        raise ValueError(f"weight_shape {tuple(weight_shape)} does not begin with num_experts={num_experts}")
+    plan = wgrad_plan(block_size_m, grad.element_size(), current_target().backend)
+    blocks = len(sorted_token_ids) // block_size_m
+    if not (tokens and blocks and n and k):
+        return grad.new_zeros(weight_shape)
+
+    def gathered(operand: Tensor, per_route: bool, gates: Tensor | None) -> Tensor:
+        rows, width = min(block_size_m, _GATHER_ROWS), operand.shape[1]
+        result = operand.new_empty((blocks * block_size_m, width))
+        _wgrad_gather[(len(result) // rows * triton.cdiv(width, _GATHER_COLUMNS),)](
+            result,
+            operand,
+            *operand.stride(),
+            gates,
+            *((0, 0) if gates is None else gates.stride()),
+            sorted_token_ids,
+            num_tokens_post_padded,
+            tokens * top_k,
+            top_k,
+            1 if per_route else top_k,
+            width,
+            rows,
+            _GATHER_COLUMNS,
+        )
+        return result
+
+    spans = expert_ids.new_zeros((num_experts, 2))
+    _wgrad_spans[(triton.cdiv(blocks, _SPAN_BLOCKS),)](
+        spans, expert_ids, num_tokens_post_padded, block_size_m, _SPAN_BLOCKS
+    )
+    dw = grad.new_empty(weight_shape)
+    _wgrad[(num_experts * triton.cdiv(n, plan.block_m) * triton.cdiv(k, plan.block_n),)](
+        dw,
+        gathered(grad, grad_per_route, topk_weights),
+        gathered(input, input_per_route, None),
+        spans,
+        n,
+        k,
+        **plan.launch_options(),
+    )
+    return dw
+
+
+moe_wgrad.__dict__["moeverify"] = {
+    "op": "wgrad",
+    "deterministic": True,
+    "accepts": ["large_ids", "duplicate_ids"],
+}
+
+
+@triton.jit(do_not_specialize=["sort_block"])
+def _wgrad_spans(
+    spans: tl.tensor,
+    expert_ids: tl.tensor,
+    padded_total: tl.tensor,
+    sort_block: tl.tensor,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """spans[e] = the first sorted row of expert e, and the row after its last."""
+    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
+    used = tl.load(padded_total) // sort_block
+    expert = tl.load(expert_ids + block, block < used, -1)
+    before = tl.load(expert_ids + block - 1, (block > 0) & (block < used), -1)
+    after = tl.load(expert_ids + block + 1, block + 1 < used, -1)
+    tl.store(spans + 2 * expert, block * sort_block, (expert >= 0) & (expert != before))
+    tl.store(spans + 2 * expert + 1, (block + 1) * sort_block, (expert >= 0) & (expert != after))
+
+
+@triton.jit(do_not_specialize=["token_stride", "slot_stride", "routes", "top_k", "routes_per_row"])
+def _wgrad_gather(
+    result: tl.tensor,
+    operand: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    gates: tl.tensor,
+    token_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    sorted_token_ids: tl.tensor,
+    padded_total: tl.tensor,
+    routes: tl.tensor,
+    top_k: tl.tensor,
+    routes_per_row: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    tiles = (width + COLUMNS - 1) // COLUMNS
+    first = tl.program_id(0) // tiles * ROWS
+    if first >= tl.load(padded_total):
+        return
+    row = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = (tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    route = tl.load(sorted_token_ids + row)
+    real = route < routes
+    source = operand + (route // routes_per_row).to(tl.int64) * row_stride + column * column_stride
+    values = tl.load(source, real & (column < width), 0.0)
+    if gates is not None:
+        token, slot = (route // top_k).to(tl.int64), (route % top_k).to(tl.int64)
+        gate = tl.load(gates + token * token_stride + slot * slot_stride, real, 0.0)
+        values = (values.to(tl.float32) * gate).to(result.dtype.element_ty)
+    tl.store(result + row * width + column, values, column < width)
+
+
+@triton.jit
+def _wgrad(
+    dw: tl.tensor,
+    grad: tl.tensor,
+    input: tl.tensor,
+    spans: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    tiles_n, tiles_k = (N + BLOCK_M - 1) // BLOCK_M, (K + BLOCK_N - 1) // BLOCK_N
+    expert, tile = tl.program_id(0) // (tiles_n * tiles_k), tl.program_id(0) % (tiles_n * tiles_k)
+    n = tile // tiles_k * BLOCK_M + tl.arange(0, BLOCK_M)
+    k = tile % tiles_k * BLOCK_N + tl.arange(0, BLOCK_N)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for first in range(tl.load(spans + 2 * expert), tl.load(spans + 2 * expert + 1), BLOCK_K):
+        row = (first + tl.arange(0, BLOCK_K)).to(tl.int64)[:, None]
+        grad_rows = tl.load(grad + row * N + n[None, :], n[None, :] < N, 0.0)
+        input_rows = tl.load(input + row * K + k[None, :], k[None, :] < K, 0.0)
+        total = tl.dot(tl.trans(grad_rows), input_rows, total)
+    destination = dw + (expert.to(tl.int64) * N + n[:, None]) * K + k[None, :]
+    tl.store(destination, total.to(dw.dtype.element_ty), (n[:, None] < N) & (k[None, :] < K))
