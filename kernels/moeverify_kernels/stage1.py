@@ -46,9 +46,7 @@ def moe_stage1(
     `requantize`. The rows of dropped routes and the padded columns are left unwritten.
     """
     check_operands(a, a_scale, w, w_scale, bias)
-    require_contiguous(
-        sorted_ids=sorted_ids, sorted_weights=sorted_weights, sorted_expert_ids=sorted_expert_ids
-    )
+    require_contiguous(sorted_ids=sorted_ids, sorted_weights=sorted_weights, sorted_expert_ids=sorted_expert_ids)
     if w.shape[1] % 64:
         raise ValueError(f"w must have 2 * I rows with I a multiple of 32, not {w.shape[1]}")
     (tokens, model_dim), inter_dim = a.shape, w.shape[1] // 2

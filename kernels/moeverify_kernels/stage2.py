@@ -38,9 +38,7 @@ def moe_stage2(
 ) -> Tensor:
     """out[t] = sum over j of gate * (W[e] a[t, j] + bias[e]), as bf16 [T, D]."""
     check_operands(a, a_scale, w, w_scale, bias)
-    require_contiguous(
-        sorted_ids=sorted_ids, sorted_weights=sorted_weights, sorted_expert_ids=sorted_expert_ids
-    )
+    require_contiguous(sorted_ids=sorted_ids, sorted_weights=sorted_weights, sorted_expert_ids=sorted_expert_ids)
     (tokens, top_k, inter_dim), (experts, model_dim) = a.shape, w.shape[:2]
     require_shape("topk_ids", topk_ids, tokens, top_k)
     groups = unpadded(inter_dim, inter_dim_pad) // 32
@@ -167,9 +165,7 @@ def _stage2_reduce(
     total = tl.zeros((TOKENS, COLUMNS), tl.float32)
     for slot in range(top_k):
         # Nothing wrote the row of a dropped route.
-        expert = tl.load(
-            topk_ids + token * token_stride + slot_stride.to(tl.int64) * slot, token < tokens, -1
-        )
+        expert = tl.load(topk_ids + token * token_stride + slot_stride.to(tl.int64) * slot, token < tokens, -1)
         written = (expert >= 0) & (expert < experts) & (column < model_dim)
         total += tl.load(routes + (token * top_k + slot) * model_dim + column, written, 0.0).to(tl.float32)
     tl.store(out + token * model_dim + column, total.to(tl.bfloat16), (token < tokens) & (column < model_dim))

@@ -54,17 +54,13 @@ def test_decoding(load):
 @pytest.mark.parametrize("fmt", FORMATS, ids=lambda fmt: fmt.name)
 def test_scales_and_quantisation(load, fmt, rule):
     mx = load("mx")
-    np.testing.assert_array_equal(
-        scale_codes(mx["scale.amax"], fmt, rule), mx[f"scale.{fmt.name}.{rule.value}"]
-    )
+    np.testing.assert_array_equal(scale_codes(mx["scale.amax"], fmt, rule), mx[f"scale.{fmt.name}.{rule.value}"])
     key = f"quant.{fmt.name}.{rule.value}"
     codes, scales = ref.quantize(mx[f"quant.{fmt.name}.x"], fmt, rule)
     defined = ~mx.get(f"{key}.overflow", torch.zeros_like(codes)).bool()
     np.testing.assert_array_equal(scales, mx[f"{key}.scale"])
     np.testing.assert_array_equal(codes[defined], mx[f"{key}.codes"][defined])
-    np.testing.assert_array_equal(
-        ref.dequantize(mx[f"{key}.codes"], scales, fmt).float(), mx[f"{key}.dequant"]
-    )
+    np.testing.assert_array_equal(ref.dequantize(mx[f"{key}.codes"], scales, fmt).float(), mx[f"{key}.dequant"])
 
 
 def test_the_aligned_layout(load):
@@ -72,9 +68,7 @@ def test_the_aligned_layout(load):
     for case in cases(routing, "align.", ".topk_ids"):
         sizes = [int(routing[f"{case}.{name}"]) for name in ("num_experts", "block_size")]
         actual = ref.align_routes(routing[f"{case}.topk_ids"], *sizes)
-        for array, name in zip(
-            actual, ("sorted_token_ids", "expert_ids", "num_tokens_post_pad"), strict=True
-        ):
+        for array, name in zip(actual, ("sorted_token_ids", "expert_ids", "num_tokens_post_pad"), strict=True):
             assert torch.equal(array, routing[f"{case}.{name}"]), (case, name)
 
 
@@ -111,9 +105,7 @@ def test_stage1(load):
         assert_within_fp32(actual, arrays[f"{case}.out"], case)
 
 
-@pytest.mark.parametrize(
-    ("source", "key"), [("silu.bias0.doweight0", "from_f32"), ("silu.bf16", "from_bf16")]
-)
+@pytest.mark.parametrize(("source", "key"), [("silu.bias0.doweight0", "from_f32"), ("silu.bf16", "from_bf16")])
 def test_stage1_requantisation(load, source, key):
     arrays = load("stage1")
     codes, scales = ref.quantize(arrays[f"{source}.out"], ref.E4M3FN)

@@ -53,9 +53,7 @@ def test_wgrad_is_what_autograd_gives_for_both_matrices_of_a_layer():
     assert dw1[0].abs().min() > 0
 
 
-@pytest.mark.parametrize(
-    ("gated", "grad_per_route", "input_per_route"), list(itertools.product([0, 1], repeat=3))
-)
+@pytest.mark.parametrize(("gated", "grad_per_route", "input_per_route"), list(itertools.product([0, 1], repeat=3)))
 def test_wgrad_equals_a_loop(gated, grad_per_route, input_per_route):
     grad = torch.randn(10 if grad_per_route else 5, 3).double()
     x = torch.randn(10 if input_per_route else 5, 7).double()
@@ -136,9 +134,7 @@ def test_both_layouts_equal_a_loop(choices, top_k, block):
 
     aligned = align_routes(ids, 5, block)
     spare = [None] * (ids.numel() + 5 * (block - 1) - len(rows))
-    assert aligned.sorted_token_ids.tolist() == [
-        r[0] * top_k + r[1] if r else ids.numel() for r in rows + spare
-    ]
+    assert aligned.sorted_token_ids.tolist() == [r[0] * top_k + r[1] if r else ids.numel() for r in rows + spare]
     assert aligned.expert_ids.tolist()[: len(experts)] == experts
     assert aligned.num_tokens_post_padded.tolist() == [len(rows)]
 

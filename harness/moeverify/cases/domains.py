@@ -1,0 +1,119 @@
+"""The values that a field of a case may take, and which of them are worth trying."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from moeverify.errors import UsageError, unknown
+
+DOMAIN = "domain"
+
+_FLAG_WORDS = {"0": False, "1": True, "false": False, "true": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Domain:
+    """`levels` are crossed with the other fields' levels, and `edges` are tried one at a time.
+
+    An `option` reaches the kernel under the field's name, so only a kernel that names it can be tested on it.
+    """
+
+    levels: tuple[Any, ...] = ()
+    edges: tuple[Any, ...] = ()
+    option: bool = False
+    always_printed: bool = False
+
+    def parse(self, name: str, text: str) -> Any:
+        raise NotImplementedError
+
+    def check(self, name: str, value: Any) -> None:
+        raise NotImplementedError
+
+    def format(self, value: Any) -> str:
+        return str(value)
+
+    def field(self, default: Any) -> Any:
+        return field(default=default, metadata={DOMAIN: self})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Integer(Domain):
+    least: int = 0
+    most: int
+    step: int = 1
+
+    def parse(self, name: str, text: str) -> int:
+        if not re.fullmatch(r"-?[0-9]{1,20}", text):
+            raise UsageError(f"{name} must be a whole number, not {text!r}")
+        return int(text)
+
+    def check(self, name: str, value: int) -> None:
+        if not self.least <= value <= self.most:
+            raise UsageError(f"{name} must be from {self.least} to {self.most}, not {value}")
+        if value % self.step:
+            raise UsageError(f"{name} must be a multiple of {self.step}, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Size(Integer):
+    least: int = 1
+    most: int = 1 << 20
+    always_printed: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice(Domain):
+    choices: tuple[Any, ...]
+
+    def parse(self, name: str, text: str) -> Any:
+        return {str(choice): choice for choice in self.choices}.get(text.lower(), text)
+
+    def check(self, name: str, value: Any) -> None:
+        if value not in self.choices:
+            raise unknown(name, str(value), map(str, self.choices))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flag(Choice):
+    choices: tuple[Any, ...] = (False, True)
+    levels: tuple[Any, ...] = (False, True)
+
+    def parse(self, name: str, text: str) -> bool:
+        if text.lower() not in _FLAG_WORDS:
+            raise UsageError(f"{name} must be 0 or 1, not {text!r}")
+        return _FLAG_WORDS[text.lower()]
+
+    def format(self, value: bool) -> str:
+        return str(int(value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Real(Domain):
+    least: float
+    most: float
+    optional: bool = False
+
+    def parse(self, name: str, text: str) -> float | None:
+        if self.optional and text.lower() == "none":
+            return None
+        try:
+            return float(text)
+        except ValueError:
+            raise UsageError(f"{name} must be a number, not {text!r}") from None
+
+    def check(self, name: str, value: float | None) -> None:
+        if value is not None and (math.isnan(value) or not self.least <= value <= self.most):
+            raise UsageError(f"{name} must be from {self.least:g} to {self.most:g}, not {value}")
+
+    def format(self, value: float | None) -> str:
+        return repr(value).removesuffix(".0").lower()
+
+
+def every(*choices: Any, option: bool = False, always_printed: bool = False) -> Choice:
+    """A choice whose values are all crossed with the other fields."""
+    return Choice(choices=choices, levels=choices, option=option, always_printed=always_printed)
+
+
+def around(*multiples: int) -> tuple[int, ...]:
+    return tuple(multiple + step for multiple in multiples for step in (-1, 0, 1))

@@ -1,0 +1,106 @@
+"""The grids from which suites are made. They work for any op, from what its fields say of themselves."""
+
+from collections.abc import Iterator
+from itertools import cycle
+
+from moeverify.cases.case import SORT_BLOCKS, STRIDED_LAYOUTS, Case
+from moeverify.cases.domains import Choice, Size
+from moeverify.cases.pairwise import levels_of, meaningful, nearest_holding, pairwise
+
+
+def each_level(case_type: type[Case]) -> Iterator[Case]:
+    """The default case with one field changed, so that a kernel which refuses much is still well tried."""
+    for name, domain in case_type.domains().items():
+        if not isinstance(domain, Size):
+            for level in (*domain.levels, *domain.edges):
+                base = case_type(data="normal" if domain.option else "exact")
+                if case := nearest_holding(base, {name: level}, levels_of(case_type)):
+                    yield case
+    yield case_type(routing="none", data="exact")
+
+
+def boundaries(case_type: type[Case]) -> Iterator[Case]:
+    """Sizes at and either side of tile multiples."""
+    domains, narrow = case_type.domains(), _narrow(case_type)
+    sentinels = cycle(domains["sentinel"].levels)
+    for tokens in domains["T"].edges:
+        # One expert has exactly T routes, so that the sort block is just filled, or just not.
+        block = min(SORT_BLOCKS, key=lambda block: abs(block - tokens))
+        yield narrow.but(T=tokens, routing="hot", block_size_m=block, sentinel=next(sentinels))
+    for experts in domains["E"].edges:
+        yield narrow.but(T=12, E=experts, top_k=min(2, experts), block_size_m=16)
+    yield narrow.but(T=35, E=70, routing="balanced", block_size_m=16)
+    for top_k in domains["top_k"].edges:
+        yield narrow.but(T=11, E=top_k + 3, top_k=top_k, block_size_m=16)
+    for experts in (4, 33):
+        yield narrow.but(T=5, E=experts, top_k=experts, block_size_m=16)
+    for name in case_type.dimensions():
+        for size in domains[name].edges:
+            yield case_type(T=13, E=3, data="rounding").but(**{name: size})
+
+
+def aligned(case_type: type[Case]) -> Iterator[Case]:
+    """Round sizes and no options, for kernels that refuse everything else."""
+    base = case_type(T=24, E=3).but(**dict.fromkeys(case_type.dimensions(), 256))
+    levels = levels_of(case_type)
+    for routing, data, sentinel, tail in zip(
+        levels["routing"], cycle(levels["data"]), cycle(levels["sentinel"]), cycle(levels["tail"][::-1])
+    ):
+        yield base.but(routing=routing, data=data, sentinel=sentinel, tail=tail)
+
+
+def crossed(case_type: type[Case]) -> Iterator[Case]:
+    """Every pair of levels on contiguous operands. Then strides with every level, since they may be refused."""
+    levels = levels_of(case_type)
+    yield from pairwise(case_type(), levels)
+    yield from pairwise(case_type(), {"layout": ("odd", "transposed"), **levels}, involving="layout")
+
+
+def layouts(case_type: type[Case]) -> Iterator[Case]:
+    """Each layout on all tensors at once, and each tensor strided alone."""
+    base = _with_every_flag(case_type(T=21, data="rounding"))
+    for layout in STRIDED_LAYOUTS:
+        yield base.but(layout=layout)
+        yield case_type(T=21, data="rounding", layout=layout)
+    for seed in range(3):
+        yield base.but(layout="mixed", seed=seed)
+    strided = case_type.domains()["strided"]
+    assert isinstance(strided, Choice)
+    for name in strided.choices[1:]:
+        for layout in ("padded", "transposed"):
+            yield base.but(layout=layout, strided=name)
+
+
+def far_offsets(case_type: type[Case], layout: str) -> Iterator[Case]:
+    """Each operand spread past 2**31 elements and 2**32 bytes."""
+    for name in case_type.operands:
+        yield case_type(T=16, E=8, routing="balanced", data="rounding", layout=layout, strided=name)
+
+
+def sequences(case_type: type[Case]) -> Iterator[Case]:
+    ragged = dict.fromkeys(case_type.dimensions(), 160)
+    for base in (case_type(data="exact"), _with_every_flag(case_type(routing="dropped", seed=2))):
+        for sequence in ("refill", "cold", "grow", "stream", "graph"):
+            yield base.but(sequence=sequence)
+    yield case_type(data="exact", routing="empty", E=8, sequence="refill")
+    yield case_type(data="exact", routing="dropped", sequence="refill")
+    yield case_type(data="rounding", sequence="configs")
+    yield _with_every_flag(case_type(T=70, E=3, routing="offrank", data="rounding", sequence="configs").but(**ragged))
+    yield _narrow(case_type).but(routing="empty", sequence="configs", data="normal")
+
+
+def opt_ins(case_type: type[Case]) -> Iterator[Case]:
+    extra = case_type.domains()["extra"]
+    assert isinstance(extra, Choice)
+    for name in extra.choices[1:]:
+        for base in (case_type(data="exact"), case_type(), _with_every_flag(case_type(E=8, top_k=3, seed=1))):
+            if case := meaningful(base, extra=name):
+                yield case
+
+
+def _narrow(case_type: type[Case]) -> Case:
+    return case_type(data="exact").but(**dict.fromkeys(case_type.dimensions(), 32))
+
+
+def _with_every_flag(case: Case) -> Case:
+    return case.but(**{name: True for name, domain in case.domains().items() if domain.levels == (False, True)})

@@ -1,0 +1,41 @@
+"""The command line. Each command imports what it needs when it runs, so that --help is quick."""
+
+import sys
+import traceback
+
+import typer
+
+from moeverify.cli import bench, calibrate, doctor, fuzz, listing, repro, run, selftest
+from moeverify.errors import UsageError
+from moeverify.reports.text import printable
+
+app = typer.Typer(
+    help="Check Mixture-of-Experts GPU kernels against pure-PyTorch references.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.run)
+app.command()(repro.repro)
+app.command("list")(listing.list_cases)
+app.command()(fuzz.fuzz)
+app.command()(selftest.selftest)
+app.command()(calibrate.calibrate)
+app.command()(bench.bench)
+app.command()(doctor.doctor)
+
+
+def main() -> None:
+    """Status 1 means that a kernel failed, so nothing else may end with it, as an exception would."""
+    incomplete = repro.NO_VERDICT if sys.argv[1:2] == ["repro"] else 2
+    try:
+        app(prog_name="moeverify")
+    except SystemExit as end:
+        sys.exit(incomplete if end.code in (2, 130) else end.code)
+    except UsageError as error:
+        print(f"moeverify: {printable(error)}", file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
+    sys.exit(incomplete)

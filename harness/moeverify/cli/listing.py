@@ -1,0 +1,34 @@
+"""moeverify list"""
+
+import signal
+import sys
+
+from moeverify.cli import options
+
+
+def list_cases(
+    op: options.Ops = None,
+    kernel: options.Kernel = None,
+    suite: options.Suite = None,
+    case: options.Cases = None,
+    shapes: options.Shapes = None,
+    shard: options.Shard = None,
+    arch: options.Arch = None,
+) -> None:
+    """Print the ids of the cases that `run` would check, one to a line."""
+    from moeverify.execution.conditions import Conditions
+    from moeverify.ops import op_names
+    from moeverify.runs.selection import Selection
+
+    selection, conditions = Selection(op or (), suite, case or (), shapes, shard), Conditions(arch)
+    selection.check()
+    if kernel is None:
+        ids = [found.id for found in selection.cases(dict.fromkeys(selection.implied_ops() or op_names()))]
+    else:
+        from moeverify.runs.planning import make_plan
+
+        ids = make_plan(kernel, selection, conditions).items
+    for remark in selection.table().remarks:
+        print(remark, file=sys.stderr)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # For `| head`.
+    sys.stdout.writelines(f"{case_id}\n" for case_id in ids)

@@ -1,0 +1,45 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from moeverify.errors import UsageError
+
+Ops = Annotated[list[str] | None, Option("--op", metavar="OP", help="wgrad, stage1 or stage2. May be repeated.")]
+Kernel = Annotated[
+    str | None,
+    Option("--kernel", metavar="SPEC", help="A built-in name, package.module:name or path/to/file.py:name."),
+]
+Suite = Annotated[
+    str | None, Option("--suite", metavar="SUITE", help="smoke, standard (the default), models or nightly.")
+]
+Cases = Annotated[list[str] | None, Option("--case", metavar="ID", help="A case id. May be repeated.")]
+Shapes = Annotated[Path | None, Option("--shapes", metavar="FILE", help="An aiter CSV table, tuned or untuned.")]
+Shard = Annotated[str | None, Option("--shard", metavar="I/N", help="Only the I-th of N parts, counting from 1.")]
+Arch = Annotated[
+    str | None,
+    Option("--arch", metavar="ARCH", help="Whose number formats to use. By default the GPU's own, or gfx950's."),
+]
+Timeout = Annotated[
+    float | None,
+    Option("--timeout", metavar="SECONDS", help="The deadline for each call of the kernel (120)."),
+]
+Workers = Annotated[
+    str, Option("-n", "--workers", metavar="WORKERS", help="A number, or auto: by GPUs, memory and cores.")
+]
+Out = Annotated[
+    Path | None, Option("--out", metavar="DIR", help="The run folder. By default a new one in reports/runs.")
+]
+Calibration = Annotated[
+    str | None,
+    Option("--calibration", metavar="FILE", help="Use the accumulation model that `calibrate` measured."),
+]
+Emulated = Annotated[bool, Option("--emulated", help="Label the GPU as an emulator.")]
+
+
+def worker_number(text: str) -> int | None:
+    if text != "auto" and not (text.isascii() and text.isdigit()):
+        raise UsageError(f"-n must be a number or auto, not {text!r}")
+    return None if text == "auto" else int(text)

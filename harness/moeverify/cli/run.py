@@ -1,0 +1,39 @@
+"""moeverify run"""
+
+from typing import Annotated
+
+from typer import Option
+
+from moeverify.cli import options
+
+
+def run(
+    op: options.Ops = None,
+    kernel: options.Kernel = None,
+    suite: options.Suite = None,
+    case: options.Cases = None,
+    shapes: options.Shapes = None,
+    arch: options.Arch = None,
+    timeout: options.Timeout = None,
+    shard: options.Shard = None,
+    workers: options.Workers = "auto",
+    exit_first: Annotated[bool, Option("-x", "--exitfirst", help="Stop at the first failure.")] = False,
+    out: options.Out = None,
+    resume: Annotated[bool, Option("--resume", help="Complete the run in --out.")] = False,
+    calibration: options.Calibration = None,
+    emulated: options.Emulated = False,
+) -> None:
+    """Check kernels on a suite, on cases or on a table of shapes.
+
+    Exit status: 0 if they passed, 1 if one failed, 2 if the verdict is incomplete.
+    """
+    from moeverify.cli.conduct import conduct
+    from moeverify.execution.conditions import Conditions
+    from moeverify.runs.planning import make_plan
+    from moeverify.runs.recording import Recorder
+    from moeverify.runs.selection import Selection
+
+    count = options.worker_number(workers)
+    selection = Selection(op or (), suite, case or (), shapes, shard)
+    plan = make_plan(kernel, selection, Conditions(arch, timeout, emulated, calibration))
+    conduct(plan, Recorder(plan, out, resume), count, exit_first)

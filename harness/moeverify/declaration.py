@@ -1,0 +1,88 @@
+"""What a kernel may state about itself."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar, overload
+
+from moeverify.errors import UsageError, unknown
+
+OPT_INS = ("large_ids", "duplicate_ids", "nan_under_zero_gate", "scale_extremes")
+
+# A plain dict under this name, so that a kernel can declare itself without importing moeverify.
+_ATTRIBUTE = "moeverify"
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Declaration:
+    op: str | None = None
+    accumulate: str = "fp32"
+    extra_roundings: int = 0
+    deterministic: bool = False
+    accepts: Sequence[str] = ()
+    supports: Callable[[Any], bool] | None = None
+    configs: Sequence[object] = ()
+
+    def __post_init__(self) -> None:
+        if self.accumulate not in ("fp32", "output"):
+            raise unknown("value of accumulate", str(self.accumulate), ("fp32", "output"))
+        if not isinstance(self.extra_roundings, int) or self.extra_roundings < 0:
+            raise UsageError(f"extra_roundings must be a count, not {self.extra_roundings!r}")
+        if self.supports is not None and not callable(self.supports):
+            raise UsageError("supports must be a function from a case to a bool")
+        for name in ("accepts", "configs"):
+            if not isinstance(getattr(self, name), list | tuple):
+                raise UsageError(f"{name} must be a list, not {getattr(self, name)!r}")
+        for name in self.accepts:
+            if name not in OPT_INS:
+                raise unknown("entry of accepts", str(name), OPT_INS)
+
+    @staticmethod
+    def of(function: object) -> "Declaration":
+        stated = getattr(function, _ATTRIBUTE, {})
+        known = [field.name for field in fields(Declaration)]
+        for name in stated:
+            if name not in known:
+                raise unknown("declaration", str(name), known)
+        return Declaration(**stated)
+
+
+@overload
+def kernel(op: Function, /) -> Function: ...
+
+
+@overload
+def kernel(
+    op: str | None = None,
+    *,
+    accumulate: Literal["fp32", "output"] = "fp32",
+    extra_roundings: int = 0,
+    deterministic: bool = False,
+    accepts: Sequence[str] = (),
+    supports: Callable[[Any], bool] | None = None,
+    configs: Sequence[object] = (),
+) -> Callable[[Function], Function]: ...
+
+
+def kernel(op: Any = None, **stated: Any) -> Any:
+    """Declare what a kernel computes and how. The function itself is returned, unwrapped.
+
+    op: "wgrad", "stage1" or "stage2".
+    accumulate: "output" if partial sums are rounded to the output dtype and added in it.
+    extra_roundings: how many more times than by default a product is rounded to the output dtype.
+    deterministic: repeated calls give the same bits on any data.
+    accepts: harsher inputs to be tested on, from "large_ids", "duplicate_ids", "nan_under_zero_gate"
+        and "scale_extremes".
+    supports: given a case, whether to run it. The others are reported as unsupported.
+    configs: each is passed in turn as the argument `config`.
+    """
+    if callable(op):
+        return op
+
+    def declare(function: Function) -> Function:
+        setattr(function, _ATTRIBUTE, {"op": op, **stated})
+        Declaration.of(function)
+        return function
+
+    return declare

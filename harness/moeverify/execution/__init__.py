@@ -1,0 +1,1 @@
+"""Running a kernel on a case, in a child process that may die."""

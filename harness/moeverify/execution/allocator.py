@@ -1,0 +1,122 @@
+"""Hostile memory for what a kernel allocates itself: guard bands round it, and poison in it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from moeverify.execution.observer import Observer
+from moeverify.operands.poison import Poison, guard_bytes, window
+
+_aten = torch.ops.aten
+_UNINITIALISED = {
+    _aten.empty,
+    _aten.empty_like,
+    _aten.empty_strided,
+    _aten.new_empty,
+    _aten.new_empty_strided,
+}
+_ZEROED = {_aten.zeros, _aten.zeros_like, _aten.new_zeros}
+_FILLED = {_aten.ones, _aten.ones_like, _aten.new_ones, _aten.full, _aten.full_like, _aten.new_full}
+# Beyond this, buffers that the kernel has let go are checked and released.
+_MOST_HELD_BYTES = 1 << 26
+
+
+@dataclass(frozen=True)
+class _Allocation:
+    description: str
+    arena: Tensor
+    guard: int
+    poison: int
+    in_use: StorageWeakRef
+
+    def damage(self) -> Tensor:
+        """[whether the guard before it changed, whether the one after it did]"""
+        guards = (self.arena[: self.guard], self.arena[-self.guard :])
+        return torch.stack([(guard != self.poison).any() for guard in guards])
+
+
+class HostileAllocator(TorchDispatchMode):
+    """Sees every allocation that goes through torch's dispatcher, from C++ too."""
+
+    def __init__(self, device: torch.device, poison: Poison, observer: Observer) -> None:
+        super().__init__()
+        self._device, self._poison, self._observer = device, poison, observer
+        self._held: list[_Allocation] = []
+        self._held_bytes = 0
+        self._checked: list[tuple[str, Tensor]] = []
+        self.arena_sizes: set[int] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first call would import all of torch._dynamo.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func._schema.is_mutable:
+            self._before_write(func, args, kwargs)
+            return func(*args, **kwargs)
+        result, kind = func(*args, **kwargs), func.overloadpacket
+        is_allocation = kind in _UNINITIALISED or kind in _ZEROED or kind in _FILLED
+        if not is_allocation or result.device != self._device or result.layout != torch.strided or not result.numel():
+            return result
+        original = result if kind in _FILLED else None
+        like, size = result.new_empty(()).expand(result.shape), result.untyped_storage().nbytes()
+        strides = result.stride()
+        del result  # It may be too large to hold twice.
+        guarded = self._guarded(like, strides, size, is_written=kind not in _UNINITIALISED)
+        if kind in _ZEROED:
+            guarded.untyped_storage().fill_(0)
+        elif original is not None:
+            guarded.untyped_storage().copy_(original.untyped_storage())
+        return guarded
+
+    def stray_write(self) -> str | None:
+        """Where a guard band was written, if one was."""
+        self._check(self._held)
+        self._held = []
+        flags = torch.stack([damage for _, damage in self._checked]).tolist() if self._checked else []
+        for (description, _), (before, after) in zip(self._checked, flags, strict=True):
+            if before or after:
+                return f"wrote {'before the start' if before else 'past the end'} of {description}"
+        return None
+
+    def _guarded(self, like: Tensor, strides: tuple[int, ...], size: int, is_written: bool) -> Tensor:
+        if self._held_bytes > _MOST_HELD_BYTES:
+            self._release_unused()
+        guard, poison = guard_bytes(size), self._poison.byte(like.dtype)
+        arena = torch.full((size + 2 * guard,), poison, dtype=torch.uint8, device=self._device)
+        tensor = window(arena, guard, size, like, strides)
+        description = f"a {str(like.dtype).removeprefix('torch.')} buffer {list(like.shape)} that it allocated"
+        self._held.append(_Allocation(description, arena, guard, poison, StorageWeakRef(tensor.untyped_storage())))
+        self._held_bytes += len(arena)
+        self.arena_sizes.add(len(arena))
+        self._observer.unwritten.pop(tensor.data_ptr(), None)
+        if not is_written and self._device.type == "cpu":
+            self._observer.unwritten[tensor.data_ptr()] = np.ones(-(-size // 8) * 8, np.uint8)
+        return tensor
+
+    def _release_unused(self) -> None:
+        unused = [allocation for allocation in self._held if allocation.in_use.expired()]
+        self._check(unused)
+        for allocation in unused:
+            self._observer.unwritten.pop(allocation.arena.data_ptr() + allocation.guard, None)
+        self._held = [allocation for allocation in self._held if not allocation.in_use.expired()]
+        self._held_bytes = 0
+
+    def _check(self, allocations: list[_Allocation]) -> None:
+        self._checked += [(allocation.description, allocation.damage()) for allocation in allocations]
+
+    def _before_write(self, func: Any, args: Any, kwargs: Any) -> None:
+        for tensor in tree_leaves((args[:1], kwargs.get("out"))):
+            if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+                # Which elements a torch operation writes is not known, so the whole buffer counts as written.
+                self._observer.unwritten.pop(tensor.untyped_storage().data_ptr(), None)
+        if func.overloadpacket is _aten.resize_ and not args[0].untyped_storage().resizable():
+            tensor = args[0]
+            tensor.set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -1,0 +1,50 @@
+"""Whose fault it is when the child dies or hangs, and the cause in a few lines."""
+
+import re
+import signal
+from pathlib import Path
+
+from moeverify.execution.phases import Phase
+from moeverify.execution.sandbox import Death
+from moeverify.results.result import Finding, Status
+
+_HARNESS = str(Path(__file__).parents[1])
+_LIBRARY = re.compile(r"[/\\](torch|triton|numpy)[/\\]|^<")
+_FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+) in (?P<function>.+)$', re.MULTILINE)
+_STACK_DUMP = re.compile(r"^(Fatal Python error|Current thread|Thread 0x|Stack \(most recent)", re.MULTILINE)
+_MOST_OUTPUT = 600
+
+
+def is_users_file(path: str) -> bool:
+    return not (path.startswith(_HARNESS) or _LIBRARY.search(path))
+
+
+def finding_for(death: Death) -> Finding:
+    cause = _cause(death)
+    match death.phase:
+        case Phase.PREPARING:
+            return Finding(Status.INVALID, f"before the kernel was called, the process {cause}")
+        case Phase.LOADING:
+            status = Status.TIMEOUT if death.exit_code is None else Status.ERROR
+            return Finding(status, f"while the kernel was being imported, the process {cause}")
+        case Phase.CALLING:
+            return Finding(Status.TIMEOUT if death.exit_code is None else Status.CRASHED, f"the kernel {cause}")
+    # A kernel that corrupts the heap can bring the process down later, but it cannot have it killed.
+    killed = death.exit_code in (None, -signal.SIGKILL)
+    return Finding(Status.INVALID if killed else Status.CRASHED, f"after the kernel returned, the process {cause}")
+
+
+def _cause(death: Death) -> str:
+    if death.exit_code is None:
+        cause = f"did not finish within {death.seconds:g} s"
+    elif death.exit_code < 0:
+        number = -death.exit_code
+        name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+        cause = f"died of {name} ({signal.strsignal(number)})"
+    else:
+        cause = f"exited with status {death.exit_code}"
+    frame = next((frame for frame in _FRAME.finditer(death.output) if is_users_file(frame["file"])), None)
+    if frame:
+        cause += f" at {Path(frame['file']).name}:{frame['line']} in {frame['function']}"
+    printed = _STACK_DUMP.split(death.output)[0].strip()[-_MOST_OUTPUT:]
+    return f"{cause}. Its last output:\n{printed}" if printed else cause

@@ -1,0 +1,134 @@
+"""The tasks that a child serves: describing a kernel, and checking it on one case."""
+
+import gc
+import traceback
+from dataclasses import asdict
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from moeverify import interpreter
+from moeverify.architectures import architecture
+from moeverify.errors import UsageError
+from moeverify.execution.exceptions import OutOfMemory, is_out_of_memory, summary
+from moeverify.execution.loading import LoadedKernel, load_kernel
+from moeverify.execution.observer import Observer
+from moeverify.execution.phases import Phase, users_code
+from moeverify.execution.sequences import run_sequence
+from moeverify.execution.target import GIB, Target
+from moeverify.execution.timing import time_kernel
+from moeverify.execution.trial import Setting, Trial
+from moeverify.ops import parse_case
+from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.result import Finding, Status
+
+
+def describe(spec: str, target: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return asdict(_load(spec, Target.from_json(target)).info())
+    except UsageError as error:
+        return {"usage_error": str(error)}
+    except Finding as finding:
+        return asdict(KernelInfo(spec, load_failure=[finding.status, finding.message]))
+
+
+def check(spec: str, case_id: str, target: dict[str, Any], timed: bool) -> dict[str, Any]:
+    """The fields of a result that only the child knows, and what the worker should do next."""
+    found = _outcome(spec, case_id, Target.from_json(target), timed)
+    if torch.cuda.is_initialized() and not found["process_is_spent"] and torch.cuda.memory_reserved() > GIB // 4:
+        gc.collect()
+        torch.cuda.empty_cache()  # The worker is about to give up its share of the memory.
+    return found
+
+
+def warm_up(target: dict[str, Any]) -> None:
+    _triton_problems(Target.from_json(target))
+
+
+@cache
+def _triton_problems(target: Target) -> list[str]:
+    """Put Triton, if there is one, in the target's mode. Returns the reasons why it cannot be trusted."""
+    if find_spec("triton") is None:
+        return []
+    problems = interpreter.start(architecture(target.formats)) if target.is_interpreted else []
+    try:
+        import_module("moeverify.execution.autotuning").install()
+    except Exception as error:
+        problems.append(f"Triton cannot be imported or hooked: {summary(error)}")
+    return problems
+
+
+def _load(spec: str, target: Target) -> LoadedKernel:
+    if problems := _triton_problems(target):
+        raise Finding(Status.INVALID, f"no verdict, because Triton failed its start-up probes: {'; '.join(problems)}")
+    try:
+        with users_code(Phase.LOADING):
+            return load_kernel(spec)
+    except UsageError:
+        raise
+    except BaseException as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            raise Finding(Status.INVALID, "Triton is not installed; install moeverify's extra `triton`") from None
+        raise Finding(Status.ERROR, f"failed to load: {summary(error)}") from None
+
+
+def _outcome(spec: str, case_id: str, target: Target, timed: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {"status": Status.PASSED, "out_of_memory": False}
+    trial = None
+    try:
+        trial = Trial(_load(spec, target), parse_case(case_id), target)
+        found["timing"] = _verify(trial, timed)
+    except Exception as error:
+        finding = _finding(error)
+        found.update(status=finding.status, message=finding.message, out_of_memory=isinstance(finding, OutOfMemory))
+    found["process_is_spent"] = found["status"] in (Status.MEMORY, Status.INVALID)
+    if trial is None:
+        return found
+    if not trial.process_is_spent and (poisoned := _device_failure()):
+        cause = found.get("message") if found["status"] is Status.ERROR else poisoned
+        found.update(status=Status.CRASHED, message=f"it left the GPU unusable; {cause}", process_is_spent=True)
+    return {
+        **found,
+        "process_is_spent": found["process_is_spent"] or trial.process_is_spent,
+        "accuracy": trial.accuracy and asdict(trial.accuracy),
+        "notes": list(trial.notes),
+        "launches": list(trial.launches),
+        "input_hashes": trial.input_hashes,
+    }
+
+
+def _verify(trial: Trial, timed: bool) -> dict[str, Any] | None:
+    if supports := trial.kernel.declaration.supports:
+        with trial.running("its `supports` function", Setting(0, 0), Observer()):
+            if not supports(trial.case):
+                raise NotImplementedError("outside the cases that it declares")
+    problem = trial.draw()
+    run_sequence(trial, problem)
+    if trial.is_blind and trial.numerics.is_relaxed:
+        raise Finding(Status.UNSUPPORTED, "under the declared numerics, this case cannot tell the answer from zeros")
+    if trial.is_blind:
+        raise Finding(Status.INVALID, "this case cannot tell the answer from zeros; try another seed or data=exact")
+    return asdict(time_kernel(trial, problem)) if timed else None
+
+
+def _finding(error: Exception) -> Finding:
+    if isinstance(error, Finding):
+        return error
+    if is_out_of_memory(error):
+        return OutOfMemory(error)
+    return Finding(Status.INVALID, f"the harness failed:\n{''.join(traceback.format_exception(error, limit=-4))}")
+
+
+def _device_failure() -> str | None:
+    """After an illegal access, every later call in the process fails too."""
+    if not torch.cuda.is_initialized():
+        return None
+    try:
+        with users_code(Phase.CALLING):
+            torch.cuda.synchronize()
+    except Exception as error:
+        return summary(error).splitlines()[0]
+    return None

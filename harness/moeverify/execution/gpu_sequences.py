@@ -1,0 +1,84 @@
+"""The call sequences that need a GPU: a side stream, and graph capture and replay."""
+
+from typing import Any
+
+import torch
+
+from moeverify.execution.exceptions import summary
+from moeverify.execution.staging import Staged, arguments_for
+from moeverify.execution.trial import Call, Setting, Trial
+from moeverify.operands.poison import Poison
+from moeverify.ops.problem import Problem
+from moeverify.results.result import Finding, Status
+
+# Longer than a warm launcher takes on the host, even on a busy machine.
+_DELAY_CYCLES = 200_000_000
+_CANARIES_PER_SIZE = 64
+_MOST_CANARY_BYTES = 1 << 22
+
+
+def stream(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
+    """The inputs arrive late on a side stream, so work on any other stream reads the previous ones."""
+    previous = trial.draw(seed=trial.case.seed ^ 1)
+    staged, arguments = trial.stage(previous, Poison.NAN), arguments_for(trial.kernel, problem, Poison.NAN)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        trial.judge(trial.call(previous, staged, setting, "first call on a side stream"), previous)
+        torch.cuda._sleep(_DELAY_CYCLES)
+        staged.refill(arguments)
+        trial.judge(trial.call(problem, staged, setting, "call on a side stream that is still busy"), problem)
+
+
+def graph(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
+    """Capture, replay on other routing, make a larger eager call, and replay again."""
+    case = trial.case
+    staged = trial.stage(problem, Poison.NAN)
+    first = trial.call(problem, staged, setting, "first call")
+    trial.judge(first, problem)
+    captured, returned = torch.cuda.CUDAGraph(), _NOT_CAPTURED
+    with trial.running("graph capture", setting, trial.observer(staged, setting)):
+        try:
+            with torch.cuda.graph(captured):
+                returned = trial.invoke(staged, setting)
+        except Exception as error:
+            trial.notes.setdefault(
+                f"It cannot be captured in a graph: {summary(error.__context__ or error).splitlines()[0]}"
+            )
+            trial.process_is_spent, returned = True, _NOT_CAPTURED
+    if returned is _NOT_CAPTURED:
+        return
+    output = problem.output_form(trial.kernel.parameters).read(returned)
+
+    def replay(on: Problem[Any], label: str) -> None:
+        _replay(trial, captured, staged, on, setting, label)
+        trial.judge(Call(label, output, first.observer, set()), on)
+
+    replay(trial.draw(seed=case.seed ^ 1), "graph replay with other routing")
+    trial.run(trial.draw(T=3 * case.T + 40, seed=case.seed ^ 2), Poison.JUNK, setting, "larger call after capture")
+    # If that call freed a workspace which the graph still uses, one of these now lies there.
+    canaries = [
+        torch.full((size,), 0xFF, dtype=torch.uint8, device=trial.device)
+        for size in first.arena_sizes
+        for _ in range(_CANARIES_PER_SIZE * (size <= _MOST_CANARY_BYTES))
+    ]
+    replay(problem, "graph replay after a larger eager call")
+    if canaries and (torch.cat(canaries) != 0xFF).any():
+        raise Finding(Status.MEMORY, "graph replay after a larger eager call: wrote to a workspace that had been freed")
+
+
+_NOT_CAPTURED = object()
+
+
+def _replay(
+    trial: Trial,
+    captured: torch.cuda.CUDAGraph,
+    staged: Staged,
+    problem: Problem[Any],
+    setting: Setting,
+    label: str,
+) -> None:
+    staged.refill(arguments_for(trial.kernel, problem, Poison.NAN))
+    with trial.running(label, setting, trial.observer(staged, setting)):
+        captured.replay()
+    if damage := staged.damage():
+        raise Finding(Status.MEMORY, f"{label}: {damage}")

@@ -1,0 +1,112 @@
+"""From a kernel's spec to its function."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from moeverify.declaration import Declaration
+from moeverify.errors import UsageError, unknown
+from moeverify.results.kernel_info import KernelInfo
+
+BUILT_IN_PACKAGE = "moeverify_kernels"
+
+
+@dataclass(frozen=True)
+class LoadedKernel:
+    spec: str
+    function: Callable[..., object]
+    parameters: dict[str, inspect.Parameter]
+    declaration: Declaration
+
+    def info(self) -> KernelInfo:
+        declared = self.declaration
+        return KernelInfo(
+            spec=self.spec,
+            parameters=list(self.parameters),
+            required=[name for name, parameter in self.parameters.items() if parameter.default is parameter.empty],
+            op=declared.op,
+            accumulate=declared.accumulate,
+            extra_roundings=declared.extra_roundings,
+            deterministic=bool(declared.deterministic),
+            accepts=list(declared.accepts),
+            configs=len(declared.configs),
+            has_supports=declared.supports is not None,
+        )
+
+    def __call__(self, arguments: dict[str, Any]) -> object:
+        positional = {n: p for n, p in self.parameters.items() if p.kind is p.POSITIONAL_ONLY}
+        by_name = {name: value for name, value in arguments.items() if name not in positional}
+        return self.function(*(arguments.get(name, p.default) for name, p in positional.items()), **by_name)
+
+
+@cache
+def load_kernel(spec: str) -> LoadedKernel:
+    """A spec that names nothing is a UsageError. Whatever importing it raises is passed on."""
+    location, _, name = spec.rpartition(":")
+    if location:
+        found: Any = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
+    else:
+        found = import_module(BUILT_IN_PACKAGE)
+        if name not in found.__all__:
+            error = unknown("built-in kernel", name, found.__all__)
+            raise UsageError(f"{error}. Name your own as package.module:name or path/to/file.py:name")
+    for part in name.split("."):
+        if not hasattr(found, part):
+            functions = [key for key, value in vars(found).items() if callable(value) and not key.startswith("_")]
+            raise unknown(f"kernel in {location}:", part, functions)
+        found = getattr(found, part)
+    return LoadedKernel(spec, found, _parameters(spec, found), Declaration.of(found))
+
+
+def _parameters(spec: str, function: Any) -> dict[str, inspect.Parameter]:
+    if hasattr(function, "arg_names") and hasattr(function, "warmup"):
+        raise UsageError(f"{spec} is a Triton device function; name the Python function that launches it")
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        raise UsageError(f"{spec} is not a function whose signature can be read; wrap it in one") from None
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    parameters = {name: parameter for name, parameter in signature.parameters.items() if parameter.kind not in variadic}
+    if not parameters:
+        raise UsageError(f"{spec} names no arguments, and a kernel gets only those that it names")
+    return parameters
+
+
+def _import_module(name: str) -> ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"{name!r} is neither the name of a module nor a path that ends in .py")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name and f"{name}.".startswith(f"{error.name}."):
+            raise UsageError(f"there is no module {error.name!r} for {sys.executable}, or in {Path.cwd()}") from None
+        raise
+
+
+def _import_file(given: Path) -> ModuleType:
+    path = given.expanduser().resolve()
+    if not path.is_file():
+        raise unknown("kernel file", str(given), sorted(str(sibling) for sibling in given.parent.glob("*.py")))
+    root = path.parent
+    while (root / "__init__.py").exists():
+        root = root.parent
+    sys.path.insert(0, str(root))
+    if root != path.parent:  # Part of a package, whose relative imports must work.
+        return import_module(".".join(path.relative_to(root).with_suffix("").parts))
+    # Under its own name, a file such as random.py would clash with a module that is loaded already.
+    name = f"moeverify_kernel_{len(sys.modules)}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

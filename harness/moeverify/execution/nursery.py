@@ -1,0 +1,82 @@
+"""The process that forks children, and the loop in which a child serves tasks.
+
+The nursery imports torch once and never touches a GPU, so a dead child is replaced in milliseconds.
+It also ends its child when the worker goes away, however that happens.
+"""
+
+import faulthandler
+import json
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from importlib import import_module
+from pkgutil import resolve_name
+
+from moeverify.execution import phases
+
+
+def main(control: socket.socket, warm_up: tuple[str, dict[str, object]] | None) -> None:
+    import_module("moeverify.execution.checking")
+    if warm_up:
+        resolve_name(warm_up[0])(**warm_up[1])
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
+        if not descriptors:
+            return
+        pid = os.fork()
+        if not pid:
+            control.close()
+            _become_child(*descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        with suppress(OSError):
+            control.sendall(f"{pid}\n".encode())
+        exit_code = _wait_for(pid, control)
+        with suppress(OSError):
+            control.sendall(f"{exit_code}\n".encode())
+
+
+def _wait_for(pid: int, control: socket.socket) -> int:
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        # The worker says nothing while a child lives, so a readable socket means that it has gone.
+        if select.select([control], [], [], 0.01)[0]:
+            os.kill(pid, signal.SIGKILL)
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)  # Compilers and whatever else it started.
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+def _become_child(channel: int, log: int) -> None:
+    try:
+        os.setpgid(0, 0)
+        os.set_inheritable(channel, False)
+        for standard in (1, 2):
+            os.dup2(log, standard)
+        os.close(log)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        faulthandler.enable()
+        faulthandler.register(signal.SIGUSR1)
+        _serve(socket.socket(fileno=channel))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _serve(channel: socket.socket) -> None:
+    def send(**message: object) -> None:
+        channel.sendall(json.dumps(message).encode() + b"\n")
+
+    phases.listen(lambda phase: send(phase=phase))
+    for line in channel.makefile("rb"):
+        request = json.loads(line)
+        send(reply=resolve_name(request["task"])(**request["arguments"]))
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2]))

@@ -1,0 +1,40 @@
+"""What the hooks inside torch and Triton know of the call in progress, and what they find."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass
+class Observer:
+    # Which config an autotuner must use, counted round its list; None lets it try them all, as on a cold call.
+    pick: int | None = 0
+    # By the address of their storage.
+    operands: dict[int, tuple[str, Tensor]] = field(default_factory=dict)
+    unwritten: dict[int, NDArray[np.uint8]] = field(default_factory=dict)
+    # Ordered sets.
+    hazards: dict[str, None] = field(default_factory=dict)
+    launches: dict[str, None] = field(default_factory=dict)
+    # The most configs that any autotuner could choose from, and the ones that were used.
+    choices: int = 1
+    chosen: dict[str, None] = field(default_factory=dict)
+
+
+_active: list[Observer] = []
+
+
+def active_observer() -> Observer | None:
+    return _active[-1] if _active else None
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    _active.append(observer)
+    try:
+        yield
+    finally:
+        _active.pop()

@@ -1,0 +1,30 @@
+"""The command that reproduces a result."""
+
+import shlex
+import shutil
+import sys
+from functools import cache
+from pathlib import Path
+
+from moeverify.cases.case import Case
+from moeverify.execution.conditions import Conditions
+
+
+def repro_command(case: Case, spec: str, formats: str, conditions: Conditions) -> str:
+    command = [*program(), "repro", case.id, "--kernel", spec, "--arch", formats]
+    if conditions.timeout is not None:
+        command += ["--timeout", f"{conditions.timeout:g}"]
+    if conditions.calibration is not None:
+        command += ["--calibration", conditions.calibration]
+    return shlex.join(command)
+
+
+@cache
+def program() -> tuple[str, ...]:
+    """How to start moeverify from here: its environment may not be activated, or it may not be installed."""
+    if shutil.which("moeverify"):
+        return ("moeverify",)
+    script, checkout = Path(sys.executable).with_name("moeverify"), Path(__file__).parents[2]
+    if script.exists():
+        return (str(script),)
+    return (sys.executable, str(checkout)) if (checkout / "__main__.py").exists() else ("moeverify",)

@@ -1,0 +1,205 @@
+"""The worker's side of the child process: tasks go in, and a reply or a cause of death comes out."""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moeverify.execution.phases import Phase
+
+HARNESS_SECONDS = 900.0
+
+_KEPT_OUTPUT = 1 << 14
+# Workers already fill the cores, and a thread pool does not survive a fork.
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
+Task = tuple[str, dict[str, Any]]
+
+
+@dataclass
+class Death(Exception):
+    """The child is gone. With no exit code it was killed, for staying `seconds` in its phase."""
+
+    phase: Phase
+    exit_code: int | None
+    seconds: float
+    output: str
+
+
+class Sandbox:
+    """`warm_up` is a task and its arguments, run once before any child is forked. It must not touch a GPU."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None, warm_up: Task | None = None) -> None:
+        self._environment, self._warm_up = dict(environment or {}), warm_up
+        self._nursery: _Nursery | None = None
+        self._child: _Child | None = None
+        self.longest_call = 0.0
+
+    def run(self, task: str, limits: Mapping[Phase, float] | None = None, **arguments: Any) -> Any:
+        """Call `module:function` in the child. Each phase has its own limit in seconds."""
+        try:
+            self._nursery = self._nursery or _Nursery(self._environment, self._warm_up)
+            self._child = self._child or _Child(self._nursery)
+            return self._child.run({"task": task, "arguments": arguments}, limits or {}, self)
+        except Death:
+            self.replace_child()
+            raise
+        except BaseException:
+            self.close()
+            raise
+
+    def replace_child(self) -> None:
+        if self._child is not None:
+            self._child.end()
+            self._child = None
+        if self._nursery is not None and not self._nursery.is_alive:
+            self._nursery.close()
+            self._nursery = None
+
+    def close(self) -> None:
+        if self._nursery is not None:
+            self._nursery.close()
+        self.replace_child()
+
+
+class _Nursery:
+    def __init__(self, environment: Mapping[str, str], warm_up: Task | None) -> None:
+        self._control, theirs = socket.socketpair()
+        self._replies = self._control.makefile("rb")
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path if entry)
+        with theirs:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-u",
+                    "-m",
+                    "moeverify.execution.nursery",
+                    str(theirs.fileno()),
+                    json.dumps(warm_up),
+                ],
+                env={**os.environ, **_ONE_THREAD, **environment, "PYTHONPATH": path},
+                stdin=subprocess.DEVNULL,
+                stdout=self._errors,
+                stderr=self._errors,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.is_alive = True
+
+    def fork(self, channel: int, log: int) -> int:
+        with suppress(OSError):
+            socket.send_fds(self._control, [b"f"], [channel, log])
+        pid = self.next_number()
+        if pid is None:
+            self._errors.seek(0)
+            raise Death(Phase.PREPARING, self._process.wait(), 0, self._errors.read().decode(errors="replace"))
+        return pid
+
+    def next_number(self, patience: float = HARNESS_SECONDS) -> int | None:
+        """A child's pid, and later its exit code. None if the nursery has died, or its child will not."""
+        if self.is_alive:
+            self._control.settimeout(patience)
+            with suppress(OSError, ValueError):
+                return int(self._replies.readline())
+        self.is_alive = False
+        self._process.kill()
+        return None
+
+    def has_news(self) -> bool:
+        return bool(select.select([self._control], [], [], 0)[0])
+
+    def close(self) -> None:
+        self.is_alive = False
+        self._process.kill()
+        self._process.wait()
+        for handle in (self._replies, self._control, self._errors):
+            handle.close()
+
+
+class _Child:
+    def __init__(self, nursery: _Nursery) -> None:
+        self._nursery = nursery
+        self._channel, theirs = socket.socketpair()
+        self._log, their_log = socket.socketpair()
+        with theirs, their_log:
+            self._pid = nursery.fork(theirs.fileno(), their_log.fileno())
+        self._output = b""
+        self._exit_code: int | None = None
+
+    def run(self, request: dict[str, Any], limits: Mapping[Phase, float], sandbox: Sandbox) -> Any:
+        self._output = received = b""
+        phase, began = Phase.PREPARING, time.monotonic()
+        with suppress(OSError):
+            self._channel.sendall(json.dumps(request).encode() + b"\n")
+        while True:
+            limit = limits.get(phase, HARNESS_SECONDS)
+            if time.monotonic() - began > limit:
+                self._ask_for_stack()
+                raise Death(phase, None, limit, self._output.decode(errors="replace"))
+            more = self._receive()
+            if more is None:
+                exit_code = self.end()
+                raise Death(phase, exit_code, time.monotonic() - began, self._output.decode(errors="replace"))
+            *lines, received = (received + more).split(b"\n")
+            for message in map(json.loads, lines):
+                if "reply" in message:
+                    return message["reply"]
+                if phase is Phase.CALLING:
+                    sandbox.longest_call = max(sandbox.longest_call, time.monotonic() - began)
+                phase, began = Phase(message["phase"]), time.monotonic()
+
+    def end(self) -> int:
+        """Make sure that it is dead, and return its exit code."""
+        if self._exit_code is None:
+            self._signal(signal.SIGKILL)
+            exit_code = self._nursery.next_number(patience=30)
+            self._exit_code = -signal.SIGKILL if exit_code is None else exit_code
+            self._drain_log(0)
+            self._channel.close()
+            self._log.close()
+        return self._exit_code
+
+    def _receive(self) -> bytes | None:
+        """What has arrived within a moment, or None if the child is gone."""
+        ready = select.select([self._channel, self._log], [], [], 0.05)[0]
+        if self._log in ready:
+            self._read_log()
+        if self._channel in ready:
+            with suppress(OSError):
+                return self._channel.recv(1 << 16) or None
+            return None
+        # A process that it started may keep the channel open.
+        gone = self._nursery.has_news() and not select.select([self._channel], [], [], 0)[0]
+        return None if gone else b""
+
+    def _ask_for_stack(self) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGUSR1)
+        self._drain_log(0.2)
+
+    def _drain_log(self, patience: float) -> None:
+        deadline = time.monotonic() + 1
+        while time.monotonic() < deadline and select.select([self._log], [], [], patience)[0] and self._read_log():
+            pass
+
+    def _read_log(self) -> bool:
+        more = self._log.recv(1 << 16)
+        self._output = (self._output + more)[-_KEPT_OUTPUT:]
+        return bool(more)
+
+    def _signal(self, number: int) -> None:
+        for send in (os.killpg, os.kill):
+            with suppress(ProcessLookupError, PermissionError):
+                send(self._pid, number)

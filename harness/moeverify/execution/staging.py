@@ -1,0 +1,93 @@
+"""The arguments that one kernel names for one problem, placed in hostile memory."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moeverify.cases.case import FAR_LAYOUTS, STRIDED_LAYOUTS, Case
+from moeverify.cases.hashing import stable_hash
+from moeverify.execution.loading import LoadedKernel
+from moeverify.operands.placement import Placed
+from moeverify.operands.poison import Poison, as_bits
+from moeverify.operands.sorted_routes import aligned_arrays, packed_arrays
+from moeverify.ops.problem import Problem
+from moeverify.results.kernel_info import ALIGNED_LAYOUT, PACKED_LAYOUT
+
+_MOST_HASHED_BYTES = 1 << 26
+
+
+def arguments_for(kernel: LoadedKernel, problem: Problem[Any], poison: Poison) -> dict[str, Any]:
+    named = kernel.parameters
+    problem = problem.presented_to(named)
+    case, routes = problem.case, problem.routes
+    arguments = {
+        **problem.arguments(),
+        "topk_ids": routes.topk_ids,
+        "topk_weights": routes.topk_weights,
+        "top_k": case.top_k,
+        "num_experts": case.E,
+        "block_size_m": case.block_size_m,
+    }
+    if not problem.uses_gates and "topk_weights" in named and named["topk_weights"].default is None:
+        arguments["topk_weights"] = None
+    if named.keys() & ALIGNED_LAYOUT:
+        arguments |= aligned_arrays(case, routes, knows_total="num_tokens_post_padded" in named)
+    if named.keys() & PACKED_LAYOUT:
+        arguments |= packed_arrays(case, routes)
+    for name, mask in problem.unread().items():
+        if mask.any():
+            operand = arguments[name]
+            arguments[name] = as_bits(operand).masked_fill(mask, poison.bits(operand.dtype)).view(operand.dtype)
+    return {name: value for name, value in arguments.items() if name in named}
+
+
+def input_hashes(arguments: dict[str, Any]) -> dict[str, str]:
+    """The first 16 digits of the SHA-256 of each tensor's bytes in logical order. Large tensors have none."""
+    return {
+        name: hashlib.sha256(as_bits(value).cpu().numpy().tobytes()).hexdigest()[:16]
+        for name, value in arguments.items()
+        if isinstance(value, Tensor) and value.nbytes <= _MOST_HASHED_BYTES
+    }
+
+
+class Staged:
+    def __init__(self, case: Case, arguments: dict[str, Any], poison: Poison) -> None:
+        self.poison = poison
+        self.placed = {
+            name: Placed(value, _layout_of(case, name), _variety(case, name), poison)
+            for name, value in arguments.items()
+            if isinstance(value, Tensor)
+        }
+        self.arguments = {**arguments, **{name: placed.tensor for name, placed in self.placed.items()}}
+
+    def refill(self, arguments: dict[str, Any]) -> None:
+        """Put the tensors of another problem of the same shape in the same buffers."""
+        for name, placed in self.placed.items():
+            placed.refill(arguments[name])
+
+    def damage(self) -> str | None:
+        flags = torch.stack([placed.damage() for placed in self.placed.values()]).tolist() if self.placed else []
+        for name, (changed, overrun) in zip(self.placed, flags, strict=True):
+            if changed:
+                return f"changed its input {name}"
+            if overrun:
+                return f"wrote to the memory round its input {name}"
+        return None
+
+
+def _variety(case: Case, name: str) -> int:
+    return (case.operands.index(name) if name in case.operands else stable_hash(name)) % 4
+
+
+def _layout_of(case: Case, name: str) -> str:
+    may_be_strided = (
+        case.operands if case.layout in FAR_LAYOUTS else (*case.operands, "bias", "topk_ids", "topk_weights")
+    )
+    if name != case.strided and (case.strided != "all" or name not in may_be_strided):
+        return "contiguous"
+    if case.layout == "mixed":
+        layouts = ("contiguous", *STRIDED_LAYOUTS)
+        return layouts[stable_hash(case.seed, name) % len(layouts)]
+    return case.layout

@@ -1,0 +1,76 @@
+"""Finding the machine's GPUs and software. This runs in a child, because it initialises the GPU runtime."""
+
+import os
+import platform
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from moeverify import __version__
+from moeverify.execution.triton_install import triton_version
+from moeverify.results.machine import Gpu, Machine
+
+
+def survey() -> dict[str, Any]:
+    use_gpus = os.environ.get("TRITON_INTERPRET") != "1" and torch.cuda.is_available()
+    selectors = visible_selectors(os.environ, torch.version.hip is not None, torch.cuda.device_count() * use_gpus)
+    machine = Machine(
+        host=platform.node(),
+        cores=_cores(),
+        memory=_memory(),
+        gpus=[describe_gpu(torch.cuda.get_device_properties(i), s) for i, s in enumerate(selectors)],
+        versions={
+            "moeverify": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "triton": triton_version(),
+            "cuda": torch.version.cuda,
+            "hip": torch.version.hip,
+        },
+    )
+    return asdict(machine)
+
+
+def visible_selectors(environment: Mapping[str, str], is_rocm: bool, count: int) -> list[str]:
+    """For each GPU that torch sees, its entry in the inherited list of visible devices.
+
+    ROCR_VISIBLE_DEVICES filters first and is left alone: the other lists index what remains.
+    """
+    listed = (is_rocm and environment.get("HIP_VISIBLE_DEVICES")) or environment.get("CUDA_VISIBLE_DEVICES")
+    return [entry.strip() for entry in listed.split(",")][:count] if listed else list(map(str, range(count)))
+
+
+def describe_gpu(properties: Any, selector: str) -> Gpu:
+    # On ROCm this reads like gfx942:sramecc+:xnack-. On CUDA it is absent, or the product's name.
+    arch = getattr(properties, "gcnArchName", "").partition(":")[0]
+    # The partitions of one card can share its UUID, but not its PCI address.
+    address = [getattr(properties, f"pci_{part}_id", selector) for part in ("domain", "bus", "device")]
+    return Gpu(
+        name=properties.name,
+        arch=arch if arch.startswith("gfx") else f"sm_{properties.major}{properties.minor}",
+        memory=properties.total_memory,
+        compute_units=properties.multi_processor_count,
+        identity="-".join(map(str, (getattr(properties, "uuid", "gpu"), *address))),
+        selector=selector,
+    )
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _cgroup_limit("cpu.max")
+    return max(1, min(cores, quota[0] // quota[1])) if len(quota) == 2 else cores
+
+
+def _memory() -> int:
+    return min([psutil.virtual_memory().total, *_cgroup_limit("memory.max")])
+
+
+def _cgroup_limit(name: str) -> list[int]:
+    try:
+        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    except (OSError, ValueError):  # No container, or "max".
+        return []

@@ -1,0 +1,172 @@
+"""The steps of which every call sequence is made: stage, call, judge."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from moeverify.architectures import architecture
+from moeverify.cases.case import Case
+from moeverify.execution.allocator import HostileAllocator
+from moeverify.execution.exceptions import finding_for_exception
+from moeverify.execution.loading import LoadedKernel
+from moeverify.execution.observer import Observer, observing
+from moeverify.execution.phases import Phase, users_code
+from moeverify.execution.staging import Staged, arguments_for, input_hashes
+from moeverify.execution.target import Target
+from moeverify.operands.poison import Poison
+from moeverify.ops.problem import Problem, draw_problem
+from moeverify.results.result import Accuracy, Finding, Status
+from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece
+from moeverify.verdict.judge import differing_elements, judge
+from moeverify.verdict.output import Output
+from moeverify.verdict.summation import Numerics
+
+# The RMS and bias layer needs independent errors and narrow intervals.
+_STATISTICAL_DATA = ("normal", "positive", "cancel")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Which declared config a call gets, and which of an autotuner's. See Observer.pick."""
+
+    config: int
+    pick: int | None
+
+
+@dataclass(frozen=True)
+class Call:
+    label: str
+    output: Output
+    observer: Observer
+    arena_sizes: set[int]
+
+    def with_output(self, change: Callable[[Output], Output]) -> "Call":
+        return replace(self, output=change(self.output))
+
+
+class Trial:
+    """One kernel on one case. A step that finds a fault raises a Finding."""
+
+    def __init__(self, kernel: LoadedKernel, case: Case, target: Target) -> None:
+        self.kernel, self.case, self.target = kernel, case, target
+        self.device = torch.device("cpu") if target.is_interpreted else torch.device("cuda", 0)
+        self.numerics = Numerics(
+            target.accumulator,
+            architecture(target.arch).tf32_by_default,
+            kernel.declaration.accumulate == "output",
+            kernel.declaration.extra_roundings,
+        )
+        self.accuracy: Accuracy | None = None
+        self.notes: dict[str, None] = {}
+        self.launches: dict[str, None] = {}
+        self.called_settings: dict[Setting, None] = {}
+        self.input_hashes: dict[str, str] = {}
+        self.is_blind = False
+        self.process_is_spent = False
+        self._expectations: dict[Problem[Any], list[Piece]] = {}
+
+    def draw(self, **changes: Any) -> Problem[Any]:
+        return draw_problem(
+            self.case.but(**changes), self.device, getattr(torch, architecture(self.target.formats).fp8)
+        )
+
+    def stage(self, problem: Problem[Any], poison: Poison) -> Staged:
+        arguments = arguments_for(self.kernel, problem, poison)
+        self.input_hashes = self.input_hashes or input_hashes(arguments)
+        return Staged(self.case, arguments, poison)
+
+    def call(self, problem: Problem[Any], staged: Staged, setting: Setting, label: str, hostile: bool = True) -> Call:
+        """Without `hostile`, the kernel allocates as it does in production."""
+        observer = self.observer(staged, setting)
+        allocator = HostileAllocator(self.device, staged.poison, observer)
+        with self.running(label, setting, observer):
+            with allocator if hostile else nullcontext():
+                returned = self.invoke(staged, setting)
+            output = problem.output_form(self.kernel.parameters).read(returned)
+            if self.case.sequence == "stream":  # What the stream sees next, not what the device gets to later.
+                output = output.map(torch.clone)
+        label = self._labelled(label, setting, observer)
+        if damage := staged.damage() or allocator.stray_write():
+            raise Finding(Status.MEMORY, _with_hazard(f"{label}: {damage}", observer))
+        self.called_settings.setdefault(setting)
+        return Call(label, output, observer, allocator.arena_sizes)
+
+    def run(self, problem: Problem[Any], poison: Poison, setting: Setting, label: str) -> Call:
+        """Stage, call and judge."""
+        call = self.call(problem, self.stage(problem, poison), setting, label)
+        self.judge(call, problem)
+        return call
+
+    def observer(self, staged: Staged, setting: Setting) -> Observer:
+        tensors = {name: placed.tensor for name, placed in staged.placed.items()}
+        return Observer(setting.pick, {t.untyped_storage().data_ptr(): (name, t) for name, t in tensors.items()})
+
+    def invoke(self, staged: Staged, setting: Setting) -> object:
+        configs = self.kernel.declaration.configs
+        return self.kernel({**staged.arguments, **({"config": configs[setting.config]} if configs else {})})
+
+    @contextmanager
+    def running(self, label: str, setting: Setting, observer: Observer) -> Iterator[None]:
+        """Whatever goes wrong in here, or on the device because of it, is the kernel's doing."""
+        try:
+            with users_code(Phase.CALLING), observing(observer):
+                yield
+                if self.device.type == "cuda":
+                    torch.cuda.synchronize()
+        except BaseException as error:
+            finding = finding_for_exception(error, self.target.is_interpreted)
+            if finding.status.is_failure:
+                finding.message = _with_hazard(
+                    f"{self._labelled(label, setting, observer)}: {finding.message}", observer
+                )
+            raise finding from None
+        finally:
+            self.launches |= observer.launches
+
+    def judge(self, call: Call, problem: Problem[Any]) -> None:
+        is_random = problem.case.data in _STATISTICAL_DATA
+        correlated = problem.correlated_elements(self.numerics) if is_random else None
+        verdict = judge(call.output, problem.output_form(self.kernel.parameters), self._expected(problem), correlated)
+        self.accuracy = verdict.accuracy.worse(self.accuracy)
+        if verdict.complaint:
+            status = Status.MEMORY if call.observer.hazards else Status.MISMATCH
+            raise Finding(status, _with_hazard(f"{call.label}: {verdict.complaint}", call.observer))
+        self.is_blind |= verdict.blind and problem.case == self.case
+        for hazard in call.observer.hazards:
+            self.notes.setdefault(f"With no effect on the output, {hazard}")
+
+    def judge_again(self, call: Call, earlier: Call, problem: Problem[Any], must_agree: bool) -> None:
+        """Judge a further call on a problem for which `earlier` has passed."""
+        if call.output.has_bits_of(earlier.output):
+            return
+        self.judge(call, problem)
+        if must_agree and (count := differing_elements(call.output, earlier.output, self._expected(problem))):
+            why = "the kernel declares determinism" if self.kernel.declaration.deterministic else "the data is exact"
+            raise Finding(
+                Status.MISMATCH,
+                f"{call.label}: {count} elements differ from the {earlier.label}, though {why}",
+            )
+
+    @property
+    def must_repeat(self) -> bool:
+        return bool(self.kernel.declaration.deterministic) or (self.case.is_exact and not self.numerics.is_relaxed)
+
+    def _expected(self, problem: Problem[Any]) -> Iterable[Piece]:
+        if problem.case.cost().output_bytes > PIECE_ELEMENTS:
+            return problem.expected(self.numerics)
+        if problem not in self._expectations:
+            self._expectations[problem] = list(problem.expected(self.numerics))
+        return self._expectations[problem]
+
+    def _labelled(self, label: str, setting: Setting, observer: Observer) -> str:
+        configs = self.kernel.declaration.configs
+        details = [f"config {configs[setting.config]!r}"] if configs else []
+        details += [f"autotuned to {config}" for config in observer.chosen]
+        return f"{label} ({'; '.join(details)})" if details else label
+
+
+def _with_hazard(message: str, observer: Observer) -> str:
+    return "\n".join([message, *(f"cause: {hazard}" for hazard in list(observer.hazards)[:3])])

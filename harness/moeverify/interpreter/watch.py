@@ -1,0 +1,239 @@
+"""Checks on every load, store and atomic of an interpreted kernel.
+
+An access out of bounds stops the kernel. A race or a read of unwritten memory need not matter: padding may
+go to a spare row, and a loaded value may be discarded. So those yield poison and are recorded as hazards,
+which explain a wrong output but do not fail a right one.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+from triton.runtime import interpreter
+
+from moeverify.architectures import Architecture
+from moeverify.execution.observer import Observer, active_observer
+from moeverify.interpreter.patching import wraps_attribute
+from moeverify.interpreter.regions import Region
+from moeverify.results.result import Finding, Status
+
+_Builder = interpreter.InterpreterBuilder
+_OWN_FOLDERS = (str(Path(triton.__file__).parent), str(Path(__file__).parent))
+_Lanes = NDArray[np.bool_]
+
+
+class _Launch:
+    """The regions of one launch, by the address of their storage, and the program that is running."""
+
+    def __init__(self, observer: Observer, names: dict[int, str]) -> None:
+        self.observer, self._names = observer, names
+        self._regions: dict[int, Region] = {}
+        self.program = 0
+        # A program that has used an integer atomic or a volatile load may hold a lock, or have waited its turn.
+        self.synchronised = False
+
+    def region(self, tensor: Tensor) -> Region:
+        address = tensor.untyped_storage().data_ptr()
+        if address not in self._regions:
+            if address in self.observer.operands:
+                name, operand = self.observer.operands[address]
+                region = Region.of_operand(operand, name)
+            else:
+                region = Region.of_storage(tensor, self._names.get(address, "a buffer"))
+                region.unwritten = self.observer.unwritten.get(address)
+            self._regions[address] = region
+        return self._regions[address]
+
+
+_launch: _Launch | None = None
+
+
+class _Access:
+    """The active lanes of one operation, checked against their region's bounds."""
+
+    def __init__(self, launch: _Launch, region: Region, verb: str, pointers: Any, mask: Any) -> None:
+        self._launch, self.region, self._addresses = launch, region, pointers.data
+        self._active = np.broadcast_to(mask, pointers.data.shape)
+        self.width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+        offsets = self._addresses[self._active].view(np.int64) - region.start
+        if stray := region.first_stray(offsets, self.width):
+            wrapped = " (a 32-bit offset may have overflowed)" if region.size >= 1 << 31 else ""
+            raise Finding(Status.MEMORY, f"{_source_line()}: {verb} {stray}{wrapped}")
+        self.index = offsets // self.width
+
+    @staticmethod
+    def of(verb: str, pointers: Any, mask: Any) -> "_Access | None":
+        region = getattr(pointers.dtype, "region", None)
+        if _launch is None or region is None or not np.any(mask):
+            return None
+        return _Access(_launch, region, verb, pointers, mask)
+
+    def hazard(self, text: str) -> None:
+        self._launch.observer.hazards.setdefault(f"{_source_line()}: {text.format(self.region.name)}")
+
+    def check_written(self, text: str) -> None:
+        unwritten = self.region.unwritten_elements(self.width)
+        if unwritten is not None and unwritten[self.index].any():
+            self.hazard(text)
+
+    def mark_written(self) -> None:
+        unwritten = self.region.unwritten_elements(self.width)
+        if unwritten is not None:
+            unwritten[self.index] = 0
+        if self.region.is_operand:
+            self.hazard("writes to its input {}")
+
+    def contested(self, atomics_too: bool = True) -> _Lanes | None:
+        """The lanes whose element another program of this launch has written, if there are any."""
+        writers = self.region.writers.get(self.width)
+        if writers is None or self._launch.synchronised:
+            return None
+        earlier = np.abs(writers[self.index]) if atomics_too else writers[self.index]
+        foreign = (earlier > 0) & (earlier != self._launch.program)
+        if not foreign.any():
+            return None
+        lanes = np.zeros(self._addresses.shape, np.bool_)
+        lanes[self._active] = foreign
+        return lanes
+
+    def bits(self) -> NDArray[Any]:
+        zeros = np.zeros(self._addresses.shape, f"u{self.width}")
+        loaded: NDArray[Any] = interpreter._interpreter.load(self._addresses, self._active, zeros, zeros.dtype)
+        return loaded
+
+    def differs_from(self, value: Any) -> _Lanes:
+        differs: _Lanes = self._active & (self.bits() != value.data.view(f"u{self.width}"))
+        return differs
+
+    def poison(self, lanes: _Lanes) -> None:
+        interpreter._interpreter.store(self._addresses, np.full(lanes.shape, -1, f"i{self.width}"), lanes)
+
+
+def install(architecture: Architecture) -> None:
+    _follow_launches()
+    _tag_pointers()
+    _watch_loads()
+    _watch_stores()
+    _watch_atomics()
+
+
+def _follow_launches() -> None:
+    @wraps_attribute(interpreter.GridExecutor, "__call__")
+    def launch(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        global _launch
+        passed = {**dict(zip(self.arg_names, args, strict=False)), **kwargs}
+        names = {t.untyped_storage().data_ptr(): name for name, t in passed.items() if isinstance(t, Tensor)}
+        observer = active_observer()
+        _launch = None if observer is None else _Launch(observer, names)
+        return original(self, *args, **kwargs)
+
+    @wraps_attribute(_Builder, "set_grid_idx")
+    def next_program(original: Any, self: Any, *index: int) -> None:
+        original(self, *index)
+        if _launch is not None:
+            _launch.program += 1
+            _launch.synchronised = False
+
+
+def _tag_pointers() -> None:
+    """A pointer's region rides on its handle's type, which the interpreter carries through all arithmetic."""
+
+    def tagged(handle: Any, region: Region | None) -> Any:
+        dtype = tl.pointer_type(handle.dtype.element_ty)
+        dtype.region = region
+        return interpreter.TensorHandle(handle.data, dtype)
+
+    @wraps_attribute(interpreter, "_implicit_cvt")
+    def convert(original: Any, argument: Any) -> Any:
+        converted = original(argument)
+        tensor = interpreter._unwrap_tensor(argument)
+        if _launch is not None and isinstance(tensor, Tensor):
+            converted.handle = tagged(converted.handle, _launch.region(tensor))
+        return converted
+
+    @wraps_attribute(_Builder, "create_bitcast")
+    def cast(original: Any, self: Any, source: Any, dtype: Any) -> Any:
+        result = original(self, source, dtype)
+        return tagged(result, getattr(source.dtype, "region", None)) if result.dtype.is_ptr() else result
+
+    @wraps_attribute(_Builder, "create_select", "create_join")
+    def merge(original: Any, self: Any, *operands: Any) -> Any:
+        result = original(self, *operands)
+        first, second = (getattr(operand.dtype, "region", None) for operand in operands[-2:])
+        return result if first is second else tagged(result, None)
+
+
+def _watch_loads() -> None:
+    @wraps_attribute(_Builder, "create_masked_load")
+    def load(original: Any, self: Any, pointers: Any, mask: Any, other: Any, *hints: Any, **named: Any) -> Any:
+        access = _Access.of("reads", pointers, _lanes(mask))
+        loaded = original(self, pointers, mask, other, *hints, **named)
+        if access is None or _launch is None:
+            return loaded
+        _launch.synchronised |= bool(hints and hints[-1])  # The last hint is `volatile`.
+        access.check_written("reads part of {} that nothing has written")
+        if (lanes := access.contested()) is not None:
+            access.hazard("reads part of {} that another program of the same launch writes (a race)")
+            loaded.data.view(f"i{access.width}")[lanes] = -1
+        return loaded
+
+
+def _watch_stores() -> None:
+    @wraps_attribute(_Builder, "create_masked_store")
+    def store(original: Any, self: Any, pointers: Any, value: Any, mask: Any, *hints: Any) -> None:
+        access = _Access.of("writes", pointers, _lanes(mask))
+        if access is None or _launch is None:
+            original(self, pointers, value, mask, *hints)
+            return
+        contested = access.contested()
+        # Writers that agree on the value do no harm.
+        raced = np.False_ if contested is None else contested & access.differs_from(value)
+        original(self, pointers, value, mask, *hints)
+        raced = raced | access.differs_from(value)  # Two lanes of this store may disagree too.
+        access.mark_written()
+        access.region.writers_of(access.width)[access.index] = _launch.program
+        if raced.any():
+            access.hazard("writes part of {} to which another program or lane writes another value (a race)")
+            access.poison(raced)
+
+
+def _watch_atomics() -> None:
+    @wraps_attribute(_Builder, "create_atomic_rmw")
+    def update(original: Any, self: Any, operation: Any, pointers: Any, value: Any, mask: Any, *order: Any) -> Any:
+        access = _Access.of("atomically updates", pointers, mask.data)
+        before = original(self, operation, pointers, value, mask, *order)
+        if access is None or _launch is None:
+            return before
+        if operation != interpreter._ir.ATOMIC_OP.XCHG:
+            access.check_written("atomically updates part of {} that nothing has written")
+        _launch.synchronised |= value.dtype.is_int()
+        if (lanes := access.contested(atomics_too=False)) is not None:
+            access.hazard("atomically updates part of {} that another program plainly stores (a race)")
+            access.poison(lanes)
+        access.mark_written()
+        access.region.record_atomic(access.index, access.width, _launch.program)
+        return before
+
+    @wraps_attribute(_Builder, "create_atomic_cas")
+    def compare_and_swap(original: Any, self: Any, pointers: Any, *rest: Any) -> Any:
+        _Access.of("atomically updates", pointers, np.True_)
+        if _launch is not None:
+            _launch.synchronised = True
+        return original(self, pointers, *rest)
+
+
+def _lanes(mask: Any) -> Any:
+    # Block pointers and descriptors pass a bare array.
+    return mask if isinstance(mask, np.ndarray) else mask.data
+
+
+def _source_line() -> str:
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno} in {frame.f_code.co_name}"

@@ -1,0 +1,1 @@
+"""From a case to tensors, and from tensors to hostile memory."""

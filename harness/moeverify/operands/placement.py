@@ -1,0 +1,104 @@
+"""An operand in hostile memory: strided as the case asks, with poison in its gaps and round it."""
+
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+from moeverify.cases.case import FAR_LAYOUTS
+from moeverify.operands.poison import GUARD_ALIGNMENT, Poison, as_bits, guard_bytes, window
+
+_FAR_GUARD = 1024
+_BYTES_AT_ONCE = 1 << 28
+# Python's mmap module names it only from 3.13 on.
+_MAP_NORESERVE = 0x4000
+
+
+def far_span(element_bytes: int) -> int:
+    """Bytes enough that the last fifth of the rows lies past both 2**31 elements and 2**32 bytes."""
+    return max(element_bytes << 31, 1 << 32) * 5 // 4
+
+
+class Placed:
+    """`tensor` is what the kernel gets. `variety` makes the gaps of different operands differ."""
+
+    def __init__(self, values: Tensor, layout: str, variety: int, poison: Poison) -> None:
+        if not values.numel():
+            layout = "contiguous"
+        element = values.element_size()
+        order = _axis_order(values.dim(), layout)
+        sizes = [values.shape[axis] for axis in order]
+        pitches = _pitches(sizes, layout, variety, element)
+        strides = tuple(pitches[order.index(axis)] for axis in range(values.dim()))
+        offset = 1 + 2 * variety if layout in ("offset", "odd") else 0
+        last = sum((size - 1) * pitch for size, pitch in zip(sizes, pitches, strict=True))
+        span = (offset + last + 1) * element if values.numel() else 0
+
+        far = layout in FAR_LAYOUTS
+        guard = _FAR_GUARD if far else guard_bytes(span)
+        arena = _arena(span + 2 * guard, values.device, sparse=far)
+        # Far rows are gigabytes apart, so only their surroundings are ever touched.
+        rows = (math.prod(sizes[:-1]), sizes[-1] * element + 2 * guard)
+        self._surroundings = arena.as_strided(rows, (pitches[-2] * element, 1)) if far else arena
+        self._poison = poison
+        self._surroundings.fill_(poison.byte(values.dtype))
+        self.tensor = window(arena, guard, span, values, strides, offset)
+        self._geometry = (self.tensor.shape, self.tensor.stride(), self.tensor.data_ptr())
+        self.refill(values)
+
+    def refill(self, values: Tensor) -> None:
+        self._values = values
+        as_bits(self.tensor).copy_(as_bits(values))
+
+    def damage(self) -> Tensor:
+        """[whether the operand changed, whether the poison round it did], without waiting for the device."""
+        if (self.tensor.shape, self.tensor.stride(), self.tensor.data_ptr()) != self._geometry:
+            return torch.tensor([True, False], device=self._values.device)
+        changed = torch.zeros((), dtype=torch.bool, device=self._values.device)
+        for placed, original in zip(_slabs(as_bits(self.tensor)), _slabs(as_bits(self._values)), strict=True):
+            changed |= (placed != original).any()
+        own_bytes = self._unpoisoned(self._values.contiguous().flatten().view(torch.uint8))
+        return torch.stack((changed, self._unpoisoned(self._surroundings) != own_bytes))
+
+    def _unpoisoned(self, memory: Tensor) -> Tensor:
+        poison = self._poison.byte(self._values.dtype)
+        return torch.stack([(slab != poison).count_nonzero() for slab in _slabs(memory)]).sum()
+
+
+def _slabs(tensor: Tensor) -> tuple[Tensor, ...]:
+    row_bytes = math.prod(tensor.shape[1:]) * tensor.element_size()
+    return tensor.split(max(1, _BYTES_AT_ONCE // max(1, row_bytes)))
+
+
+def _axis_order(dimensions: int, layout: str) -> list[int]:
+    order = list(range(dimensions))
+    if layout in ("transposed", "far_transposed"):
+        order[-2:] = order[-1], order[-2]
+    elif layout == "permuted":
+        order[:2] = order[1], order[0]
+    return order
+
+
+def _pitches(sizes: list[int], layout: str, variety: int, element: int) -> list[int]:
+    """The stride of each axis, outermost first."""
+    pitches = [2 + variety % 2 if layout == "stepped" else 1]
+    for size in reversed(sizes[1:]):
+        pitch = max(size, 1) * pitches[0]
+        is_row = len(pitches) == 1
+        if layout == "odd":
+            pitch = (pitch + 2 + 2 * variety) | 1
+        elif layout == "padded" and is_row:
+            pitch = (pitch // 16 + 2 + variety) * 16
+        elif layout in FAR_LAYOUTS and is_row:
+            spread = far_span(element) // element // max(1, math.prod(sizes[:-1]) - 1)
+            pitch = (max(spread, pitch + 2 * _FAR_GUARD) // GUARD_ALIGNMENT + 1) * GUARD_ALIGNMENT
+        pitches.insert(0, pitch)
+    return pitches
+
+
+def _arena(size: int, device: torch.device, sparse: bool) -> Tensor:
+    if device.type != "cpu" or not sparse:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    return torch.frombuffer(pages, dtype=torch.uint8)

@@ -1,0 +1,68 @@
+"""What the problems of the two A8W4 stages share."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from moeverify.ops._a8w4 import StageCase
+from moeverify.ops.grouped_mm import Groups
+from moeverify.ops.problem import Baseline, Problem
+from moeverify.verdict.estimate import Estimate
+from moeverify.verdict.expectation import in_batches, rows_per_piece
+from moeverify.verdict.summation import Numerics, Sums, summed_in_fp32, with_fp8_blocks
+from moeverify_references import E2M1, dequantize
+from moeverify_references.formats import FORMAT_OF_DTYPE
+from moeverify_references.stages import expert_operands
+
+StageCaseType = TypeVar("StageCaseType", bound=StageCase)
+
+
+class StageProblem(Problem[StageCaseType]):
+    token_operands = ("a", "a_scale")
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "bias": self.operands.get("bias")}
+
+    def route_products(self, ids: Tensor, outputs: slice, k_pad: int = 0) -> Iterator[tuple[Tensor, Sums]]:
+        """Batches of (flat route ids, the sums of their products with these rows of their experts' weights)."""
+
+        def by_expert() -> Iterator[tuple[tuple[Tensor, Sums], int]]:
+            a, a_scale, w, w_scale = (self.operands[name] for name in self.case.operands)
+            for _, routes, rows, weight in expert_operands(a, a_scale, w[:, outputs], w_scale[:, outputs], ids, k_pad):
+                step = rows_per_piece(len(weight))
+                for some_routes, some_rows in zip(routes.split(step), rows.split(step), strict=True):
+                    sums = Sums.of_product(some_rows, weight.T, self.quantum[outputs])
+                    yield (some_routes, sums), sums.value.numel()
+
+        for batch in in_batches(by_expert()):
+            routes, sums = zip(*batch, strict=True)
+            yield torch.cat(routes), Sums.joined(sums)
+
+    def gated(self, routes: Tensor, sums: Sums) -> Sums:
+        return sums.times(self.routes.topk_weights.flatten()[routes, None].double()) if self.case.doweight else sums
+
+    def biased(self, routes: Tensor, sums: Sums, outputs: slice) -> Sums:
+        if not self.case.bias:
+            return sums
+        bias = self.operands["bias"][:, outputs][self.routes.topk_ids.flatten()[routes]]
+        return sums.plus(bias.double(), self.quantum[outputs])
+
+    @staticmethod
+    def accumulated(sums: Sums, numerics: Numerics) -> Estimate:
+        estimate = summed_in_fp32(sums, numerics.accumulator, terms_are_adjacent=True)
+        return with_fp8_blocks(estimate, sums, numerics.accumulator)
+
+    def baseline(self) -> Baseline:
+        a, a_scale, w, w_scale = (self.operands[name] for name in self.case.operands)
+        groups = Groups.of(self.routes)
+        rows = groups.routes // (self.case.top_k if a.dim() == 2 else 1)
+        activations = dequantize(a, a_scale, FORMAT_OF_DTYPE[a.dtype]).bfloat16().flatten(0, -2)[rows]
+        weights = activations.new_empty((*w.shape[:2], a.shape[-1]))
+        for expert in range(len(w)):
+            weights[expert] = dequantize(w[expert], w_scale[expert], E2M1)
+        return Baseline(
+            "bf16 _grouped_mm alone, on operands dequantised and gathered beforehand",
+            lambda: groups.multiply(activations, weights.transpose(1, 2)),
+        )

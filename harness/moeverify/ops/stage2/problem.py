@@ -1,0 +1,117 @@
+"""What a stage 2 kernel gets, and what it may return."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from moeverify.architectures import IEEE
+from moeverify.operands.draws import Draws
+from moeverify.operands.poison import Poison, as_bits
+from moeverify.operands.routes import LEAST_EXACT_GATE, Routes, draw_routes
+from moeverify.ops._a8w4.operands import Recipe, draw_operands
+from moeverify.ops._a8w4.problem import StageProblem
+from moeverify.ops.stage2 import Stage2Case
+from moeverify.verdict.estimate import Estimate
+from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, zero_pieces
+from moeverify.verdict.output import OutputForm
+from moeverify.verdict.summation import Numerics, Sums, summed_in_fp32, with_narrow_roundings
+from moeverify_references.formats import BF16
+
+# Every expert is visited again for each band of output columns, so bands are much larger than pieces.
+_BAND_ELEMENTS = 8 * PIECE_ELEMENTS
+
+
+class Stage2Problem(StageProblem[Stage2Case]):
+    @classmethod
+    def draw(cls, case: Stage2Case, draws: Draws, fp8: torch.dtype) -> Self:
+        recipe = Recipe(
+            rows=(case.T, case.top_k),
+            outputs=case.D,
+            depth=case.I,
+            used_depth=case.I - case.inter_dim_pad,
+            sparse_terms=4 if case.top_k <= 4 else 2 if case.top_k <= 8 else 1,
+            exact_exponent=-3,
+            token_exponents=(0, 0, 20, -20, 60, -60),
+            output_exponents=(0, 20, -20),
+        )
+        routes = draw_routes(case, draws)
+        operands, quantum = draw_operands(case, recipe, routes, draws, fp8)
+        if case.data == "cancel":
+            _make_slots_cancel(routes, operands)
+        if case.extra == "nan_under_zero_gate" and case.doweight:
+            as_bits(operands["a"])[routes.topk_weights == 0] = Poison.NAN.byte(fp8)
+        return cls(case, routes, operands, quantum)
+
+    def unread(self) -> dict[str, Tensor]:
+        """Stage 1 writes neither the rows of dropped routes nor the padded columns."""
+        masks = {}
+        for name in self.case.operands:
+            columns = self.operands[name].shape[-1]
+            padded = torch.arange(columns, device=self.device) * self.case.I >= columns * (
+                self.case.I - self.case.inter_dim_pad
+            )
+            masks[name] = padded | ~self.routes.live[..., None] if name in self.token_operands else padded
+        return masks
+
+    def output_form(self, parameters: Collection[str]) -> OutputForm:
+        return OutputForm({"token": self.case.T, "d": self.case.D}, self.device, torch.bfloat16)
+
+    def doubled(self) -> Self:
+        operands = {**self.operands, "w_scale": self.operands["w_scale"] + 1}
+        if self.case.bias:
+            operands["bias"] = operands["bias"] * 2
+        return replace(self, operands=operands)
+
+    def expected(self, numerics: Numerics) -> Iterator[Piece]:
+        case = self.case
+        ids = self.routes.contributing_ids(case.doweight)
+        served = ((ids >= 0) & (ids < case.E)).any(1)
+        tokens = served.nonzero().flatten()
+        yield from zero_pieces((~served).nonzero().flatten(), case.D)
+        band = max(1, _BAND_ELEMENTS // max(1, len(tokens)))
+        for first in range(0, case.D if len(tokens) else 0, band):
+            columns = slice(first, min(first + band, case.D))
+            totals = self._summed_over_routes(ids, served.cumsum(0) - 1, len(tokens), columns, numerics)
+            step = rows_per_piece(totals.shape[-1])
+            for some_tokens, some_totals in zip(tokens.split(step), totals.split(step, dim=1), strict=True):
+                yield Piece(some_tokens, self._reduced(some_totals, columns, numerics), columns)
+
+    def _summed_over_routes(
+        self, ids: Tensor, row_of_token: Tensor, rows: int, columns: slice, numerics: Numerics
+    ) -> Tensor:
+        """The seven figures that `_reduced` unpacks, each summed over a token's routes."""
+        totals = ids.new_zeros((7, rows, columns.stop - columns.start), dtype=torch.float64)
+        for routes, products in self.route_products(ids, columns, self.case.inter_dim_pad):
+            sums = self.gated(routes, self.biased(routes, products, columns))
+            y = with_narrow_roundings(self.accumulated(sums, numerics), sums, numerics.extra_roundings, BF16)
+            y = y.maybe_rounded(BF16)
+            figures = torch.stack((y.value, y.low, y.high, y.drift, y.noise**2, y.largest, sums.magnitude))
+            totals.index_add_(1, row_of_token[routes // self.case.top_k], figures)
+        return totals
+
+    def _reduced(self, totals: Tensor, columns: slice, numerics: Numerics) -> Estimate:
+        value, low, high, drift, variance, route_magnitude, product_magnitude = totals
+        count = value.new_full((1, 1), self.case.top_k)
+        quantum = self.quantum[columns] * (LEAST_EXACT_GATE if self.case.doweight else 1)
+        routes = Sums(value, route_magnitude, route_magnitude**2, count, quantum)
+        # A kernel may keep one accumulator for all of a token's routes, so exactness depends on every product.
+        adding = summed_in_fp32(replace(routes, magnitude=product_magnitude), IEEE, terms_are_adjacent=True)
+        estimate = Estimate(value, low, high, drift, variance.sqrt()).widened(adding.radius, adding.drift, adding.noise)
+        return with_narrow_roundings(estimate, routes, self.case.top_k * numerics.accumulates_in_output, BF16)
+
+
+def _make_slots_cancel(routes: Routes, operands: dict[str, Tensor]) -> None:
+    """All of a token's routes compute the same row, and each odd slot undoes most of the one before it."""
+    for name, operand in operands.items():
+        bits = as_bits(operand)
+        bits[:] = (bits[:, :1] if name in Stage2Problem.token_operands else bits[:1]).clone()
+    paired = routes.topk_weights.shape[1] // 2 * 2
+    undone = routes.topk_weights[:, 0:paired:2] * -0.9375
+    odd = routes.topk_weights[:, 1:paired:2]
+    odd[:] = torch.where(undone != 0, undone, odd)
+
+
+PROBLEM = Stage2Problem

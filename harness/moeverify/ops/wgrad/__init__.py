@@ -1,0 +1,70 @@
+"""The gating-weighted weight gradient: its cases."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from moeverify.cases.case import SORT_BLOCKS, Case, Cost, data_families, strided_operands, tiles
+from moeverify.cases.domains import Choice, Flag, Size, around, every
+
+_WIDTH_EDGES = (1, 8, *around(16, 32, 64, 128, 256))
+
+
+@dataclass(frozen=True, kw_only=True)
+class WgradCase(Case):
+    op = "wgrad"
+    operands = ("grad", "input")
+    other_arguments = ("weight_shape",)
+
+    N: int = Size(levels=(24, 64, 200), edges=_WIDTH_EDGES).field(64)
+    K: int = Size(levels=(40, 128, 161), edges=_WIDTH_EDGES).field(64)
+    dtype: str = every("bf16", "fp16", "fp32", always_printed=True).field("bf16")
+    gated: bool = Flag().field(True)
+    grad_per_route: bool = Flag(option=True).field(False)
+    input_per_route: bool = Flag(option=True).field(False)
+    data: str = data_families("cancel").field("normal")
+    block_size_m: int = every(*SORT_BLOCKS).field(64)
+    strided: str = strided_operands(*operands).field("all")
+    extra: str = Choice(choices=("none", "large_ids", "duplicate_ids", "nan_under_zero_gate")).field("none")
+
+    def is_meaningful(self) -> bool:
+        per_route_is_inert = self.top_k == 1 and (self.grad_per_route or self.input_per_route)
+        gates_are_needed = self.extra == "nan_under_zero_gate" or self.strided == "topk_weights"
+        return super().is_meaningful() and not per_route_is_inert and (self.gated or not gates_are_needed)
+
+    def cost(self) -> Cost:
+        element = 4 if self.dtype == "fp32" else 2
+        grad_rows = self.routes if self.grad_per_route else self.T
+        input_rows = self.routes if self.input_per_route else self.T
+        sorted_rows = self.routes + self.E * self.block_size_m
+        return Cost(
+            flops=2 * self.routes * self.N * self.K,
+            operand_bytes=element * (grad_rows * self.N + input_rows * self.K),
+            output_bytes=element * self.E * self.N * self.K,
+            scratch_bytes=4 * (sorted_rows * (self.N + self.K) + self.E * self.N * self.K),
+            steps=(self.sorted_blocks + self.E) * tiles(self.N) * tiles(self.K),
+        )
+
+    @classmethod
+    def special_cases(cls) -> Iterator[Self]:
+        for dtype in ("bf16", "fp16", "fp32"):
+            # Many blocks for one expert: a narrow accumulator, or a limit on their number.
+            for data in ("rounding", "positive"):
+                yield cls(T=1100, E=2, top_k=1, N=32, K=32, dtype=dtype, routing="hot", data=data, gated=False)
+            # So few terms that the bound is tight: lost operand bits.
+            for gated in (False, True):
+                yield cls(T=2, E=4, top_k=2, dtype=dtype, gated=gated)
+        yield cls(T=4200, E=2, top_k=1, N=32, K=32, routing="hot", data="rounding", block_size_m=128)
+        yield cls(T=600, E=3, top_k=2, N=48, K=32, routing="skewed", block_size_m=16)
+        # Enough tiles along each axis to upset a grouped or remapped walk.
+        yield cls(T=9, E=2, top_k=1, N=1160, K=136, data="exact")
+        yield cls(T=9, E=2, top_k=1, N=136, K=1160, data="exact")
+
+        # For a GPU: the output, then the gathered rows, past 2**31 elements; then each grid axis past 65,535.
+        yield cls(T=40, E=132, N=4096, K=4096, data="exact")
+        yield cls(T=40_000, E=8, top_k=8, N=7168, K=32, data="rounding")
+        yield cls(T=530_000, E=16, top_k=2, N=32, K=32, data="rounding", block_size_m=16)
+        yield cls(T=3, E=2, top_k=1, N=33_024, K=33_024, routing="single", data="exact")
+
+
+CASE = WgradCase

@@ -1,0 +1,66 @@
+"""The pytest plugin. Unless a run includes moeverify's suites, it only adds its options."""
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+_SUITES = "moeverify_suites"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("moeverify", "moeverify (each as its namesake in `moeverify run`)").addoption
+    add("--moe-op", action="append", default=[], metavar="OP", help="only this op")
+    add("--moe-kernel", metavar="SPEC", help="the kernel to check; by default the built-in ones")
+    add("--moe-suite", metavar="SUITE", help="smoke, standard (the default), models or nightly")
+    add("--moe-case", action="append", default=[], metavar="ID", help="a case to check")
+    add("--moe-shapes", type=Path, metavar="FILE", help="an aiter CSV table whose shapes to check")
+    add("--moe-arch", metavar="ARCH", help="the architecture whose number formats to use")
+    add("--moe-timeout", type=float, metavar="SECONDS", help="the deadline for each call of the kernel")
+    add("--moe-shard", metavar="I/N", help="only the I-th of N parts")
+    add("--moe-out", type=Path, metavar="DIR", help="the run folder")
+    add("--moe-calibration", metavar="FILE", help="an accumulation model from `moeverify calibrate`")
+    add("--moe-emulated", action="store_true", help="label the GPU as an emulator")
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
+    if not _includes_suites(config) or "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
+        return None
+    count: int = _implementation().auto_workers(config)
+    return count
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if hasattr(config, "workerinput"):
+        if "moeverify_plan" in config.workerinput:
+            _implementation().join_as_worker(config, config.workerinput["moeverify_plan"])
+    elif _includes_suites(config) and not _has_controller(config):
+        _implementation().take_control(config)
+
+
+def _implementation() -> ModuleType:
+    return import_module("moeverify.runs.under_pytest")
+
+
+def _has_controller(config: pytest.Config) -> bool:
+    """The command line brings its own."""
+    return any(hasattr(plugin, "controls_moeverify") for plugin in config.pluginmanager.get_plugins())
+
+
+def _includes_suites(config: pytest.Config) -> bool:
+    """Told from the arguments, because the plan and the number of workers are needed before collection."""
+    spec = find_spec(_SUITES)
+    if spec is None or spec.origin is None or config.option.help or config.option.version:
+        return False
+    suites = Path(spec.origin).resolve().parent
+    for argument in (str(argument).partition("::")[0] for argument in config.args):
+        path = (config.invocation_params.dir / argument).resolve()
+        # pytest does not look inside a virtual environment, even one in the folder that it was given.
+        contains_them = path in suites.parents and not {"site-packages", "dist-packages"} & set(suites.parts)
+        if argument.partition(".")[0] == _SUITES or path.is_relative_to(suites) or contains_them:
+            return True
+    return False

@@ -1,0 +1,136 @@
+"""The tables that every form of the report shows."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from moeverify.ops import parse_case
+from moeverify.results.result import Result, Status
+from moeverify.results.run import Run
+
+_EVIDENCE = {
+    "device": "ran on this hardware",
+    "interpreted": "ran on a CPU with this architecture's number formats, not on a GPU",
+    "emulated": "ran on an emulator, by the user's word",
+}
+
+Key = TypeVar("Key", str, tuple[str, ...])
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    explanation: str = ""
+
+
+@dataclass(frozen=True)
+class Section:
+    """One architecture, under one kind of evidence."""
+
+    title: str
+    meaning: str
+    tables: list[Table]
+
+
+def sections(run: Run) -> list[Section]:
+    found = []
+    for (arch, formats, evidence), results in _grouped(run.results, lambda r: (r.arch, r.formats, r.evidence)):
+        title = f"{arch}, {evidence}" + (f", with the formats of {formats}" if formats != arch else "")
+        tables = [_statuses(results), _accuracy(results), timings(results), _remarks(results)]
+        found.append(Section(title, _EVIDENCE.get(evidence, ""), [table for table in tables if table.rows]))
+    return found
+
+
+def caveats(run: Run) -> list[str]:
+    return [f"{kernel.name}: {caveat}" for op, kernel in run.kernels.items() for caveat in kernel.caveats(op)]
+
+
+def environment(run: Run) -> list[tuple[str, str]]:
+    gpus = Counter(f"{gpu.name} ({gpu.arch}, {gpu.compute_units} CUs)" for gpu in run.machine.gpus)
+    return [
+        ("command", run.command),
+        ("started", run.started),
+        ("commit", run.commit or "none"),
+        (
+            "hardware",
+            ", ".join([*(f"{n} x {gpu}" for gpu, n in gpus.items()), f"{run.machine.cores} CPU cores"]),
+        ),
+        (
+            "versions",
+            ", ".join(f"{name} {version}" for name, version in run.machine.versions.items() if version),
+        ),
+    ]
+
+
+def simplest_first(results: Iterable[Result]) -> list[Result]:
+    def size(result: Result) -> tuple[int, int, str]:
+        return result.case.count(","), parse_case(result.case).cost().flops, result.case
+
+    return sorted(results, key=size)
+
+
+def timings(results: Iterable[Result]) -> Table:
+    rows, baselines = [], {}
+    for result in results:
+        if timing := result.timing:
+            other = timing.baseline_microseconds
+            compared = (f"{other:.1f}", f"{other / timing.microseconds:.2f}") if other else ("-", "-")
+            rows.append((result.case, f"{timing.microseconds:.1f}", f"{timing.tflops:.1f}", *compared))
+            baselines[f"{result.op}: {timing.baseline}."] = None
+    columns = ("case", "time, us", "TFLOP/s", "PyTorch, us", "speed-up")
+    return Table("Timing", columns, rows, f"Medians, with a cold cache. The PyTorch baselines: {' '.join(baselines)}")
+
+
+def _statuses(results: list[Result]) -> Table:
+    seen = [status for status in Status if status is Status.PASSED or any(r.status is status for r in results)]
+    rows = [
+        (*key, *(str(sum(result.status is status for result in group)) for status in seen))
+        for key, group in _grouped(results, lambda r: (r.op, r.kernel))
+    ]
+    return Table("Results", ("op", "kernel", *seen), rows)
+
+
+def _accuracy(results: list[Result]) -> Table:
+    passed = [result for result in results if result.status is Status.PASSED and result.accuracy]
+    figures = ("bound_share", "rms_share", "bias_share", "relative_l2")
+    rows = [
+        (
+            *key,
+            str(len(group)),
+            *(f"{max(getattr(result.accuracy, name) for result in group):.3g}" for name in figures),
+        )
+        for key, group in _grouped(passed, lambda r: (r.op, parse_case(r.case).data))
+    ]
+    return Table(
+        "Accuracy of the cases that passed",
+        ("op", "data", "cases", "error / bound", "RMS / limit", "bias / limit", "relative L2"),
+        rows,
+        "Each figure is the worst case. The bound includes the output's own rounding, so 1 is usual for a "
+        "correct kernel. The RMS and the bias count only the error that this rounding cannot explain.",
+    )
+
+
+def _remarks(results: list[Result]) -> Table:
+    remarks = Counter(
+        (result.kernel, remark)
+        for result in results
+        for remark in [
+            *result.notes,
+            *[f"Not judged: {result.message}"] * (result.status is Status.UNSUPPORTED),
+        ]
+    )
+    return Table(
+        "Skips and remarks",
+        ("kernel", "remark", "cases"),
+        [(*key, str(n)) for key, n in remarks.most_common()],
+    )
+
+
+def _grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> list[tuple[Key, list[Result]]]:
+    groups: dict[Key, list[Result]] = {}
+    for result in results:
+        groups.setdefault(key(result), []).append(result)
+    return sorted(groups.items(), key=lambda item: item[0])

@@ -1,0 +1,1 @@
+"""Results, and the run folder that stores them. Nothing here imports torch."""

@@ -1,0 +1,77 @@
+"""How one device's matrix cores were found to accumulate, and the file that keeps it."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from moeverify.architectures import FP32_FRACTION_BITS, Accumulator, architecture
+from moeverify.errors import UsageError
+
+FORMAT_VERSION = 1
+# The operand types whose instructions may keep fewer bits than the rest.
+FP8_OPERANDS = ("fp8", "mxfp8 x mxfp4")
+
+
+@dataclass(frozen=True)
+class Measurement:
+    # How many bits below the largest term's leading bit a term may lie and still count.
+    kept_bits: int
+    # How the sum is rounded to fp32, or to `kept_bits` if that is fewer.
+    rounding: str
+    # Fraction bits of an operand that reach the product, for fp32 operands.
+    operand_bits: int | None
+    # By length of sum, the largest error on normal and on positive data, in units of 2**-24 * sum |a b|.
+    errors: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    arch: str
+    device: str
+    versions: dict[str, str | None]
+    measurements: dict[str, Measurement]
+
+    @property
+    def accumulator(self) -> Accumulator:
+        def fewest_bits(fp8: bool) -> int:
+            return min(m.kept_bits for name, m in self.measurements.items() if (name in FP8_OPERANDS) == fp8)
+
+        # The group's size is not measured, and the table's is the smallest known.
+        model = architecture(self.arch).accumulator
+        return replace(model, source="measured", kept_bits=fewest_bits(False), fp8_kept_bits=fewest_bits(True))
+
+    @property
+    def shortfalls(self) -> list[str]:
+        """The ways in which the device is worse than the built-in model of its architecture."""
+        model = architecture(self.arch)
+        found = []
+        for name, measured in self.measurements.items():
+            bits = model.accumulator.fp8_kept_bits if name in FP8_OPERANDS else model.accumulator.kept_bits
+            if measured.kept_bits < bits:
+                found.append(f"{name} sums keep {measured.kept_bits} bits, not {bits}")
+            operand_bits = 10 if model.tf32_by_default else FP32_FRACTION_BITS
+            if measured.operand_bits is not None and measured.operand_bits < operand_bits:
+                found.append(f"{name} operands keep {measured.operand_bits} fraction bits, not {operand_bits}")
+        return found
+
+    def to_text(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n"
+
+
+def load_calibration(path: Path) -> Calibration:
+    try:
+        stored = json.loads(path.read_bytes())
+        if (version := stored.pop("format_version")) > FORMAT_VERSION:
+            raise UsageError(f"{path} has format version {version}; this moeverify reads up to {FORMAT_VERSION}")
+        measurements = {name: Measurement(**found) for name, found in stored.pop("measurements").items()}
+        calibration = Calibration(**stored, measurements=measurements)
+        model = calibration.accumulator
+        if not all(isinstance(bits, int) and 1 <= bits <= 64 for bits in (model.kept_bits, model.fp8_kept_bits)):
+            raise ValueError("kept_bits must be a whole number from 1 to 64")
+    except UsageError:
+        raise
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"{path} is not a file that `moeverify calibrate` wrote: {error!r}") from None
+    return calibration

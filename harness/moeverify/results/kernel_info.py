@@ -1,0 +1,116 @@
+"""What is known of a kernel without calling it, and which cases it can therefore be given."""
+
+from dataclasses import dataclass, field
+
+from moeverify.cases.case import Case
+from moeverify.errors import UsageError, unknown
+from moeverify.ops import case_type
+
+ALIGNED_LAYOUT = ("sorted_token_ids", "expert_ids", "num_tokens_post_padded")
+PACKED_LAYOUT = ("sorted_ids", "sorted_weights", "sorted_expert_ids", "num_valid_ids")
+ROUTING = (
+    "topk_ids",
+    "topk_weights",
+    "top_k",
+    "num_experts",
+    "block_size_m",
+    *ALIGNED_LAYOUT,
+    *PACKED_LAYOUT,
+)
+
+_MOST_PACKED_SLOTS = 127
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    spec: str
+    parameters: list[str] = field(default_factory=list)
+    required: list[str] = field(default_factory=list)
+    op: str | None = None
+    accumulate: str = "fp32"
+    extra_roundings: int = 0
+    deterministic: bool = False
+    accepts: list[str] = field(default_factory=list)
+    configs: int = 0
+    has_supports: bool = False
+    # (status, message) if it could not be loaded. That is then the result of every case.
+    load_failure: list[str] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.spec.rpartition(":")[2]
+
+    def check_signature(self, op: str) -> None:
+        if self.op not in (None, op):
+            raise UsageError(f"{self.name} declares op={self.op!r}, so it cannot be checked as {op}")
+        known = known_parameters(op)
+        for name in self.required:
+            if name == "config" and not self.configs:
+                raise UsageError(f"{self.name} requires `config`, but declares none: use moeverify.kernel(configs=...)")
+            if name not in known:
+                raise UsageError(f"{self.name} requires an {unknown(f'{op} argument', name, known)}")
+        if self.configs and "config" not in self.parameters:
+            raise UsageError(f"{self.name} declares configs, but has no parameter `config`")
+        aligned, packed = (self._named(layout) for layout in (ALIGNED_LAYOUT, PACKED_LAYOUT))
+        if aligned and packed:
+            raise UsageError(
+                f"{self.name} mixes two routing layouts, with {aligned[0]} and {packed[0]}. Name only "
+                f"({', '.join(ALIGNED_LAYOUT)}) for flat ids, or only ({', '.join(PACKED_LAYOUT)}) for packed ids"
+            )
+
+    def unnamed_options(self, op: str) -> list[str]:
+        """The fields that must stay at their defaults, because the kernel cannot be told of them."""
+        if self.load_failure:
+            return []
+        options = [name for name, domain in case_type(op).domains().items() if domain.option]
+        if self._named((*ALIGNED_LAYOUT, *PACKED_LAYOUT)):
+            options.append("block_size_m")
+        return [name for name in options if name not in self.parameters]
+
+    def fitted(self, case: Case) -> Case | None:
+        """The nearest case that this kernel can be given, or None if that would test nothing new."""
+        if case.extra not in ("none", *self.accepts):
+            return None
+        fitted = case.with_defaults(self.unnamed_options(case.op))
+        if case.strided != "all" and case.strided not in self.parameters and not self.load_failure:
+            return None
+        return fitted if fitted.is_meaningful() else None
+
+    def obstacle(self, case: Case) -> str | None:
+        """Why the kernel cannot be given this very case."""
+        for name in self.unnamed_options(case.op):
+            if not case.is_default(name):
+                return f"the kernel does not name `{name}`"
+        if case.extra not in ("none", *self.accepts):
+            return f"the kernel has not opted in to {case.extra}"
+        if case.top_k > _MOST_PACKED_SLOTS and self._named(PACKED_LAYOUT):
+            return f"packed ids hold at most {_MOST_PACKED_SLOTS} slots"
+        return None
+
+    def caveats(self, op: str) -> list[str]:
+        """What a pass by this kernel does not show."""
+        if self.load_failure:
+            return []
+        domains, caveats = case_type(op).domains(), []
+        if untested := self.unnamed_options(op):
+            caveats.append(f"Untested, because the kernel does not name them: {', '.join(untested)}.")
+        if "gated" in domains and not self._named(("topk_weights", "sorted_weights")):
+            caveats.append(
+                "It cannot apply gates itself: it names no gates. Gated cases gave it one gated row per route."
+            )
+        if self.accumulate == "output":
+            caveats.append("Relaxed numerics: it accumulates in the output dtype.")
+        if self.extra_roundings:
+            caveats.append(f"Relaxed numerics: {self.extra_roundings} more roundings to the output dtype.")
+        if self.has_supports:
+            caveats.append("It limits the cases that it supports.")
+        return caveats
+
+    def _named(self, names: tuple[str, ...]) -> list[str]:
+        return [name for name in names if name in self.parameters]
+
+
+def known_parameters(op: str) -> list[str]:
+    case = case_type(op)
+    options = [name for name, domain in case.domains().items() if domain.option]
+    return [*case.operands, *case.other_arguments, *options, *ROUTING, "config"]

@@ -1,0 +1,64 @@
+"""A run: what was planned, on what, and the results so far."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.machine import Machine
+from moeverify.results.result import Result, Status
+
+
+@dataclass
+class Run:
+    command: str
+    started: str
+    commit: str | None
+    machine: Machine
+    # By op.
+    kernels: dict[str, KernelInfo]
+    planned: list[str]
+    # What a reader must know of the run as a whole, such as the accumulation model in use.
+    remarks: list[str] = field(default_factory=list)
+    finished: str | None = None
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def counts(self) -> Counter[Status]:
+        return Counter(result.status for result in self.results)
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.status.is_failure]
+
+    @property
+    def invalid(self) -> list[Result]:
+        return [result for result in self.results if result.status is Status.INVALID]
+
+    @property
+    def missing(self) -> list[str]:
+        done = {result.case for result in self.results}
+        return [case for case in self.planned if case not in done]
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why the verdict is incomplete."""
+        judged = {result.op for result in self.results if result.status is Status.PASSED or result.status.is_failure}
+        unjudged = sorted({case.partition(":")[0] for case in self.planned} - judged)
+        gaps = [
+            f"{count} {what}"
+            for count, what in ((len(self.invalid), "invalid"), (len(self.missing), "not run"))
+            if count
+        ]
+        if not judged or unjudged:
+            gaps.append(f"nothing was judged for {', '.join(unjudged)}" if judged else "nothing was judged")
+        return gaps
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if self.failures else 2 if self.gaps else 0
+
+    @property
+    def headline(self) -> str:
+        word = ("PASSED", "FAILED", "INCOMPLETE")[self.exit_status]
+        counts = [f"{self.counts[status]} {status}" for status in Status if self.counts[status] and status != "invalid"]
+        return f"{word}: {', '.join([*counts, *self.gaps])}"

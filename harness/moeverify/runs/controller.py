@@ -1,0 +1,68 @@
+"""The pytest plugin of the process that hands out the plan and gathers the results."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from moeverify.execution.repro import repro_command
+from moeverify.execution.target import Target
+from moeverify.ops import parse_case
+from moeverify.results.result import Result, Status
+from moeverify.runs.planning import Plan
+from moeverify.runs.worker import RESULT_PROPERTY, Worker
+
+PLAN_KEY = "moeverify_plan"
+
+# Told of each finished item, with its results.
+Listener = Callable[[str, list[Result]], None]
+
+
+class Controller:
+    controls_moeverify = True
+
+    def __init__(self, plan: Plan, listener: Listener) -> None:
+        self._plan, self._listener = plan, listener
+        self._pending = set(plan.items)
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.pluginmanager.register(Worker(self._plan))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[PLAN_KEY] = json.dumps(self._plan.to_json())
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        item = item_of(report.nodeid)
+        if item not in self._pending or not (report.when == "call" or report.failed):
+            return
+        self._pending.remove(item)
+        recorded = [str(value) for name, value in report.user_properties if name == RESULT_PROPERTY]
+        results = [Result.from_json(json.loads(text)) for text in recorded]
+        if report.failed and not results and item.partition(":")[0] in self._plan.kernels:
+            results = [self._lost(item, report)]
+        self._listener(item, results)
+
+    def _lost(self, case_id: str, report: pytest.TestReport) -> Result:
+        """The worker died or raised. Kernels run elsewhere, so that is never a kernel's fault."""
+        case, plan = parse_case(case_id), self._plan
+        target = Target.on(plan.machine, next(iter(plan.machine.gpus), None), plan.conditions)
+        kernel = plan.kernels[case.op]
+        message = f"the pytest worker gave no result:\n{report.longreprtext[-1500:]}"
+        repro = repro_command(case, kernel.spec, target.formats, plan.conditions)
+        return Result(
+            case.id,
+            case.op,
+            kernel.name,
+            target.arch,
+            target.formats,
+            target.evidence,
+            Status.INVALID,
+            message,
+            repro,
+        )
+
+
+def item_of(node_id: str) -> str:
+    return node_id.partition("[")[2].removesuffix("]")

@@ -1,0 +1,95 @@
+"""The plan of a run. It is made once, and sent to the workers, so that they all collect the same tests."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from moeverify.errors import UsageError
+from moeverify.execution.checker import describe_kernel, survey_machine
+from moeverify.execution.conditions import Conditions
+from moeverify.execution.sandbox import Sandbox
+from moeverify.execution.target import Target
+from moeverify.ops import case_type, op_names
+from moeverify.results.kernel_info import KernelInfo, known_parameters
+from moeverify.results.machine import Machine
+from moeverify.runs.catalogue import built_in_kernel
+from moeverify.runs.selection import Selection
+
+
+@dataclass(frozen=True)
+class Plan:
+    machine: Machine
+    conditions: Conditions
+    # By op.
+    kernels: dict[str, KernelInfo]
+    # One test each: for an ordinary run, case ids.
+    items: list[str]
+    remarks: list[str] = field(default_factory=list)
+    timed: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @staticmethod
+    def from_json(row: dict[str, Any]) -> "Plan":
+        kernels = {op: KernelInfo(**kernel) for op, kernel in row["kernels"].items()}
+        machine, conditions = Machine.from_json(row["machine"]), Conditions(**row["conditions"])
+        return Plan(**{**row, "machine": machine, "conditions": conditions, "kernels": kernels})
+
+
+class Planner:
+    """Asks a child process about the machine and about kernels, since importing either may go wrong."""
+
+    def __init__(self, conditions: Conditions) -> None:
+        self.conditions = conditions
+        self._sandbox = Sandbox()
+        try:
+            self.machine = survey_machine(self._sandbox)
+            self.target = Target.on(self.machine, next(iter(self.machine.gpus), None), conditions)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+    def kernels(self, spec: str | None, ops: Sequence[str]) -> dict[str, KernelInfo]:
+        """The given kernel under its one op, or the built-in kernel of each."""
+        if spec is None:
+            return {op: self._describe(built_in_kernel(op)) for op in ops or op_names()}
+        kernel = self._describe(spec)
+        op = _op_of(kernel, ops)
+        kernel.check_signature(op)
+        return {op: kernel}
+
+    def plan(self, spec: str | None, selection: Selection) -> Plan:
+        kernels = self.kernels(spec, selection.implied_ops())
+        if stray := [case for case in selection.named_cases() if case.op not in kernels]:
+            raise UsageError(f"{stray[0]} is not a case of {' or '.join(kernels)}")
+        items = [case.id for case in selection.cases(kernels)]
+        return Plan(self.machine, self.conditions, kernels, items, [*self.target.remarks, *selection.table().remarks])
+
+    def _describe(self, spec: str) -> KernelInfo:
+        return describe_kernel(self._sandbox, spec, self.target, self.conditions.timeout)
+
+
+def make_plan(spec: str | None, selection: Selection, conditions: Conditions) -> Plan:
+    selection.check()
+    with closing(Planner(conditions)) as planner:
+        return planner.plan(spec, selection)
+
+
+def _op_of(kernel: KernelInfo, asked: Sequence[str]) -> str:
+    if len(asked) == 1:
+        return asked[0]
+    candidates = list(asked or op_names())
+    if kernel.op is not None:
+        case_type(kernel.op)
+        return kernel.op
+    named = {op: len(set(kernel.parameters) & set(known_parameters(op))) for op in candidates}
+    best = [op for op in candidates if named[op] == max(named.values())]
+    if len(best) > 1:
+        why = f"it failed to load: {kernel.load_failure[1]}" if kernel.load_failure else "its signature fits them alike"
+        raise UsageError(f"say with --op whether {kernel.name} is {' or '.join(best)}; {why}")
+    return best[0]

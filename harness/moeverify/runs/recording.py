@@ -1,0 +1,101 @@
+"""Keeping a run's folder up to date."""
+
+import shlex
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+
+from moeverify.errors import UsageError
+from moeverify.execution.target import Target
+from moeverify.reports.html import html
+from moeverify.reports.junit import junit
+from moeverify.reports.markdown import markdown
+from moeverify.results.folder import RunFolder, load_run
+from moeverify.results.result import Result, Status
+from moeverify.results.run import Run
+from moeverify.runs.planning import Plan
+
+RUNS = Path("reports", "runs")
+
+
+class Recorder:
+    def __init__(self, plan: Plan, out: Path | None, resume: bool = False) -> None:
+        if resume and out is None:
+            raise UsageError("--resume needs the --out of the run to complete")
+        self.folder = RunFolder(out or _new_folder())
+        self.run = Run(_command(), _now(), _commit(), plan.machine, plan.kernels, list(plan.items), plan.remarks)
+        try:
+            if self.folder.holds_run:
+                self.run = _resumed(load_run(self.folder.path), plan) if resume else self._refuse()
+            self.folder.save(self.run)
+        except UsageError:
+            self.folder.close()
+            raise
+
+    def add(self, result: Result) -> None:
+        self.run.results.append(result)
+        self.folder.append(result)
+
+    def finish(self) -> Path:
+        """Write the reports, and return the path of the one for people."""
+        try:
+            order = {case: index for index, case in enumerate(self.run.planned)}
+            self.run.results.sort(key=lambda result: order.get(result.case, len(order)))
+            self.run.finished = _now()
+            self.folder.save(self.run)
+            for name, render in (("report.html", html), ("report.md", markdown), ("junit.xml", junit)):
+                self.folder.write(name, render(self.run))
+        finally:
+            self.folder.close()
+        return self.folder.path / "report.html"
+
+    def _refuse(self) -> Run:
+        raise UsageError(f"{self.folder.path} already holds a run; give another --out, or --resume to complete it")
+
+
+def _resumed(earlier: Run, plan: Plan) -> Run:
+    """The earlier run, less the results that were no verdict. It must be the same run."""
+    targets = [Target.on(plan.machine, gpu, plan.conditions) for gpu in plan.machine.gpus or [None]]
+    labels = {(target.arch, target.formats, target.evidence) for target in targets}
+    differences = {
+        "kernels": earlier.kernels != plan.kernels,
+        "cases": earlier.planned != plan.items,
+        "architectures": any((r.arch, r.formats, r.evidence) not in labels for r in earlier.results),
+    }
+    if different := [name for name, differs in differences.items() if differs]:
+        raise UsageError(f"--resume: the earlier run had other {' and '.join(different)}. It was: {earlier.command}")
+    return replace(earlier, finished=None, results=[r for r in earlier.results if r.status is not Status.INVALID])
+
+
+def _new_folder() -> Path:
+    stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
+    for attempt in count(1):
+        path = RUNS / (stamp if attempt == 1 else f"{stamp}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except OSError:
+            if path.exists():
+                continue
+        return path  # If it cannot be made, RunFolder says why.
+    raise AssertionError
+
+
+def _command() -> str:
+    program = Path(sys.argv[0])
+    return shlex.join([program.parent.name if program.name == "__main__.py" else program.name, *sys.argv[1:]])
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _commit() -> str | None:
+    """Of the repository that the user is working in."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout.strip()
+    return None

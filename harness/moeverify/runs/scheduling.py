@@ -1,0 +1,83 @@
+"""Carrying out a plan for the command line. pytest and xdist schedule it, out of sight."""
+
+import io
+import os
+import signal
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from moeverify.errors import UsageError
+from moeverify.execution.leases import worker_count
+from moeverify.results.result import Result
+from moeverify.runs.controller import Controller, Listener
+from moeverify.runs.planning import Plan
+
+_NORMAL_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED)
+
+
+class Stop(Exception):
+    """Raised by a listener to end the run once the cases in progress have."""
+
+
+def carry_out(plan: Plan, module: str, workers: int | None, listener: Listener) -> None:
+    """Run the test in `moeverify_suites.<module>` once for each of the plan's items."""
+    if not plan.items:
+        return
+    spec = find_spec(f"moeverify_suites.{module}")
+    assert spec is not None
+    assert spec.origin is not None
+    folder = str(Path(spec.origin).parent)
+    count = min(worker_count(plan.machine) if workers is None else workers, len(plan.items))
+    arguments = [
+        *(spec.origin, "-c", os.devnull, "--rootdir", folder, "--noconftest", "--import-mode=importlib"),
+        *(
+            "-q",
+            "--tb=short",
+            "--assert=plain",
+            "-p",
+            "no:cacheprovider",
+            "-p",
+            "xdist.plugin",
+            "-p",
+            "moeverify.plugin",
+        ),
+        *(
+            "-n",
+            str(count if count > 1 else 0),
+            "--maxschedchunk=2",
+            f"--max-worker-restart={len(plan.items)}",
+        ),
+    ]
+    guard, output = _Guard(listener), io.StringIO()
+    # The user's pytest settings and plugins are for the user's tests.
+    isolation = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with patch.dict(os.environ, isolation), redirect_stdout(output):
+        status = pytest.main(arguments, plugins=[guard, Controller(plan, guard.listen)])
+    if guard.error:
+        raise guard.error
+    if status not in _NORMAL_ENDS:
+        raise UsageError(f"pytest could not carry out the run:\n{output.getvalue()[-3000:]}")
+
+
+class _Guard:
+    """Turns what a listener raises into an orderly end of the session."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self.error: UsageError | None = None
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+
+    def listen(self, item: str, results: list[Result]) -> None:
+        try:
+            self._listener(item, results)
+        except (Stop, UsageError) as reason:
+            self.error = self.error or (reason if isinstance(reason, UsageError) else None)
+            scheduler = self._session.config.pluginmanager.get_plugin("dsession")
+            (scheduler or self._session).shouldstop = "stopped"

@@ -1,0 +1,63 @@
+"""Which cases a user asked for."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from moeverify.cases.case import Case
+from moeverify.cases.hashing import stable_hash
+from moeverify.errors import UsageError
+from moeverify.ops import case_type, parse_case
+from moeverify.results.kernel_info import KernelInfo
+from moeverify.runs.catalogue import DEFAULT_SUITE, suite_cases
+from moeverify.tables.shapes import Shapes, read_shapes
+
+
+@dataclass(frozen=True)
+class Selection:
+    """With cases or a table and no suite, only those run."""
+
+    ops: Sequence[str] = ()
+    suite: str | None = None
+    case_ids: Sequence[str] = ()
+    shapes: Path | None = None
+    shard: str | None = None
+
+    def check(self) -> None:
+        """Find every mistake that can be found without starting a process."""
+        for op in self.ops:
+            case_type(op)
+        for case in self.named_cases():
+            if self.ops and case.op not in self.ops:
+                raise UsageError(f"{case} is not a case of --op {' or '.join(self.ops)}")
+        self._shard()
+        self.table()
+
+    def named_cases(self) -> list[Case]:
+        return [parse_case(case_id) for case_id in self.case_ids]
+
+    def table(self) -> Shapes:
+        return read_shapes(self.shapes) if self.shapes else Shapes([], [])
+
+    def implied_ops(self) -> list[str]:
+        """The ops that were named, or those of the cases if nothing else is to run."""
+        if self.ops or self.suite:
+            return list(dict.fromkeys(self.ops))
+        return list(dict.fromkeys(case.op for case in [*self.named_cases(), *self.table().cases]))
+
+    def cases(self, kernels: Mapping[str, KernelInfo | None]) -> list[Case]:
+        """A suite's cases are fitted to each op's kernel. A case that the user named is never changed."""
+        chosen = [case for case in [*self.named_cases(), *self.table().cases] if case.op in kernels]
+        if self.suite or not (self.case_ids or self.shapes):
+            for op, kernel in kernels.items():
+                suite = suite_cases(self.suite or DEFAULT_SUITE, op)
+                chosen += suite if kernel is None else filter(None, map(kernel.fitted, suite))
+        index, count = self._shard()
+        return [case for case in dict.fromkeys(chosen) if stable_hash(case.id) % count == index - 1]
+
+    def _shard(self) -> tuple[int, int]:
+        parts = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", self.shard or "1/1")
+        if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
+            raise UsageError(f"--shard must be I/N with I from 1 to N, such as 2/4, not {self.shard!r}")
+        return int(parts[1]), int(parts[2])

@@ -1,0 +1,89 @@
+"""A run that the user started with pytest itself."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from moeverify.errors import UsageError
+from moeverify.execution.conditions import Conditions
+from moeverify.execution.leases import worker_count
+from moeverify.reports.terminal import closing_lines
+from moeverify.results.result import Result
+from moeverify.runs.controller import Controller, item_of
+from moeverify.runs.planning import Plan, make_plan
+from moeverify.runs.recording import Recorder
+from moeverify.runs.selection import Selection
+from moeverify.runs.worker import Worker
+
+_PLAN = pytest.StashKey[Plan]()
+
+
+def join_as_worker(config: pytest.Config, plan_text: str) -> None:
+    config.pluginmanager.register(Worker(Plan.from_json(json.loads(plan_text))))
+
+
+def auto_workers(config: pytest.Config) -> int:
+    return worker_count(_plan(config).machine)
+
+
+def take_control(config: pytest.Config) -> None:
+    session = _Session(_plan(config), config.option.moe_out)
+    config.pluginmanager.register(session)
+    config.pluginmanager.register(Controller(_plan(config), session.record))
+
+
+def _plan(config: pytest.Config) -> Plan:
+    if _PLAN not in config.stash:
+        option = config.option
+        try:
+            selection = Selection(option.moe_op, option.moe_suite, option.moe_case, option.moe_shapes, option.moe_shard)
+            conditions = Conditions(option.moe_arch, option.moe_timeout, option.moe_emulated, option.moe_calibration)
+            config.stash[_PLAN] = make_plan(option.moe_kernel, selection, conditions)
+        except UsageError as error:
+            raise pytest.UsageError(f"moeverify: {error}") from None
+    return config.stash[_PLAN]
+
+
+class _Session:
+    """Writes the run folder for the cases that pytest selected, and ends with their summary."""
+
+    def __init__(self, plan: Plan, out: Path | None) -> None:
+        self._plan, self._out = plan, out
+        self._recorder: Recorder | None = None
+        self._report: Path | None = None
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if not session.config.option.collectonly:
+            self._begin([item.nodeid for item in session.items])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self._begin(ids)
+
+    def record(self, item: str, results: list[Result]) -> None:
+        assert self._recorder is not None
+        for result in results:
+            self._recorder.add(result)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._recorder:
+            self._report = self._recorder.finish()
+            # A run in which every case was skipped has shown nothing.
+            session.exitstatus = session.exitstatus or self._recorder.run.exit_status
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._recorder:
+            terminalreporter.section("moeverify")
+            terminalreporter.line("\n".join([*closing_lines(self._recorder.run), f"Report: {self._report}"]).strip())
+
+    def _begin(self, node_ids: list[str]) -> None:
+        selected = set(map(item_of, node_ids))
+        items = [item for item in self._plan.items if item in selected]
+        if items and self._recorder is None:
+            try:
+                self._recorder = Recorder(replace(self._plan, items=items), self._out)
+            except UsageError as error:
+                raise pytest.UsageError(f"moeverify: {error}") from None

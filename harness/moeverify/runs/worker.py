@@ -1,0 +1,51 @@
+"""The pytest plugin of a process that checks cases: an xdist worker, or pytest itself without xdist."""
+
+import json
+import platform
+from collections.abc import Callable
+from contextlib import closing
+
+import pytest
+
+from moeverify.execution.checker import Checker, survey_machine
+from moeverify.execution.sandbox import Sandbox
+from moeverify.results.result import Result
+from moeverify.runs.planning import Plan
+
+ITEM_ARGUMENT = "moeverify_item"
+RESULT_PROPERTY = "moeverify_result"
+
+
+class Worker:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._checker: Checker | None = None
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if ITEM_ARGUMENT in metafunc.fixturenames:
+            # Left to itself, pytest replaces a long id by a number.
+            metafunc.parametrize(ITEM_ARGUMENT, self._plan.items, ids=self._plan.items)
+
+    def pytest_sessionfinish(self) -> None:
+        if self._checker:
+            self._checker.close()
+
+    @pytest.fixture
+    def moeverify_plan(self) -> Plan:
+        return self._plan
+
+    @pytest.fixture
+    def moeverify_checker(self) -> Checker:
+        """One for the life of the worker."""
+        if self._checker is None:
+            machine = self._plan.machine
+            if machine.host != platform.node():
+                with closing(Sandbox()) as sandbox:
+                    machine = survey_machine(sandbox)
+            self._checker = Checker(machine, self._plan.conditions)
+        return self._checker
+
+    @pytest.fixture
+    def moeverify_record(self, request: pytest.FixtureRequest) -> Callable[[Result], None]:
+        """Results travel with the test's report, so workers need no shared disk."""
+        return lambda result: request.node.user_properties.append((RESULT_PROPERTY, json.dumps(result.to_json())))

@@ -1,0 +1,1 @@
+"""Reading the CSV tables of aiter. Nothing here imports torch."""

@@ -1,0 +1,72 @@
+"""The stored values that an estimate allows, once the output's own rounding is applied."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moeverify.verdict.estimate import Estimate
+from moeverify_references import decode, decode_e8m0
+from moeverify_references.formats import BF16, FP32, FloatFormat, round_to, spacing
+from moeverify_references.mx import BLOCK, in_blocks, scale_codes
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`actual` must lie in [low, high]. `rounding` is the most that the final rounding can have moved it."""
+
+    estimate: Estimate
+    actual: Tensor
+    low: Tensor
+    high: Tensor
+    rounding: Tensor
+    # For MXFP8, per element: the block's scale code, and the least and the most that the rule allows.
+    scale_codes: tuple[Tensor, Tensor, Tensor] | None = None
+
+
+def compare_plain(estimate: Estimate, values: Tensor, fmt: FloatFormat) -> Comparison:
+    actual = values.double()
+    estimate = _maybe_flushed(estimate)
+    low, high = round_to(estimate.low, fmt), round_to(estimate.high, fmt)
+    return Comparison(estimate, actual, low, high, spacing(actual.nan_to_num(0, 0, 0), fmt) / 2)
+
+
+def compare_mx(estimate: Estimate, codes: Tensor, scales: Tensor, fmt: FloatFormat) -> Comparison:
+    """The scale must be RoundUp's for some permitted block maximum, and the elements rounded under it."""
+    estimate = _maybe_flushed(estimate.maybe_rounded(BF16))
+    least_amax, most_amax = in_blocks(estimate.least).amax(-1), in_blocks(estimate.largest).amax(-1)
+    least_code, most_code = scale_codes(least_amax, fmt), scale_codes(most_amax, fmt)
+    # Where the rule's quotient may be subnormal, kernels rightly differ: any finite scale will do if the
+    # decoded values are as close as those under the rule's own.
+    free = least_amax < fmt.largest * FP32.least_normal
+    least_allowed, most_allowed = torch.where(free, 0, least_code), torch.where(free, 254, most_code)
+    judged_scales = torch.where(free, most_code, scales.clamp(least_code, most_code))
+
+    def per_element(per_block: Tensor) -> Tensor:
+        return per_block.repeat_interleave(BLOCK, dim=-1)
+
+    scale = per_element(decode_e8m0(judged_scales))
+    actual = decode(codes, fmt) * per_element(decode_e8m0(scales))
+    low, high = round_to(estimate.low / scale, fmt) * scale, round_to(estimate.high / scale, fmt) * scale
+    closeness = spacing(estimate.largest / scale, fmt) / 2 * scale
+    free = per_element(free)
+    return Comparison(
+        estimate,
+        actual,
+        torch.where(free, estimate.low - closeness, low),
+        torch.where(free, estimate.high + closeness, high),
+        torch.where(free, closeness, spacing(actual.nan_to_num(0, 0, 0) / scale, fmt) / 2 * scale),
+        (per_element(scales), per_element(least_allowed), per_element(most_allowed)),
+    )
+
+
+def _maybe_flushed(estimate: Estimate) -> Estimate:
+    """Hardware may flush a subnormal fp32 result to zero."""
+    tiny = estimate.least < FP32.least_normal
+    return Estimate(
+        estimate.value,
+        torch.where(tiny, estimate.low.clamp(max=0), estimate.low),
+        torch.where(tiny, estimate.high.clamp(min=0), estimate.high),
+        estimate.drift + torch.where(tiny, estimate.value.abs().clamp(max=FP32.least_normal), 0.0),
+        estimate.noise,
+    )

@@ -1,0 +1,89 @@
+"""An exact value together with how far a correct kernel may be from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from moeverify_references.formats import FloatFormat, round_to
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Every permitted path lands in [low, high].
+
+    The likely error is smaller: a systematic part of at most `drift`, and a random part whose standard
+    deviation is at most `noise`. All five are float64 tensors of one shape.
+    """
+
+    value: Tensor
+    low: Tensor
+    high: Tensor
+    drift: Tensor
+    noise: Tensor
+
+    @staticmethod
+    def exactly(value: Tensor) -> "Estimate":
+        zero = value.new_zeros(()).expand_as(value)
+        return Estimate(value, value, value, zero, zero)
+
+    @property
+    def radius(self) -> Tensor:
+        return torch.maximum(self.high - self.value, self.value - self.low)
+
+    @property
+    def largest(self) -> Tensor:
+        return torch.maximum(-self.low, self.high)
+
+    @property
+    def least(self) -> Tensor:
+        """The least magnitude in the interval."""
+        return torch.maximum(self.low, -self.high).clamp(min=0)
+
+    def columns(self, columns: slice) -> "Estimate":
+        return Estimate(*(getattr(self, field.name)[:, columns] for field in fields(self)))
+
+    def widened(self, bound: Tensor, drift: Tensor | None = None, noise: Tensor | None = None) -> "Estimate":
+        """Allow one more error of at most `bound`. Unless told better, all of it may be systematic."""
+        return Estimate(
+            self.value,
+            self.low - bound,
+            self.high + bound,
+            self.drift + (bound if drift is None else torch.minimum(drift, bound)),
+            self.noise if noise is None else torch.hypot(self.noise, torch.minimum(noise, bound)),
+        )
+
+    def maybe_rounded(self, fmt: FloatFormat) -> "Estimate":
+        """Allow one rounding to nearest even, or none."""
+        rounding = round_to(self.value, fmt) - self.value
+        # An error that pushes the value over a midpoint can count twice.
+        return Estimate(
+            self.value,
+            torch.minimum(self.low, round_to(self.low, fmt)),
+            torch.maximum(self.high, round_to(self.high, fmt)),
+            2 * self.drift,
+            torch.hypot(2 * self.noise, rounding),
+        )
+
+    def through(self, nondecreasing: Callable[[Tensor], Tensor]) -> "Estimate":
+        value, low, high = nondecreasing(self.value), nondecreasing(self.low), nondecreasing(self.high)
+        steepest = torch.maximum(
+            _ratio(high - value, self.high - self.value), _ratio(value - low, self.value - self.low)
+        )
+        return Estimate(value, low, high, steepest * self.drift, steepest * self.noise)
+
+    def __mul__(self, other: "Estimate") -> "Estimate":
+        a, b, c, d = (mine * theirs for mine in (self.low, self.high) for theirs in (other.low, other.high))
+        # The factors' errors may share a cause, so they add in full.
+        return Estimate(
+            self.value * other.value,
+            torch.minimum(torch.minimum(a, b), torch.minimum(c, d)),
+            torch.maximum(torch.maximum(a, b), torch.maximum(c, d)),
+            self.drift * other.largest + other.drift * self.largest,
+            self.noise * other.largest + other.noise * self.largest,
+        )
+
+
+def _ratio(rise: Tensor, run: Tensor) -> Tensor:
+    return torch.where(run > 0, rise / run, 0.0)

@@ -1,0 +1,171 @@
+"""One output against its expectation. There is no allowance for outliers."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from moeverify.operands.poison import as_bits
+from moeverify.results.result import Accuracy, Finding, Status
+from moeverify.verdict.allowed import Comparison, compare_mx, compare_plain
+from moeverify.verdict.estimate import Estimate
+from moeverify.verdict.expectation import Piece, rows_per_piece
+from moeverify.verdict.output import Output, OutputForm
+from moeverify.verdict.statistics import Moments, moments
+from moeverify_references.formats import FP32
+from moeverify_references.mx import BLOCK
+
+
+@dataclass(frozen=True)
+class Verdict:
+    accuracy: Accuracy
+    complaint: str | None
+    # The reference is not zero by design, yet zeros would have passed.
+    blind: bool
+
+
+def judge(output: Output, form: OutputForm, pieces: Iterable[Piece], correlated: int | None) -> Verdict:
+    """`correlated` is how many elements may share one rounding error, or None if the data is not random."""
+    tally = _Tally(output, form)
+    for piece in pieces:
+        tally.add(piece)
+    return tally.verdict(correlated)
+
+
+def differing_elements(first: Output, second: Output, pieces: Iterable[Piece]) -> int:
+    """How many of the judged elements differ in their bits."""
+    if first.values.dtype != second.values.dtype:
+        return first.values.numel()
+    count = 0
+    for piece in pieces:
+        if piece.estimate is not None:
+            mine, theirs = _part(first, piece), _part(second, piece)
+            differs = as_bits(mine.values) != as_bits(theirs.values)
+            if mine.scales is not None and theirs.scales is not None:
+                differs |= (mine.scales != theirs.scales).repeat_interleave(BLOCK, dim=-1)
+            count += int(differs.sum())
+    return count
+
+
+def _part(output: Output, piece: Piece) -> Output:
+    def rows_of(tensor: Tensor, columns: slice) -> Tensor:
+        inner = math.prod(tensor.shape[1:-1])
+        index = (piece.rows // inner, piece.rows % inner) if tensor.dim() == 3 else (piece.rows,)
+        return as_bits(tensor)[..., columns][index].view(tensor.dtype)
+
+    values = rows_of(output.values, piece.columns)
+    if output.scales is None:
+        return Output(values)
+    first = (piece.columns.start or 0) // BLOCK
+    return Output(values, rows_of(output.scales, slice(first, first + values.shape[1] // BLOCK)))
+
+
+@dataclass
+class _Tally:
+    output: Output
+    form: OutputForm
+    judged: int = 0
+    wrong: int = 0
+    not_finite: int = 0
+    estimated: int = 0
+    told_from_zero: int = 0
+    squared_error: float = 0.0
+    squared_reference: float = 0.0
+    bound_share: float = 0.0
+    sums: list[float] = field(default_factory=lambda: [0.0] * 4)
+    worst: tuple[float, str] = (-1.0, "")
+
+    def add(self, piece: Piece) -> None:
+        part = _part(self.output, piece)
+        if piece.estimate is not None:
+            self.estimated += part.values.numel()
+            self._compare(piece, piece.estimate, part)
+        elif not part.values.any():
+            self.judged += part.values.numel()
+        else:
+            for rows in piece.rows.split(rows_per_piece(part.values.shape[1])):
+                small = Piece(rows, None, piece.columns)
+                values = _part(self.output, small)
+                self._compare(small, Estimate.exactly(torch.zeros_like(values.values, dtype=torch.float64)), values)
+
+    def _compare(self, piece: Piece, estimate: Estimate, part: Output) -> None:
+        if part.scales is None:
+            found = compare_plain(estimate, part.values, part.format)
+        else:
+            found = compare_mx(estimate, part.values, part.scales, part.format)
+        value, actual = estimate.value, found.actual
+        # Only true comparisons pass, so NaN fails unless the reference is NaN too.
+        right = ((actual >= found.low) & (actual <= found.high)) | (value.isnan() & actual.isnan())
+        if found.scale_codes is not None:
+            code, least, most = found.scale_codes
+            right &= (code >= least) & (code <= most)
+        error = (actual - value).nan_to_num(0, 0, 0)
+        share = (error.abs() / (found.estimate.radius + found.rounding)).nan_to_num(0, 0)
+        figures = (
+            (~right).sum(),
+            (~right & ~actual.isfinite()).sum(),
+            ((found.low > 0) | (found.high < 0)).sum(),
+            error.square().sum(),
+            value.nan_to_num().square().sum(),
+            share.max(),
+            value.nan_to_num().abs().max(),
+        )
+        read = torch.cat((torch.stack([figure.double() for figure in figures]), moments(found))).tolist()
+        wrong, not_finite, told_from_zero, squared_error, squared_reference, worst_share, largest, *sums = read
+        if largest > (part.format.largest if part.scales is None else FP32.largest):
+            raise Finding(Status.INVALID, f"the reference reaches {largest:.3g}, which the output cannot hold")
+        self.judged += actual.numel()
+        self.wrong += int(wrong)
+        self.not_finite += int(not_finite)
+        self.told_from_zero += int(told_from_zero)
+        self.squared_error += squared_error
+        self.squared_reference += squared_reference
+        self.bound_share = max(self.bound_share, worst_share)
+        self.sums = [mine + theirs for mine, theirs in zip(self.sums, sums, strict=True)]
+        if wrong:
+            badness = torch.where(right, -1.0, torch.where(actual.isfinite(), share, math.inf))
+            row, column = divmod(int(badness.argmax()), badness.shape[1])
+            if float(badness[row, column]) > self.worst[0]:
+                self.worst = (float(badness[row, column]), self._describe(piece, found, row, column))
+
+    def _describe(self, piece: Piece, found: Comparison, row: int, column: int) -> str:
+        *outer, _ = self.form.axes.values()
+        flat = int(piece.rows[row])
+        index = (
+            *(divmod(flat, outer[1]) if len(outer) == 2 else (flat,)),
+            column + (piece.columns.start or 0),
+        )
+        place = ", ".join(f"{axis} {at}" for axis, at in zip(self.form.axes, index, strict=True))
+        actual, value, low, high = (
+            float(tensor[row, column]) for tensor in (found.actual, found.estimate.value, found.low, found.high)
+        )
+        allowed = f"only {low:.9g}" if low == high else f"{low:.9g} to {high:.9g}"
+        text = f"at ({place}): got {actual:.9g}, reference {value:.9g}, allowed {allowed}"
+        if found.scale_codes is not None:
+            code, least, most = (int(tensor[row, column]) for tensor in found.scale_codes)
+            if not least <= code <= most:
+                text += f"; its scale code is {code}, not {least if least == most else f'{least} to {most}'}"
+        return text
+
+    def verdict(self, correlated: int | None) -> Verdict:
+        summary = Moments(*self.sums)
+        accuracy = Accuracy(
+            elements=self.judged,
+            wrong=self.wrong,
+            bound_share=self.bound_share,
+            rms_share=0.0 if correlated is None else summary.rms_share(correlated),
+            bias_share=0.0 if correlated is None else summary.bias_share(correlated),
+            relative_l2=math.sqrt(self.squared_error / self.squared_reference) if self.squared_reference else 0.0,
+        )
+        return Verdict(accuracy, self._complaint(accuracy), self.estimated > 0 and not self.told_from_zero)
+
+    def _complaint(self, accuracy: Accuracy) -> str | None:
+        if self.wrong:
+            not_finite = f" ({self.not_finite} of them NaN or Inf)" if self.not_finite else ""
+            return f"{self.wrong} of {self.judged} elements are wrong{not_finite}; the worst is {self.worst[1]}"
+        for name, share in (("RMS error", accuracy.rms_share), ("bias", accuracy.bias_share)):
+            if share > 1:
+                return f"every element is within its bound, but the {name} is {share:.3g} times its limit"
+        return None

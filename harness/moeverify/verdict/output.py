@@ -1,0 +1,73 @@
+"""What a kernel returned."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moeverify.operands.poison import as_bits
+from moeverify.results.result import Finding, Status
+from moeverify_references.formats import E8M0_NAN, FORMAT_OF_DTYPE, FloatFormat
+from moeverify_references.mx import BLOCK
+
+
+@dataclass(frozen=True)
+class Output:
+    """Plain values, or MXFP8 elements with their scales."""
+
+    values: Tensor
+    scales: Tensor | None = None
+
+    @property
+    def format(self) -> FloatFormat:
+        return FORMAT_OF_DTYPE[self.values.dtype]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Output":
+        """Apply a change that moves elements without looking at them."""
+        values = change(as_bits(self.values)).view(self.values.dtype)
+        return Output(values, None if self.scales is None else change(self.scales))
+
+    def halved(self) -> "Output":
+        if self.scales is None:
+            return Output(self.values / 2)
+        return Output(self.values, self.scales - ((self.scales > 0) & (self.scales < E8M0_NAN)).byte())
+
+    def has_bits_of(self, other: "Output") -> bool:
+        if self.values.dtype != other.values.dtype or not torch.equal(as_bits(self.values), as_bits(other.values)):
+            return False
+        return self.scales is None or other.scales is None or torch.equal(self.scales, other.scales)
+
+
+@dataclass(frozen=True)
+class OutputForm:
+    """`dtype` is for a plain tensor and `mx_dtype` for a pair with scales. None rules that form out."""
+
+    axes: dict[str, int]
+    device: torch.device
+    dtype: torch.dtype | None
+    mx_dtype: torch.dtype | None = None
+
+    def read(self, returned: object) -> Output:
+        shape = tuple(self.axes.values())
+        if self.mx_dtype is not None and isinstance(returned, tuple | list) and len(returned) == 2:
+            values = self._checked("values", returned[0], shape, self.mx_dtype)
+            scale_shape = (*shape[:-1], shape[-1] // BLOCK)
+            scales = self._checked("scales", returned[1], scale_shape, torch.uint8, torch.float8_e8m0fnu)
+            return Output(values, scales.view(torch.uint8))
+        if self.dtype is None:
+            raise Finding(Status.MISMATCH, f"returned {type(returned).__name__}, not a pair (values, scales)")
+        return Output(self._checked("result", returned, shape, self.dtype))
+
+    def _checked(self, name: str, returned: object, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
+        if not isinstance(returned, Tensor):
+            problem = f"is {type(returned).__name__}, not a tensor"
+        elif returned.shape != shape:
+            problem = f"has shape {tuple(returned.shape)}, not {shape}"
+        elif returned.dtype not in dtypes:
+            problem = f"has dtype {returned.dtype}, not {dtypes[0]}"
+        elif returned.device != self.device:
+            problem = f"is on {returned.device}, not {self.device}"
+        else:
+            return returned.detach()
+        raise Finding(Status.MISMATCH, f"the returned {name} {problem}")

@@ -1,0 +1,29 @@
+"""One entry of the catalogue."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Specimen:
+    # module:function, relative to this package.
+    location: str
+    op: str
+    # For a faulty kernel, what is wrong. For a sound one, how it differs from the others.
+    description: str
+    # None for a sound kernel.
+    fault_class: str | None = None
+    # The id of a case of the standard suite that catches it.
+    witness: str | None = None
+    # The fault cannot show on a CPU, or only in the interpreter is it certain to show.
+    needs_gpu: bool = False
+    needs_interpreter: bool = False
+    # The formats under which to run it, if not the machine's own.
+    arch: str | None = None
+
+    @property
+    def spec(self) -> str:
+        return f"{__package__}.{self.location}"
+
+    @property
+    def name(self) -> str:
+        return self.location.partition(":")[2]

@@ -1,0 +1,55 @@
+"""The suites. Each gives the cases of one op, the most telling first."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from moeverify.cases import grids
+from moeverify.cases.case import Case
+from moeverify.ops import parse_case
+from moeverify_suites.generated import generated_case_ids
+from moeverify_suites.models import bench_case_ids, model_case_ids
+
+_NIGHTLY_SEEDS = (1, 2, 3)
+
+
+def smoke(case_type: type[Case]) -> Iterator[Case]:
+    yield from grids.each_level(case_type)
+    yield from (case_type(T=tokens, data="exact") for tokens in (0, 1))
+    ragged = {name: case_type.domains()[name].levels[-1] for name in case_type.dimensions()}
+    yield case_type(T=9, E=7, top_k=6, data="rounding", layout="odd").but(**ragged)
+
+
+def standard(case_type: type[Case]) -> Iterator[Case]:
+    yield from smoke(case_type)
+    yield from grids.layouts(case_type)
+    yield from grids.far_offsets(case_type, "far")
+    yield from grids.sequences(case_type)
+    yield from case_type.special_cases()
+    yield from grids.boundaries(case_type)
+    yield from grids.opt_ins(case_type)
+    yield from grids.aligned(case_type)
+    yield from grids.crossed(case_type)
+    yield from _of_op(case_type, generated_case_ids())
+
+
+def models(case_type: type[Case]) -> Iterator[Case]:
+    return _of_op(case_type, model_case_ids())
+
+
+def bench(case_type: type[Case]) -> Iterator[Case]:
+    return _of_op(case_type, bench_case_ids())
+
+
+def nightly(case_type: type[Case]) -> Iterator[Case]:
+    yield from standard(case_type)
+    yield from grids.far_offsets(case_type, "far_transposed")
+    yield from (case.but(seed=seed) for case in grids.crossed(case_type) for seed in _NIGHTLY_SEEDS)
+    yield from models(case_type)
+
+
+def _of_op(case_type: type[Case], case_ids: Iterable[str]) -> Iterator[Case]:
+    return (parse_case(case_id) for case_id in case_ids if case_id.startswith(f"{case_type.op}:"))
+
+
+SUITES: dict[str, Callable[[type[Case]], Iterable[Case]]] = {
+    suite.__name__: suite for suite in (smoke, standard, models, nightly, bench)
+}
