@@ -1,9 +1,9 @@
 """A case: a frozen value whose id holds all that decides its inputs and calls."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from moeverify.cases.domains import DOMAIN, Choice, Domain, Integer, Size, around, every
 from moeverify.declaration import OPT_INS
@@ -89,7 +89,7 @@ class Case:
 
     @classmethod
     def domains(cls) -> dict[str, Domain]:
-        return _domains(cls)
+        return _domains(cast(Hashable, cls))
 
     @classmethod
     def dimensions(cls) -> list[str]:

@@ -18,7 +18,9 @@ _LEAST_TILE = 64
 @st.composite
 def cases(draw: st.DrawFn, case_type: type[Case], most_steps: int) -> Case:
     domains = case_type.domains()
-    sizes = {name: draw(_sizes(name, domain)) for name, domain in domains.items() if isinstance(domain, Size)}
+    sizes: dict[str, Any] = {
+        name: draw(_sizes(name, domain)) for name, domain in domains.items() if isinstance(domain, Size)
+    }
     sizes["E"] = max(sizes["E"], sizes["top_k"])
     case = case_type(**sizes).but(seed=draw(st.integers(0, 1 << 20)))
     choices: dict[str, tuple[Any, ...]] = {

@@ -1,1 +1,64 @@
-def fuzz() -> None: ...
+"""moeverify fuzz"""
+
+import math
+import secrets
+import time
+from dataclasses import replace
+from itertools import count
+from typing import Annotated
+
+import typer
+
+from moeverify.cli import options
+from moeverify.errors import UsageError
+
+# pytest collects its tests beforehand, so the open-ended work is handed to it in rounds.
+_BATCHES_PER_ROUND = 2000
+
+
+def fuzz(
+    minutes: Annotated[float, typer.Option("--minutes", metavar="M", help="How long to explore.")] = 1,
+    op: options.Ops = None,
+    kernel: options.Kernel = None,
+    seed: Annotated[int | None, typer.Option("--seed", help="By default a fresh one, which is recorded.")] = None,
+    arch: options.Arch = None,
+    timeout: options.Timeout = None,
+    workers: options.Workers = "auto",
+    out: options.Out = None,
+    calibration: options.Calibration = None,
+) -> None:
+    """Check freshly drawn cases, and keep the simplest for each distinct failure. Exit status as for `run`."""
+    from moeverify.cli.conduct import finishing
+    from moeverify.cli.progress import progress
+    from moeverify.execution.conditions import Conditions
+    from moeverify.results.result import Result
+    from moeverify.runs.fuzzing import DistinctFailures
+    from moeverify.runs.planning import make_plan
+    from moeverify.runs.recording import Recorder
+    from moeverify.runs.scheduling import Stop, carry_out
+    from moeverify.runs.selection import Selection
+
+    if not 0 < minutes < math.inf:
+        raise UsageError(f"--minutes must be a positive number, not {minutes:g}")
+    worker_count, first_seed = options.worker_number(workers), secrets.randbits(32) if seed is None else seed
+    plan = make_plan(kernel, Selection(op or (), "smoke"), Conditions(arch, timeout, calibration=calibration))
+    plan = replace(plan, items=[], remarks=[*plan.remarks, f"Fuzzed from --seed {first_seed}."])
+    recorder, ops = Recorder(plan, out), list(plan.kernels)
+    kept, deadline = DistinctFailures(recorder), time.time() + 60 * minutes
+    with finishing(recorder), progress(None, "cases") as advance:
+
+        def record(batch: str, results: list[Result]) -> None:
+            for result in filter(kept.add, results):
+                advance(1, result.status.is_failure)
+            if time.time() > deadline:
+                raise Stop
+
+        try:
+            for first in count(first_seed, _BATCHES_PER_ROUND):
+                seeds = range(first, first + _BATCHES_PER_ROUND)
+                batches = [f"{ops[number % len(ops)]} {number} {deadline:.0f}" for number in seeds]
+                if not carry_out(replace(plan, items=batches), "fuzzing", worker_count, record):
+                    break
+        finally:
+            recorder.run.remarks += kept.remarks()
+    raise typer.Exit(recorder.run.exit_status)

@@ -1,1 +1,42 @@
-def selftest() -> None: ...
+"""moeverify selftest"""
+
+from contextlib import closing
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from moeverify.cli import options
+
+
+def selftest(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these kernels, or `faulty` or `sound`.")
+    ] = None,
+    suite: Annotated[str, typer.Option("--suite", metavar="SUITE", help="What the sound kernels run.")] = "standard",
+    arch: options.Arch = None,
+    workers: options.Workers = "auto",
+    calibration: options.Calibration = None,
+) -> None:
+    """Check the harness itself, on kernels that are known to be faulty or sound.
+
+    Exit status: 0 if it judged them all rightly, 1 if it missed a fault or failed a sound kernel, 2 if incomplete.
+    """
+    from moeverify.cli.progress import progress
+    from moeverify.execution.conditions import Conditions
+    from moeverify.results.result import Result
+    from moeverify.runs.planning import Plan, Planner
+    from moeverify.runs.scheduling import carry_out
+
+    scorecard = import_module("moeverify_suites.scorecard").Scorecard(names or [], suite)
+    count = options.worker_number(workers)
+    with closing(Planner(Conditions(arch, calibration=calibration))) as planner:
+        plan = Plan(planner.machine, planner.conditions, {}, scorecard.items(bool(planner.machine.gpus)))
+    with progress(len(plan.items), "parts") as advance:
+
+        def record(item: str, results: list[Result]) -> None:
+            advance(1, not scorecard.add(item, results))
+
+        carry_out(plan, "selftest", count, record)
+    print("\n".join([*scorecard.lines(), *planner.target.remarks]))
+    raise typer.Exit(scorecard.exit_status)

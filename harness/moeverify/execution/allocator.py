@@ -45,7 +45,7 @@ class HostileAllocator(TorchDispatchMode):
     """Sees every allocation that goes through torch's dispatcher, from C++ too."""
 
     def __init__(self, device: torch.device, poison: Poison, observer: Observer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._device, self._poison, self._observer = device, poison, observer
         self._held: list[_Allocation] = []
         self._held_bytes = 0
@@ -71,7 +71,7 @@ class HostileAllocator(TorchDispatchMode):
         del result  # It may be too large to hold twice.
         guarded = self._guarded(like, strides, size, is_written=kind not in _UNINITIALISED)
         if kind in _ZEROED:
-            guarded.untyped_storage().fill_(0)
+            guarded.zero_()
         elif original is not None:
             guarded.untyped_storage().copy_(original.untyped_storage())
         return guarded

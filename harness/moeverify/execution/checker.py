@@ -66,11 +66,11 @@ class Checker:
     def describe(self, spec: str) -> KernelInfo:
         return describe_kernel(self.sandbox, spec, self.target, self._timeout)
 
-    def check(self, kernel: KernelInfo, case: Case, timed: bool = False) -> Result:
+    def check(self, kernel: KernelInfo, case: Case, timed: bool = False, ask_peers: bool = False) -> Result:
         """Always returns, whatever the kernel does. With `timed`, a kernel that passes is also timed."""
         began = time.monotonic()
         try:
-            found = self._outcome(kernel, case, timed)
+            found = self._outcome(kernel, case, {"timed": timed, "ask_peers": ask_peers})
         except Finding as finding:
             found = {"status": finding.status, "message": finding.message}
         labels = {name: getattr(self.target, name) for name in ("arch", "formats", "evidence")}
@@ -79,7 +79,7 @@ class Checker:
             result = replace(result, repro=repro_command(case, kernel.spec, self.target.formats, self._conditions))
         return replace(result, seconds=round(time.monotonic() - began, 3))
 
-    def _outcome(self, kernel: KernelInfo, case: Case, timed: bool) -> dict[str, Any]:
+    def _outcome(self, kernel: KernelInfo, case: Case, extras: dict[str, bool]) -> dict[str, Any]:
         if kernel.load_failure:
             raise Finding(Status(kernel.load_failure[0]), kernel.load_failure[1])
         if obstacle := kernel.obstacle(case) or self.target.obstacle(case):
@@ -87,7 +87,7 @@ class Checker:
         if case.sequence in FRESH_PROCESS_SEQUENCES:
             self.sandbox.replace_child()
         try:
-            found = self._attempt(kernel, case, timed, alone=timed)
+            found = self._attempt(kernel, case, extras, alone=extras["timed"])
             if not found.pop("out_of_memory"):
                 return found
         except Death as death:
@@ -95,11 +95,11 @@ class Checker:
             if death.phase is not Phase.PREPARING or death.exit_code is None:
                 raise self._blamed(kernel, death) from None
         try:
-            return self._attempt(kernel, case, timed, alone=True)
+            return self._attempt(kernel, case, extras, alone=True)
         except Death as death:
             raise self._blamed(kernel, death) from None
 
-    def _attempt(self, kernel: KernelInfo, case: Case, timed: bool, alone: bool) -> dict[str, Any]:
+    def _attempt(self, kernel: KernelInfo, case: Case, extras: dict[str, bool], alone: bool) -> dict[str, Any]:
         with self.reserved(math.inf if alone else self.target.memory_needed(case)):
             found: dict[str, Any] = self.sandbox.run(
                 "moeverify.execution.checking:check",
@@ -107,7 +107,7 @@ class Checker:
                 spec=kernel.spec,
                 case_id=case.id,
                 target=asdict(self.target),
-                timed=timed,
+                **extras,
             )
             if found.pop("process_is_spent"):
                 self.sandbox.replace_child()

@@ -35,9 +35,9 @@ def describe(spec: str, target: dict[str, Any]) -> dict[str, Any]:
         return asdict(KernelInfo(spec, load_failure=[finding.status, finding.message]))
 
 
-def check(spec: str, case_id: str, target: dict[str, Any], timed: bool) -> dict[str, Any]:
+def check(spec: str, case_id: str, target: dict[str, Any], timed: bool, ask_peers: bool) -> dict[str, Any]:
     """The fields of a result that only the child knows, and what the worker should do next."""
-    found = _outcome(spec, case_id, Target.from_json(target), timed)
+    found = _outcome(spec, case_id, Target.from_json(target), timed, ask_peers)
     if torch.cuda.is_initialized() and not found["process_is_spent"] and torch.cuda.memory_reserved() > GIB // 4:
         gc.collect()
         torch.cuda.empty_cache()  # The worker is about to give up its share of the memory.
@@ -75,7 +75,7 @@ def _load(spec: str, target: Target) -> LoadedKernel:
         raise Finding(Status.ERROR, f"failed to load: {summary(error)}") from None
 
 
-def _outcome(spec: str, case_id: str, target: Target, timed: bool) -> dict[str, Any]:
+def _outcome(spec: str, case_id: str, target: Target, timed: bool, ask_peers: bool) -> dict[str, Any]:
     found: dict[str, Any] = {"status": Status.PASSED, "out_of_memory": False}
     trial = None
     try:
@@ -90,6 +90,8 @@ def _outcome(spec: str, case_id: str, target: Target, timed: bool) -> dict[str, 
     if not trial.process_is_spent and (poisoned := _device_failure()):
         cause = found.get("message") if found["status"] is Status.ERROR else poisoned
         found.update(status=Status.CRASHED, message=f"it left the GPU unusable; {cause}", process_is_spent=True)
+    if ask_peers and found["status"] in (Status.MISMATCH, Status.MEMORY):
+        found["accepted_by_peers"] = trial.peer_verdicts()
     return {
         **found,
         "process_is_spent": found["process_is_spent"] or trial.process_is_spent,

@@ -22,6 +22,7 @@ from moeverify.results.result import Accuracy, Finding, Status
 from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece
 from moeverify.verdict.judge import differing_elements, judge
 from moeverify.verdict.output import Output
+from moeverify.verdict.peers import PeerMetrics, paired_with_reference
 from moeverify.verdict.summation import Numerics
 
 # The RMS and bias layer needs independent errors and narrow intervals.
@@ -66,6 +67,7 @@ class Trial:
         self.input_hashes: dict[str, str] = {}
         self.is_blind = False
         self.process_is_spent = False
+        self._latest: tuple[Output, Problem[Any]] | None = None
         self._expectations: dict[Problem[Any], list[Piece]] = {}
 
     def draw(self, **changes: Any) -> Problem[Any]:
@@ -81,6 +83,7 @@ class Trial:
     def call(self, problem: Problem[Any], staged: Staged, setting: Setting, label: str, hostile: bool = True) -> Call:
         """Without `hostile`, the kernel allocates as it does in production."""
         observer = self.observer(staged, setting)
+        self._latest = None
         allocator = HostileAllocator(self.device, staged.poison, observer)
         with self.running(label, setting, observer):
             with allocator if hostile else nullcontext():
@@ -88,7 +91,7 @@ class Trial:
             output = problem.output_form(self.kernel.parameters).read(returned)
             if self.case.sequence == "stream":  # What the stream sees next, not what the device gets to later.
                 output = output.map(torch.clone)
-        label = self._labelled(label, setting, observer)
+        label, self._latest = self._labelled(label, setting, observer), (output, problem)
         if damage := staged.damage() or allocator.stray_write():
             raise Finding(Status.MEMORY, _with_hazard(f"{label}: {damage}", observer))
         self.called_settings.setdefault(setting)
@@ -127,6 +130,7 @@ class Trial:
             self.launches |= observer.launches
 
     def judge(self, call: Call, problem: Problem[Any]) -> None:
+        self._latest = call.output, problem
         is_random = problem.case.data in _STATISTICAL_DATA
         correlated = problem.correlated_elements(self.numerics) if is_random else None
         verdict = judge(call.output, problem.output_form(self.kernel.parameters), self._expected(problem), correlated)
@@ -149,6 +153,14 @@ class Trial:
                 Status.MISMATCH,
                 f"{call.label}: {count} elements differ from the {earlier.label}, though {why}",
             )
+
+    def peer_verdicts(self) -> dict[str, bool]:
+        """Of the latest call's output, if it gave one."""
+        if self._latest is None:
+            return {}
+        output, problem = self._latest
+        metrics = PeerMetrics.of(lambda: paired_with_reference(output, self._expected(problem)))
+        return metrics.accepted_by(by_cosine=problem.peers_use_cosine)
 
     @property
     def must_repeat(self) -> bool:

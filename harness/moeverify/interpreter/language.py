@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,7 @@ def install(architecture: Architecture) -> None:
 def _patch_language_once() -> None:
     """Triton patches `tl` anew at every launch and call, which is slow and would undo the repairs."""
 
-    def sees_both_modules() -> None: ...
-
-    interpreter._patch_lang(type(sees_both_modules)(sees_both_modules.__code__, {"tl": tl, "core": tl.core}))
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
 

@@ -112,7 +112,7 @@ def _scaled_dot() -> bool:
 @triton.jit
 def _wrap_and_widen(destination: tl.tensor, steps: tl.tensor, large: tl.tensor) -> None:
     for step in range(steps):
-        tl.store(destination + step, (step * (1 << 30)).to(tl.int64) + large * 2)
+        tl.store(destination + step, tl.cast(step * (1 << 30), tl.int64) + large * 2)
 
 
 def _integers() -> bool:

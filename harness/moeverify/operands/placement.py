@@ -68,7 +68,7 @@ class Placed:
 
 def _slabs(tensor: Tensor) -> tuple[Tensor, ...]:
     row_bytes = math.prod(tensor.shape[1:]) * tensor.element_size()
-    return tensor.split(max(1, _BYTES_AT_ONCE // max(1, row_bytes)))
+    return torch.split(tensor, max(1, _BYTES_AT_ONCE // max(1, row_bytes)))
 
 
 def _axis_order(dimensions: int, layout: str) -> list[int]:

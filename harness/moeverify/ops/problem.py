@@ -32,6 +32,7 @@ class Baseline:
 class Problem(ABC, Generic[CaseType]):
     # The operands with a row, or top_k rows, for each token. Zeroing the first makes a token add nothing.
     token_operands: ClassVar[tuple[str, ...]]
+    peers_use_cosine: ClassVar[bool] = False
 
     case: CaseType
     routes: Routes

@@ -73,7 +73,8 @@ def simplest_first(results: Iterable[Result]) -> list[Result]:
 
 
 def timings(results: Iterable[Result]) -> Table:
-    rows, baselines = [], {}
+    rows = []
+    baselines: dict[str, None] = {}
     for result in results:
         if timing := result.timing:
             other = timing.baseline_microseconds

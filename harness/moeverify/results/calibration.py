@@ -23,6 +23,11 @@ class Measurement:
     # By length of sum, the largest error on normal and on positive data, in units of 2**-24 * sum |a b|.
     errors: dict[str, list[float]]
 
+    @property
+    def is_ieee(self) -> bool:
+        """A chain of fp32 additions, which every model allows for."""
+        return self.kept_bits == FP32_FRACTION_BITS and self.rounding == "nearest"
+
 
 @dataclass(frozen=True)
 class Calibration:
@@ -33,11 +38,13 @@ class Calibration:
 
     @property
     def accumulator(self) -> Accumulator:
+        model = architecture(self.arch).accumulator
+
         def fewest_bits(fp8: bool) -> int:
-            return min(m.kept_bits for name, m in self.measurements.items() if (name in FP8_OPERANDS) == fp8)
+            found = [m for name, m in self.measurements.items() if (name in FP8_OPERANDS) == fp8]
+            return min(FP32_FRACTION_BITS + 2 if m.is_ieee else m.kept_bits for m in found)
 
         # The group's size is not measured, and the table's is the smallest known.
-        model = architecture(self.arch).accumulator
         return replace(model, source="measured", kept_bits=fewest_bits(False), fp8_kept_bits=fewest_bits(True))
 
     @property
@@ -47,7 +54,7 @@ class Calibration:
         found = []
         for name, measured in self.measurements.items():
             bits = model.accumulator.fp8_kept_bits if name in FP8_OPERANDS else model.accumulator.kept_bits
-            if measured.kept_bits < bits:
+            if measured.kept_bits < bits and not measured.is_ieee:
                 found.append(f"{name} sums keep {measured.kept_bits} bits, not {bits}")
             operand_bits = 10 if model.tf32_by_default else FP32_FRACTION_BITS
             if measured.operand_bits is not None and measured.operand_bits < operand_bits:

@@ -77,6 +77,8 @@ class Result:
     notes: list[str] = field(default_factory=list)
     launches: list[str] = field(default_factory=list)
     input_hashes: dict[str, str] = field(default_factory=dict)
+    # On request: whether other projects' rules would have accepted the output that failed.
+    accepted_by_peers: dict[str, bool] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "status": self.status.value}

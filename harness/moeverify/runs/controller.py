@@ -1,6 +1,7 @@
 """The pytest plugin of the process that hands out the plan and gathers the results."""
 
 import json
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,8 @@ class Controller:
         results = [Result.from_json(json.loads(text)) for text in recorded]
         if report.failed and not results and item.partition(":")[0] in self._plan.kernels:
             results = [self._lost(item, report)]
+        elif report.failed and not results:
+            print(f"moeverify: {item} failed in the harness:\n{report.longreprtext}", file=sys.__stderr__)
         self._listener(item, results)
 
     def _lost(self, case_id: str, report: pytest.TestReport) -> Result:

@@ -23,10 +23,10 @@ class Stop(Exception):
     """Raised by a listener to end the run once the cases in progress have."""
 
 
-def carry_out(plan: Plan, module: str, workers: int | None, listener: Listener) -> None:
-    """Run the test in `moeverify_suites.<module>` once for each of the plan's items."""
+def carry_out(plan: Plan, module: str, workers: int | None, listener: Listener) -> bool:
+    """Run the test in `moeverify_suites.<module>` once for each of the plan's items. False if it was stopped."""
     if not plan.items:
-        return
+        return True
     spec = find_spec(f"moeverify_suites.{module}")
     assert spec is not None
     assert spec.origin is not None
@@ -62,6 +62,7 @@ def carry_out(plan: Plan, module: str, workers: int | None, listener: Listener) 
         raise guard.error
     if status not in _NORMAL_ENDS:
         raise UsageError(f"pytest could not carry out the run:\n{output.getvalue()[-3000:]}")
+    return status != pytest.ExitCode.INTERRUPTED and not guard.has_stopped
 
 
 class _Guard:
@@ -70,6 +71,7 @@ class _Guard:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self.error: UsageError | None = None
+        self.has_stopped = False
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
@@ -79,5 +81,6 @@ class _Guard:
             self._listener(item, results)
         except (Stop, UsageError) as reason:
             self.error = self.error or (reason if isinstance(reason, UsageError) else None)
+            self.has_stopped = True
             scheduler = self._session.config.pluginmanager.get_plugin("dsession")
             (scheduler or self._session).shouldstop = "stopped"

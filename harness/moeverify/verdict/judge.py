@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from moeverify.operands.poison import as_bits
 from moeverify.results.result import Accuracy, Finding, Status
@@ -41,25 +40,12 @@ def differing_elements(first: Output, second: Output, pieces: Iterable[Piece]) -
     count = 0
     for piece in pieces:
         if piece.estimate is not None:
-            mine, theirs = _part(first, piece), _part(second, piece)
+            mine, theirs = first.part(piece.rows, piece.columns), second.part(piece.rows, piece.columns)
             differs = as_bits(mine.values) != as_bits(theirs.values)
             if mine.scales is not None and theirs.scales is not None:
                 differs |= (mine.scales != theirs.scales).repeat_interleave(BLOCK, dim=-1)
             count += int(differs.sum())
     return count
-
-
-def _part(output: Output, piece: Piece) -> Output:
-    def rows_of(tensor: Tensor, columns: slice) -> Tensor:
-        inner = math.prod(tensor.shape[1:-1])
-        index = (piece.rows // inner, piece.rows % inner) if tensor.dim() == 3 else (piece.rows,)
-        return as_bits(tensor)[..., columns][index].view(tensor.dtype)
-
-    values = rows_of(output.values, piece.columns)
-    if output.scales is None:
-        return Output(values)
-    first = (piece.columns.start or 0) // BLOCK
-    return Output(values, rows_of(output.scales, slice(first, first + values.shape[1] // BLOCK)))
 
 
 @dataclass
@@ -78,7 +64,7 @@ class _Tally:
     worst: tuple[float, str] = (-1.0, "")
 
     def add(self, piece: Piece) -> None:
-        part = _part(self.output, piece)
+        part = self.output.part(piece.rows, piece.columns)
         if piece.estimate is not None:
             self.estimated += part.values.numel()
             self._compare(piece, piece.estimate, part)
@@ -87,7 +73,7 @@ class _Tally:
         else:
             for rows in piece.rows.split(rows_per_piece(part.values.shape[1])):
                 small = Piece(rows, None, piece.columns)
-                values = _part(self.output, small)
+                values = self.output.part(small.rows, small.columns)
                 self._compare(small, Estimate.exactly(torch.zeros_like(values.values, dtype=torch.float64)), values)
 
     def _compare(self, piece: Piece, estimate: Estimate, part: Output) -> None:

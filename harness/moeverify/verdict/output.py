@@ -28,6 +28,19 @@ class Output:
         values = change(as_bits(self.values)).view(self.values.dtype)
         return Output(values, None if self.scales is None else change(self.scales))
 
+    def part(self, rows: Tensor, columns: slice) -> "Output":
+        """Some rows and columns, with all axes but the last counted as one."""
+
+        def of(tensor: Tensor, columns: slice) -> Tensor:
+            index = (rows // tensor.shape[1], rows % tensor.shape[1]) if tensor.dim() == 3 else (rows,)
+            return as_bits(tensor)[..., columns][index].view(tensor.dtype)
+
+        values = of(self.values, columns)
+        if self.scales is None:
+            return Output(values)
+        first = (columns.start or 0) // BLOCK
+        return Output(values, of(self.scales, slice(first, first + values.shape[1] // BLOCK)))
+
     def halved(self) -> "Output":
         if self.scales is None:
             return Output(self.values / 2)

@@ -33,6 +33,7 @@ _TF32_CUT = 2.0**-10
 
 class WgradProblem(Problem[WgradCase]):
     token_operands = ("grad", "input")
+    peers_use_cosine = True
 
     @classmethod
     def draw(cls, case: WgradCase, draws: Draws, fp8: torch.dtype) -> Self:
@@ -69,8 +70,8 @@ class WgradProblem(Problem[WgradCase]):
         gates = self.routes.topk_weights.reshape(-1, 1)
         grad, input = (self._rows_per_route(name) for name in self.token_operands)
         gated = (grad.float() * gates).to(grad.dtype)
-        return replace(
-            self,
+        return type(self)(
+            quantum=self.quantum,
             case=case.but(T=case.routes, top_k=1, gated=False, grad_per_route=False, input_per_route=False),
             routes=Routes(self.routes.topk_ids.reshape(-1, 1), torch.ones_like(gates), case.E),
             operands={"grad": gated.masked_fill(gates == 0, 0), "input": input.nan_to_num()},

@@ -1,0 +1,1 @@
+"""Measuring how a GPU's matrix cores accumulate."""

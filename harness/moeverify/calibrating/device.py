@@ -1,0 +1,23 @@
+"""The worker's side of a calibration."""
+
+from contextlib import closing
+from dataclasses import replace
+
+from moeverify.errors import UsageError
+from moeverify.execution.checker import Checker
+from moeverify.execution.conditions import Conditions
+from moeverify.execution.sandbox import Death
+from moeverify.results.calibration import Calibration, Measurement
+from moeverify.results.machine import Machine
+
+
+def calibrate_gpu(machine: Machine) -> Calibration:
+    if not machine.gpus:
+        raise UsageError("calibrate needs a GPU: the interpreter has no matrix cores. Try `moeverify doctor`")
+    gpu = machine.gpus[0]
+    with closing(Checker(replace(machine, gpus=[gpu]), Conditions())) as checker, checker.reserved(0):
+        try:
+            found = checker.sandbox.run("moeverify.calibrating.products:measure_all", arch=gpu.arch, device="cuda")
+        except Death as death:
+            raise UsageError(f"the measuring kernels failed:\n{death.output[-2000:]}") from None
+    return Calibration(gpu.arch, gpu.name, machine.versions, {name: Measurement(**row) for name, row in found.items()})

@@ -1,0 +1,27 @@
+"""A calibration, as plain lines."""
+
+from collections.abc import Iterator
+
+from moeverify.architectures import architecture
+from moeverify.reports.summary import Table
+from moeverify.reports.terminal import table_lines
+from moeverify.results.calibration import Calibration
+
+
+def calibration_lines(calibration: Calibration) -> Iterator[str]:
+    depths = list(next(iter(calibration.measurements.values())).errors)
+    rows = [
+        (name, str(found.kept_bits), found.rounding, str(found.operand_bits or "all"))
+        + tuple(", ".join(f"{error:g}" for error in found.errors[depth]) for depth in depths)
+        for name, found in calibration.measurements.items()
+    ]
+    columns = ("operands", "bits kept", "rounding", "operand bits", *(f"error at K={depth}" for depth in depths))
+    yield f"{calibration.device} ({calibration.arch})"
+    yield from table_lines(
+        Table("", columns, rows, "Errors are the largest on normal and on positive data, in 2**-24 * sum |a b|.")
+    )
+    model = f"the {architecture(calibration.arch).accumulator.source} model of {calibration.arch}"
+    if calibration.shortfalls:
+        yield f"This device is WORSE than {model}: {'; '.join(calibration.shortfalls)}."
+    else:
+        yield f"This device is within {model}."
