@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from moeverify.errors import unknown
+from moeverify.outcome import Status
 from moeverify.reports.summary import Table
 from moeverify.reports.terminal import result_lines, table_lines
-from moeverify.results.result import Result, Status
+from moeverify.results.result import Result
 from moeverify.runs.catalogue import DEFAULT_SUITE, suite_cases
 from moeverify_suites.specimens.catalogue import FAULTY, SOUND
 from moeverify_suites.specimens.specimen import Specimen
@@ -82,9 +83,8 @@ class Scorecard:
         rows = []
         for specimen in self._faulty():
             for result in self._failures(specimen):
-                said = (
-                    {True: "accepts", False: "rejects"}.get(result.accepted_by_peers.get(peer), "-") for peer in _PEERS
-                )
+                peers = result.accepted_by_peers
+                said = (("accepts" if peers[peer] else "rejects") if peers else "-" for peer in _PEERS)
                 rows.append(
                     (specimen.name, specimen.fault_class or "", result.status, result.evidence, *said, result.case)
                 )

@@ -35,7 +35,8 @@ def pairwise(base: Case, levels: Mapping[str, Sequence[Any]], involving: str | N
         for b in levels[second]
     ]
     missing: set[Pair] = set(map(frozenset, wanted))
-    start = base.but(**{name: levels[name][0] for name in names})
+    off_level = [name for name in names if getattr(base, name) not in levels[name]]
+    start = base.but(**{name: levels[name][(len(levels[name]) - 1) // 2] for name in off_level})
     for turn, pair in enumerate(wanted):
         if frozenset(pair) in missing and (case := nearest_holding(start, dict(pair), levels)):
             case = _improved(case, [name for name in names if name not in dict(pair)], levels, missing, turn)

@@ -25,8 +25,8 @@ def repro(
     from moeverify.execution.checker import Checker
     from moeverify.execution.conditions import Conditions
     from moeverify.ops import parse_case
+    from moeverify.outcome import Status
     from moeverify.reports.terminal import detail_lines
-    from moeverify.results.result import Status
     from moeverify.runs.planning import make_plan
     from moeverify.runs.selection import Selection
 

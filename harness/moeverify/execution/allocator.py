@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from moeverify.execution.observer import Observer
+from moeverify.interpreter.observer import Observer
 from moeverify.operands.poison import Poison, guard_bytes, window
 
 _aten = torch.ops.aten

@@ -9,7 +9,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from moeverify.execution.observer import Observer, active_observer
+from moeverify.interpreter.observer import Observer, active_observer
 from moeverify.interpreter.patching import wraps_attribute
 
 # An autotuner passes over a config that raises one of these.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moeverify.execution.phases import Phase
 from moeverify.execution.sandbox import Death
-from moeverify.results.result import Finding, Status
+from moeverify.outcome import Finding, Status
 
 _HARNESS = str(Path(__file__).parents[1])
 _LIBRARY = re.compile(r"[/\\](torch|triton|numpy)[/\\]|^<")

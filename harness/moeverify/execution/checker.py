@@ -15,9 +15,10 @@ from moeverify.execution.phases import Phase
 from moeverify.execution.repro import repro_command
 from moeverify.execution.sandbox import Death, Sandbox
 from moeverify.execution.target import Target
+from moeverify.outcome import Finding, Status
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
-from moeverify.results.result import Finding, Result, Status
+from moeverify.results.result import Result
 
 DEFAULT_SECONDS = 120.0
 
@@ -88,14 +89,8 @@ class Checker:
             self.sandbox.replace_child()
         try:
             found = self._attempt(kernel, case, extras, alone=extras["timed"])
-            if not found.pop("out_of_memory"):
-                return found
-        except Death as death:
-            # A process that died before the call was harmed by an earlier case, or from outside.
-            if death.phase is not Phase.PREPARING or death.exit_code is None:
-                raise self._blamed(kernel, death) from None
-        try:
-            return self._attempt(kernel, case, extras, alone=True)
+            # Other cases may have held the memory that this one lacked.
+            return self._attempt(kernel, case, extras, alone=True) if found["out_of_memory"] else found
         except Death as death:
             raise self._blamed(kernel, death) from None
 

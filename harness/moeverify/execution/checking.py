@@ -15,15 +15,15 @@ from moeverify.architectures import architecture
 from moeverify.errors import UsageError
 from moeverify.execution.exceptions import OutOfMemory, is_out_of_memory, summary
 from moeverify.execution.loading import LoadedKernel, load_kernel
-from moeverify.execution.observer import Observer
 from moeverify.execution.phases import Phase, users_code
 from moeverify.execution.sequences import run_sequence
 from moeverify.execution.target import GIB, Target
 from moeverify.execution.timing import time_kernel
 from moeverify.execution.trial import Setting, Trial
+from moeverify.interpreter.observer import Observer
 from moeverify.ops import parse_case
+from moeverify.outcome import Finding, Status
 from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.result import Finding, Status
 
 
 def describe(spec: str, target: dict[str, Any]) -> dict[str, Any]:

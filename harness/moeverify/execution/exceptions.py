@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from moeverify.execution.blame import is_users_file
-from moeverify.results.result import Finding, Status
+from moeverify.outcome import Finding, Status
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
 _NO_GPU = re.compile(r"not compiled with CUDA|No (CUDA|HIP) GPUs are available|Found no NVIDIA driver")

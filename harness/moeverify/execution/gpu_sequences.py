@@ -9,7 +9,7 @@ from moeverify.execution.staging import Staged, arguments_for
 from moeverify.execution.trial import Call, Setting, Trial
 from moeverify.operands.poison import Poison
 from moeverify.ops.problem import Problem
-from moeverify.results.result import Finding, Status
+from moeverify.outcome import Finding, Status
 
 # Longer than a warm launcher takes on the host, even on a busy machine.
 _DELAY_CYCLES = 200_000_000

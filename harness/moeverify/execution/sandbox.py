@@ -47,10 +47,21 @@ class Sandbox:
 
     def run(self, task: str, limits: Mapping[Phase, float] | None = None, **arguments: Any) -> Any:
         """Call `module:function` in the child. Each phase has its own limit in seconds."""
+        request = {"task": task, "arguments": arguments}
+        was_used = self._nursery is not None
+        try:
+            return self._run(request, limits or {})
+        except Death as death:
+            # A process that died before any user's code ran was harmed by an earlier task, or from outside.
+            if not was_used or death.phase is not Phase.PREPARING or death.exit_code is None:
+                raise
+        return self._run(request, limits or {})
+
+    def _run(self, request: dict[str, Any], limits: Mapping[Phase, float]) -> Any:
         try:
             self._nursery = self._nursery or _Nursery(self._environment, self._warm_up)
             self._child = self._child or _Child(self._nursery)
-            return self._child.run({"task": task, "arguments": arguments}, limits or {}, self)
+            return self._child.run(request, limits, self)
         except Death:
             self.replace_child()
             raise

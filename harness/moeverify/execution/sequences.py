@@ -15,7 +15,7 @@ from moeverify.execution.trial import Call, Setting, Trial
 from moeverify.operands.draws import Draws
 from moeverify.operands.poison import Poison, as_bits
 from moeverify.ops.problem import Problem
-from moeverify.results.result import Finding, Status
+from moeverify.outcome import Finding, Status
 
 # An ordinary case tries this many of an autotuner's configs. Which ones depends on the case.
 _PICKS_PER_CASE = 3

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from moeverify.execution.exceptions import summary
-from moeverify.execution.observer import Observer, observing
 from moeverify.execution.trial import Setting, Trial
+from moeverify.interpreter.observer import Observer, observing
 from moeverify.operands.poison import Poison
 from moeverify.ops.problem import Problem
 from moeverify.results.result import Timing

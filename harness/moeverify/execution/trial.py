@@ -12,13 +12,13 @@ from moeverify.cases.case import Case
 from moeverify.execution.allocator import HostileAllocator
 from moeverify.execution.exceptions import finding_for_exception
 from moeverify.execution.loading import LoadedKernel
-from moeverify.execution.observer import Observer, observing
 from moeverify.execution.phases import Phase, users_code
 from moeverify.execution.staging import Staged, arguments_for, input_hashes
 from moeverify.execution.target import Target
+from moeverify.interpreter.observer import Observer, observing
 from moeverify.operands.poison import Poison
 from moeverify.ops.problem import Problem, draw_problem
-from moeverify.results.result import Accuracy, Finding, Status
+from moeverify.outcome import Accuracy, Finding, Status
 from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece
 from moeverify.verdict.judge import differing_elements, judge
 from moeverify.verdict.output import Output

@@ -21,11 +21,22 @@ def install(architecture: Architecture) -> None:
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     np.seterr(all="ignore")
+    _remember_storage_types()
     _repair_casts()
     _repair_elementwise()
     _repair_reductions()
     _repair_products(architecture.tf32_by_default)
     _repair_atomics()
+
+
+def _remember_storage_types() -> None:
+    """Triton rebuilds this table at every operation."""
+    known: dict[str, Any] = {}
+
+    @wraps_attribute(interpreter, "_get_np_dtype")
+    def storage_type(original: Any, dtype: Any) -> Any:
+        name = dtype.scalar.name
+        return known[name] if name in known else known.setdefault(name, original(dtype))
 
 
 def _repair_casts() -> None:

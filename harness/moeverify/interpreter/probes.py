@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from moeverify.execution.observer import Observer, observing
+from moeverify.interpreter.observer import Observer, observing
 from moeverify.operands.poison import as_bits
-from moeverify.results.result import Finding
+from moeverify.outcome import Finding
 from moeverify_references import E2M1, E4M3FN, dequantize
 
 _TIES_AND_EDGES = [1.97, -500.0, 1 + 2.0**-8, 1 + 3 * 2.0**-8, 1.0625, 1.1875, 2.0**-9, 0.3]

@@ -17,10 +17,10 @@ from torch import Tensor
 from triton.runtime import interpreter
 
 from moeverify.architectures import Architecture
-from moeverify.execution.observer import Observer, active_observer
+from moeverify.interpreter.observer import Observer, active_observer
 from moeverify.interpreter.patching import wraps_attribute
 from moeverify.interpreter.regions import Region
-from moeverify.results.result import Finding, Status
+from moeverify.outcome import Finding, Status
 
 _Builder = interpreter.InterpreterBuilder
 _OWN_FOLDERS = (str(Path(triton.__file__).parent), str(Path(__file__).parent))

@@ -10,11 +10,10 @@ from moeverify.results.calibration import Calibration
 
 def calibration_lines(calibration: Calibration) -> Iterator[str]:
     depths = list(next(iter(calibration.measurements.values())).errors)
-    rows = [
-        (name, str(found.kept_bits), found.rounding, str(found.operand_bits or "all"))
-        + tuple(", ".join(f"{error:g}" for error in found.errors[depth]) for depth in depths)
-        for name, found in calibration.measurements.items()
-    ]
+    rows = []
+    for name, found in calibration.measurements.items():
+        errors = (", ".join(f"{error:g}" for error in found.errors[depth]) for depth in depths)
+        rows.append((name, str(found.kept_bits), found.rounding, str(found.operand_bits or "all"), *errors))
     columns = ("operands", "bits kept", "rounding", "operand bits", *(f"error at K={depth}" for depth in depths))
     yield f"{calibration.device} ({calibration.arch})"
     yield from table_lines(

@@ -2,8 +2,8 @@
 
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from moeverify.outcome import Status
 from moeverify.reports.text import printable
-from moeverify.results.result import Status
 from moeverify.results.run import Run
 
 

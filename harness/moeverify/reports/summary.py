@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from moeverify.ops import parse_case
-from moeverify.results.result import Result, Status
+from moeverify.outcome import Status
+from moeverify.results.result import Result
 from moeverify.results.run import Run
 
 _EVIDENCE = {

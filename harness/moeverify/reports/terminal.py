@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from textwrap import indent
 
+from moeverify.outcome import Status
 from moeverify.reports.summary import Table, caveats, sections, simplest_first, timings
 from moeverify.reports.text import printable
-from moeverify.results.result import Result, Status
+from moeverify.results.result import Result
 from moeverify.results.run import Run
 
 _MOST_REMARKS = 8

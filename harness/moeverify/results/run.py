@@ -3,9 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from moeverify.outcome import Status
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
-from moeverify.results.result import Result, Status
+from moeverify.results.result import Result
 
 
 @dataclass
@@ -42,16 +43,9 @@ class Run:
     @property
     def gaps(self) -> list[str]:
         """Why the verdict is incomplete."""
-        judged = {result.op for result in self.results if result.status is Status.PASSED or result.status.is_failure}
-        unjudged = sorted({case.partition(":")[0] for case in self.planned} - judged)
-        gaps = [
-            f"{count} {what}"
-            for count, what in ((len(self.invalid), "invalid"), (len(self.missing), "not run"))
-            if count
-        ]
-        if not judged or unjudged:
-            gaps.append(f"nothing was judged for {', '.join(unjudged)}" if judged else "nothing was judged")
-        return gaps
+        counted = ((len(self.invalid), "invalid"), (len(self.missing), "not run"))
+        gaps = [f"{count} {what}" for count, what in counted if count]
+        return gaps if self.counts[Status.PASSED] or self.failures else [*gaps, "nothing was judged"]
 
     @property
     def exit_status(self) -> int:

@@ -10,7 +10,8 @@ import pytest
 from moeverify.execution.repro import repro_command
 from moeverify.execution.target import Target
 from moeverify.ops import parse_case
-from moeverify.results.result import Result, Status
+from moeverify.outcome import Status
+from moeverify.results.result import Result
 from moeverify.runs.planning import Plan
 from moeverify.runs.worker import RESULT_PROPERTY, Worker
 

@@ -11,8 +11,8 @@ from moeverify.execution.leases import worker_count
 from moeverify.execution.target import GIB
 from moeverify.execution.triton_install import triton_distributions
 from moeverify.ops import case_type
+from moeverify.outcome import Status
 from moeverify.results.machine import Machine
-from moeverify.results.result import Status
 from moeverify.runs.planning import Planner
 
 _VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET")

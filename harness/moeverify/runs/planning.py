@@ -59,6 +59,8 @@ class Planner:
         if spec is None:
             return {op: self._describe(built_in_kernel(op)) for op in ops or op_names()}
         kernel = self._describe(spec)
+        if kernel.load_failure:
+            return dict.fromkeys(ops or op_names(), kernel)
         op = _op_of(kernel, ops)
         kernel.check_signature(op)
         return {op: kernel}
@@ -90,6 +92,5 @@ def _op_of(kernel: KernelInfo, asked: Sequence[str]) -> str:
     named = {op: len(set(kernel.parameters) & set(known_parameters(op))) for op in candidates}
     best = [op for op in candidates if named[op] == max(named.values())]
     if len(best) > 1:
-        why = f"it failed to load: {kernel.load_failure[1]}" if kernel.load_failure else "its signature fits them alike"
-        raise UsageError(f"say with --op whether {kernel.name} is {' or '.join(best)}; {why}")
+        raise UsageError(f"say with --op whether {kernel.name} is {' or '.join(best)}: its signature fits them alike")
     return best[0]

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from moeverify.errors import UsageError
 from moeverify.execution.target import Target
+from moeverify.outcome import Status
 from moeverify.reports.html import html
 from moeverify.reports.junit import junit
 from moeverify.reports.markdown import markdown
 from moeverify.results.folder import RunFolder, load_run
-from moeverify.results.result import Result, Status
+from moeverify.results.result import Result
 from moeverify.results.run import Run
 from moeverify.runs.planning import Plan
 

@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from moeverify.errors import UsageError
@@ -14,6 +15,8 @@ MOST_BYTES = 1 << 24
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
+# A line with this many delimiters inside a quoted cell is a row that the quotation has swallowed.
+_ROW_LIKE = 4
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def read_rows(path: Path, required: Collection[str]) -> list[Row]:
         if any(cells[len(header) :]):
             raise UsageError(f"{path}, line {line}: {len(cells)} cells for {len(header)} columns")
         if any(cells) and _column_names(cells) != header:
-            rows.append(Row(path, line, dict(zip(header, cells, strict=False))))
+            rows.append(Row(path, line, dict(zip_longest(header, cells[: len(header)], fillvalue=""))))
     return rows
 
 
@@ -97,8 +100,8 @@ def _records(
     reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
-            if strict and sum(cell.count(delimiter) for cell in cells if "\n" in cell) >= len(cells):
-                raise csv.Error("a quotation mark is never closed")
+            if strict and any(line.count(delimiter) >= _ROW_LIKE for cell in cells for line in cell.split("\n")[1:]):
+                raise csv.Error("a quotation mark on an earlier line is never closed")
             yield start + reader.line_num, [" ".join(cell.split()) for cell in cells]
     except csv.Error as error:
         raise UsageError(f"{path}, line {start + reader.line_num}: {error}") from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from moeverify.operands.poison import as_bits
-from moeverify.results.result import Accuracy, Finding, Status
+from moeverify.outcome import Accuracy, Finding, Status
 from moeverify.verdict.allowed import Comparison, compare_mx, compare_plain
 from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.expectation import Piece, rows_per_piece
@@ -151,7 +151,7 @@ class _Tally:
         if self.wrong:
             not_finite = f" ({self.not_finite} of them NaN or Inf)" if self.not_finite else ""
             return f"{self.wrong} of {self.judged} elements are wrong{not_finite}; the worst is {self.worst[1]}"
-        for name, share in (("RMS error", accuracy.rms_share), ("bias", accuracy.bias_share)):
+        for name, share in (("bias", accuracy.bias_share), ("RMS error", accuracy.rms_share)):
             if share > 1:
                 return f"every element is within its bound, but the {name} is {share:.3g} times its limit"
         return None

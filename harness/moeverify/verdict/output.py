@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moeverify.operands.poison import as_bits
-from moeverify.results.result import Finding, Status
+from moeverify.outcome import Finding, Status
 from moeverify_references.formats import E8M0_NAN, FORMAT_OF_DTYPE, FloatFormat
 from moeverify_references.mx import BLOCK
 

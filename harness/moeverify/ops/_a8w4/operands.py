@@ -126,14 +126,18 @@ def _realistic(case: StageCase, recipe: Recipe, draws: Draws, fmt: FloatFormat) 
     """Bell-shaped activations that reach the format's largest value, and products of about 4."""
     bell = (torch.arange(BELL_LEVELS) - BELL_LEVELS // 2).double() * 2.0 ** (fmt.largest_exponent - 8) * 1.125
     w = draws.bytes("w", case.E, recipe.outputs, recipe.depth // 2)
-    growth = round(math.log2(recipe.used_depth) / 2)
+    w_exponent = draws.integers("w exponent", -1, 1, case.E, recipe.outputs, recipe.groups)
     if case.data == "positive":
-        bell, w, growth = bell.abs(), w & _FP4_WITHOUT_SIGNS, recipe.used_depth.bit_length() - 2
+        bell, w = bell.abs(), w & _FP4_WITHOUT_SIGNS
+        # Sums of one sign are all much alike, so the outputs are spread to either side of any clamp.
+        w_exponent += draws.integers("output exponent", -1, 4, recipe.outputs)[:, None] - recipe.used_depth.bit_length()
+    else:
+        w_exponent += 1 - round(math.log2(recipe.used_depth) / 2)
     return _Drawn(
         draws.bell_choice("a", encode(bell, fmt).to(draws.device), *recipe.rows, recipe.depth),
         draws.integers("a exponent", -1, 1, *recipe.rows, recipe.groups) - fmt.largest_exponent,
         w,
-        draws.integers("w exponent", -1, 1, case.E, recipe.outputs, recipe.groups) + 1 - growth,
+        w_exponent,
         draws.bell("bias", case.E, recipe.outputs),
         torch.zeros(recipe.outputs, dtype=torch.float64, device=draws.device),
     )

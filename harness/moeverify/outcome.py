@@ -1,0 +1,45 @@
+"""How a case can end, and how accurate its output was."""
+
+from dataclasses import dataclass, fields
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    MISMATCH = "mismatch"
+    MEMORY = "memory"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+    UNSUPPORTED = "unsupported"
+    INVALID = "invalid"
+
+    @property
+    def is_failure(self) -> bool:
+        """Whether the kernel is at fault."""
+        return self not in (Status.PASSED, Status.UNSUPPORTED, Status.INVALID)
+
+
+class Finding(Exception):
+    """Ends a case with this status."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status, self.message = status, message
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The shares are errors divided by their limits."""
+
+    elements: int
+    wrong: int
+    bound_share: float
+    rms_share: float
+    bias_share: float
+    relative_l2: float
+
+    def worse(self, other: "Accuracy | None") -> "Accuracy":
+        if other is None:
+            return self
+        return Accuracy(*(max(getattr(self, item.name), getattr(other, item.name)) for item in fields(self)))

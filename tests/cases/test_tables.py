@@ -1,0 +1,80 @@
+import pytest
+
+from moeverify.errors import UsageError
+from moeverify.ops import parse_case
+from moeverify.tables.shapes import read_shapes
+
+HEADER = "token,model_dim,inter_dim,expert,topk,act_type,q_dtype_a,q_dtype_w,q_type,use_g1u1,doweight_stage1,block_m"
+TYPES = "torch.float8_e4m3fn,torch.float4_e2m1fn_x2,QuantType.per_1x32"
+CLEAN = f"""{HEADER}
+16,2048,256,8,2,ActivationType.Swiglu,{TYPES},1,0,64
+300,512,128,4,1,ActivationType.Silu,{TYPES},1,1,
+"""
+EXPECTED = [
+    parse_case("stage1:T=16,E=8,top_k=2,D=2048,I=256,activation=swiglu,block_size_m=64"),
+    parse_case("stage2:T=16,E=8,top_k=2,D=2048,I=256,block_size_m=64"),
+    parse_case("stage1:T=300,E=4,top_k=1,D=512,I=128,doweight=1,block_size_m=128"),
+    parse_case("stage2:T=300,E=4,top_k=1,D=512,I=128,doweight=0,block_size_m=128"),
+]
+AS_SAVED = {
+    "clean": CLEAN.encode(),
+    "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "decimal commas": CLEAN.replace(",", ";").replace("\n16;", "\n16,0;").encode(),
+    "floats": CLEAN.replace(",2048,", ",2048.0,").encode(),
+    "capitals and spaces": CLEAN.upper().replace(",", " , ").encode(),
+    "title and comments": f"Größen, März\n\n{CLEAN}# note\n,,,\n".encode("cp1252"),
+    "reordered": "\n".join(",".join(line.split(",")[::-1]) for line in CLEAN.splitlines()).encode(),
+    "short rows": CLEAN.replace("block_m", "block_m,us,_tag").encode(),
+    "concatenated": (CLEAN + CLEAN).encode(),
+}
+
+
+def read(tmp_path, data):
+    (tmp_path / "t.csv").write_bytes(data.encode() if isinstance(data, str) else data)
+    return read_shapes(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("form", AS_SAVED)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, form):
+    assert read(tmp_path, AS_SAVED[form]).cases == EXPECTED
+
+
+def test_other_quantisations_are_counted_not_dropped_silently(tmp_path):
+    shapes = read(tmp_path, CLEAN.replace("per_1x32,1,1", "per_Token,1,1"))
+    assert shapes.cases == EXPECTED[:2]
+    assert shapes.remarks[0].endswith("were passed over (lines 3).")
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("", "no header line"),
+        (CLEAN.replace("topk", "k"), "no header line with the column topk"),
+        (CLEAN.replace("block_m", "token"), "line 1: the column token appears twice"),
+        (HEADER, "has no A8W4 row"),
+        (CLEAN.replace("2048", "2.048"), "line 2: model_dim is '2.048', which is ambiguous"),
+        (CLEAN.replace("2048", "2,048"), "line 2: 13 cells for 12 columns"),
+        (CLEAN.replace("2048", "2050"), "line 2: D must be a multiple of 32"),
+        (CLEAN.replace("300", "3.5"), "line 3: token must be a whole number"),
+        (CLEAN.replace("Swiglu", "Relu"), "line 2: unknown activation 'relu'"),
+        (CLEAN.replace(",64", ",48"), "line 2: block_m must be one of"),
+        (CLEAN.replace(",64", ',"64'), "never closed"),
+        (CLEAN + "1,64,64,4,2,ActivationType.Silu\n", "line 4: use_g1u1 is empty"),
+        (b"PK\x03\x04", "save the table as CSV"),
+    ],
+)
+def test_what_cannot_be_read_is_located(tmp_path, data, cause):
+    with pytest.raises(UsageError, match=cause):
+        read(tmp_path, data)
+
+
+@pytest.mark.known_answers
+def test_every_shape_of_aiters_own_tables_is_read(aiter_data):
+    tables = sorted((aiter_data / "aiter-configs").glob("*.csv"))
+    assert tables
+    for table in tables:
+        header, *rows = (line.split(",") for line in table.read_text().split())
+        a8w4 = [row for row in rows if row[header.index("q_dtype_a")] == "torch.float8_e4m3fn"]
+        shapes = {tuple(map(int, row[header.index("token") :][:5])) for row in a8w4}
+        assert {(case.T, case.D, case.I, case.E, case.top_k) for case in read_shapes(table).cases} == shapes

@@ -1,0 +1,159 @@
+"""The command line, end to end."""
+
+import json
+import shlex
+import subprocess
+import time
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+CASES = [
+    f"wgrad:T={tokens},E=4,top_k=2,N=16,K=16,dtype=bf16,routing=uniform,data=normal,seed=0,gen=1"
+    for tokens in (2, 1, 3)
+]
+CASE_OPTIONS = [word for case in CASES for word in ("--case", case)]
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
+
+
+@pytest.mark.parametrize(
+    ("name", "statuses"),
+    [
+        ("ignores_gates", ["mismatch"] * 3),
+        ("reads_padding", ["mismatch"] * 3),
+        ("segfaults", ["passed", "crashed", "passed"]),
+        ("hangs", ["passed", "timeout", "passed"]),
+    ],
+)
+def test_a_faulty_kernel_exits_1_and_no_case_goes_missing(moeverify, subject, name, statuses):
+    run = moeverify(
+        "run", "--kernel", subject(f"plain:{name}"), *CASE_OPTIONS, "--timeout", 10, "-n", 2, "--out", "out"
+    )
+    assert run.returncode == 1
+    results = moeverify.results()
+    assert [(row["case"], row["status"]) for row in results] == list(zip(CASES, statuses, strict=True))
+    assert {row["kernel"] for row in results} == {name}
+    assert results[1]["repro"] in run.stdout.partition("Failed shapes")[2]
+    again = subprocess.run(shlex.split(results[1]["repro"]), capture_output=True, text=True)
+    assert again.returncode == 1
+    assert f"{statuses[1]}: {name} on {CASES[1]}" in again.stdout
+
+
+def test_a_suite_runs_what_list_prints_and_writes_the_whole_folder(moeverify, subject):
+    selection = ("--suite", "smoke", "--kernel", subject("plain:names_no_gates"))
+    run = moeverify("run", *selection, "--arch", "gfx942", "-n", 2, "--out", "out", **NO_GPU)
+    assert run.returncode == 0
+    results, out = moeverify.results(), moeverify.folder / "out"
+    assert [row["case"] for row in results] == moeverify("list", *selection).stdout.split()
+    assert {(row["arch"], row["evidence"], row["timing"]) for row in results} == {("gfx942", "interpreted", None)}
+    header = json.loads((out / "run.json").read_text())
+    assert {"format_version", "command", "hardware", "versions", "commit"} <= set(header)
+    assert len(ElementTree.parse(out / "junit.xml").findall(".//testcase")) == len(results)
+    for text in (run.stdout, (out / "report.html").read_text(), (out / "report.md").read_text().replace("\\", "")):
+        assert "cannot apply gates" in text
+        assert "does not name them: grad_per_route, input_per_route" in text
+        assert "not on a GPU" in text
+
+
+def test_a_failed_import_fails_every_case(moeverify):
+    (moeverify.folder / "broken.py").write_text("raise ImportError('libmoe.so: undefined symbol: foo')")
+    assert moeverify("run", "--kernel", "broken:kernel", *CASE_OPTIONS, "-n", 1, "--out", "out").returncode == 1
+    assert [(row["status"], "undefined symbol" in row["message"]) for row in moeverify.results()] == [
+        ("error", True)
+    ] * 3
+
+
+def test_no_verdict_is_not_a_pass(moeverify, subject):
+    kernel = ("--kernel", subject("plain:refuses"))
+    run = moeverify("run", *kernel, "--case", CASES[1])
+    assert (run.returncode, "nothing was judged" in run.stdout) == (2, True)
+    assert moeverify("repro", CASES[1], *kernel).returncode == 125
+    assert moeverify("repro", CASES[0], *kernel).returncode == 0
+
+
+def test_x_stops_and_resume_completes_without_overwriting(moeverify, subject):
+    arguments = ("run", "--kernel", subject("plain:raises"), *CASE_OPTIONS, "-n", 1, "--out", "out")
+    assert "1 not run" in moeverify(*arguments, "-x").stdout
+    before = moeverify.results()
+    assert "already holds a run" in moeverify(*arguments).stderr
+    assert "had other cases" in moeverify(*arguments, "--resume", "--case", "wgrad:").stderr
+    with (moeverify.folder / "out" / "results.jsonl").open("a") as file:
+        file.write('{"case": "torn')
+    assert moeverify(*arguments, "--resume").returncode == 1
+    assert moeverify.results()[:2] == before
+    assert [row["case"] for row in moeverify.results()] == CASES
+
+
+@pytest.mark.parametrize("end", ["terminate", "kill"])
+def test_an_interrupted_run_keeps_its_results_and_leaves_no_process(moeverify, subject, end):
+    arguments = ["run", "--kernel", subject("plain:hangs"), *CASE_OPTIONS, "-n", "1", "--out", "out"]
+    with subprocess.Popen([*moeverify.program, *arguments], cwd=moeverify.folder, stdout=subprocess.PIPE) as run:
+        stored = moeverify.folder / "out" / "results.jsonl"
+        while run.poll() is None and not (stored.exists() and stored.read_text()):
+            time.sleep(0.1)
+        descendants = psutil.Process(run.pid).children(recursive=True)
+        getattr(run, end)()
+        output = run.communicate()[0].decode()
+    assert [row["status"] for row in moeverify.results()] == ["passed"]
+    assert all(process.status() == "zombie" for process in psutil.wait_procs(descendants, timeout=5)[1])
+    if end == "terminate":
+        assert (run.returncode, "INCOMPLETE: 1 passed, 2 not run" in output) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("run --op wgard", "Did you mean 'wgrad'"),
+        ("run --suite smok", "Did you mean 'smoke'"),
+        ("run --arch gfx95", "Did you mean 'gfx950'"),
+        ("run --shard 0/2", "from 1 to N"),
+        ("run --timeout 0", "positive"),
+        ("run -n many", "a number or auto"),
+        ("run --op stage1 --case wgrad:", "not a case of --op stage1"),
+        ("run --shapes absent.csv", "cannot read absent.csv"),
+        ("run --no-such-flag", "No such option"),
+        ("bench", "needs a GPU"),
+        ("calibrate", "needs a GPU"),
+    ],
+)
+def test_a_usage_error_exits_2_with_its_cause(moeverify, arguments, cause):
+    run = moeverify(*arguments.split(), **NO_GPU)
+    assert (run.returncode, cause in run.stderr, "Traceback" in run.stderr) == (2, True, False)
+    assert list(moeverify.folder.iterdir()) == []
+
+
+def test_the_op_is_asked_for_when_the_signature_does_not_tell(moeverify, subject):
+    assert (
+        "whether either_stage is stage1 or stage2" in moeverify("run", "--kernel", subject("plain:either_stage")).stderr
+    )
+
+
+def test_list_is_the_same_everywhere_and_imports_no_torch(moeverify):
+    first = moeverify("list", PYTHONHASHSEED="1", PYTHONPROFILEIMPORTTIME="1")
+    assert first.stdout == moeverify("list", PYTHONHASHSEED="2", **NO_GPU).stdout != ""
+    assert "moeverify.cases" in first.stderr
+    assert " torch" not in first.stderr
+
+
+def test_doctor_tries_the_kernel(moeverify, subject):
+    assert moeverify("doctor").returncode == 0
+    run = moeverify("doctor", "--kernel", subject("plain:ignores_gates"))
+    assert (run.returncode, "PROBLEM ignores_gates on the default case: mismatch" in run.stdout) == (2, True)
+
+
+def test_fuzz_keeps_one_case_for_a_failure(moeverify, subject):
+    (moeverify.folder / "odd.py").write_text("def kernel(grad):\n    raise ValueError(f'bad width {grad.shape[1]}')")
+    run = moeverify("fuzz", "--minutes", 0.4, "--kernel", "odd.py:kernel", "-n", 1, "--seed", 5, "--out", "out")
+    assert run.returncode == 1
+    assert [row["status"] for row in moeverify.results()] == ["error"]
+    assert "more cases failed as" in run.stdout
+    assert "--seed 5" in run.stdout
+
+
+@pytest.mark.gpu
+def test_bench_times_only_what_passed(moeverify, subject):
+    for name, status in (("sound", 0), ("ignores_gates", 1)):
+        run = moeverify("bench", "--kernel", subject(f"plain:{name}"), "--case", "wgrad:", "--out", name)
+        assert run.returncode == status
+        assert (moeverify.results(name)[0]["timing"] is not None) == ("TFLOP/s" in run.stdout) == (status == 0)

@@ -1,0 +1,76 @@
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from moeverify.execution.checker import Checker
+from moeverify.execution.conditions import Conditions
+
+CASE = "wgrad:T=5,N=24,K=16,data=exact,layout=padded"
+
+
+def marked_line(subject, pattern):
+    lines = Path(subject("accesses:").rstrip(":")).read_text().splitlines()
+    return next(number for number, line in enumerate(lines, start=1) if line.endswith(f"# marked: {pattern}"))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "complaint"),
+    [
+        ("reads past the end", "reads 2 bytes past the end of source"),
+        ("writes before the start", "writes 2 bytes before the start of destination"),
+        ("updates past the end", "atomically updates 4 bytes past the end of spare"),
+        ("reads a gap", "reads a gap between the strided elements of grad, at byte 48"),
+        ("adds unwritten", "reads part of destination that nothing has written"),
+    ],
+)
+def test_a_bad_access_is_reported_with_its_source_line(check, cpu_checker, subject, pattern, complaint):
+    result = check(f"accesses:{pattern.replace(' ', '_')}", CASE, using=cpu_checker)
+    assert result.status == "memory"
+    assert f"accesses.py:{marked_line(subject, pattern)} in _copy: {complaint}" in result.message
+
+
+def test_a_race_fails_although_programs_run_in_turn(check, cpu_checker):
+    result = check("accesses:races", CASE, using=cpu_checker)
+    assert result.status == "memory"
+    assert "writes another value (a race)" in result.message
+
+
+@pytest.mark.parametrize(
+    ("pattern", "remarks"),
+    [
+        ("discards_unwritten", 1),
+        ("races_on_a_spare_element", 1),
+        ("agrees_with_other_programs", 0),
+        ("holds_a_lock", 0),
+    ],
+)
+def test_harmless_patterns_pass(check, cpu_checker, pattern, remarks):
+    result = check(f"accesses:{pattern}", CASE, using=cpu_checker)
+    assert (result.status, len(result.notes)) == ("passed", remarks)
+
+
+def test_what_the_interpreter_cannot_run_is_not_the_kernels_fault(check, cpu_checker):
+    assert check("accesses:uses_assembly", CASE, using=cpu_checker).status == "unsupported"
+
+
+def test_a_repair_that_stops_working_prevents_any_verdict(machine, check, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nos.environ['TRITON_INTERPRET'] = '1'\n"
+        "from moeverify.interpreter import arithmetic\narithmetic._repair_elementwise = lambda: None\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with closing(Checker(replace(machine, gpus=[]), Conditions())) as checker:
+        result = check("moe_wgrad", CASE, using=checker)
+    assert result.status == "invalid"
+    assert "bf16 arithmetic: wrong result" in result.message
+
+
+def test_tf32_is_imitated_where_it_is_the_default(machine, check, cpu_checker):
+    case = "wgrad:dtype=fp32"
+    with closing(Checker(replace(machine, gpus=[]), Conditions("gfx942"))) as gfx942:
+        coarse = check("moe_wgrad", case, using=gfx942)
+    fine = check("moe_wgrad", case, using=cpu_checker)
+    assert (coarse.status, fine.status) == ("passed", "passed")
+    assert fine.accuracy.relative_l2 < 1e-6 < 1e-4 < coarse.accuracy.relative_l2

@@ -1,0 +1,142 @@
+"""Whatever a kernel does, its case gets one result with the cause, and the next case a healthy process."""
+
+import os
+import signal
+from contextlib import closing
+
+import psutil
+import pytest
+
+from moeverify.errors import UsageError
+from moeverify.execution.checker import Checker
+from moeverify.execution.conditions import Conditions
+
+ONE_TOKEN, TWO_TOKENS = "wgrad:T=1,N=16,K=16", "wgrad:T=2,N=16,K=16"
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "cause"),
+    [
+        ("segfaults", "crashed", "SIGSEGV"),
+        ("aborts", "crashed", "Memory access fault by GPU node-2"),
+        ("vanishes", "crashed", "exited with status 0"),
+        ("exits", "error", "SystemExit"),
+        ("raises", "error", "KeyError: 'tile' (at plain.py:"),
+        ("refuses", "unsupported", "no decode"),
+        ("runs_out_of_memory", "invalid", "out of memory"),
+        ("floods", "passed", ""),
+        ("resizes_a_buffer", "passed", ""),
+        ("returns_none", "mismatch", "is NoneType, not a tensor"),
+        ("returns_fp32", "mismatch", "has dtype torch.float32, not torch.bfloat16"),
+        ("returns_flat", "mismatch", "has shape (1024,), not (4, 16, 16)"),
+        ("returns_meta", "mismatch", "is on meta"),
+        ("returns_empty", "mismatch", "1024 of 1024 elements are wrong (1024 of them NaN or Inf)"),
+    ],
+)
+def test_misbehaviour(check, name, status, cause):
+    result = check(f"plain:{name}", ONE_TOKEN)
+    assert result.status == status
+    assert cause in result.message
+    assert (result.repro is None) == (status in ("passed", "unsupported"))
+    assert check(f"plain:{name}", TWO_TOKENS).status == "passed"
+
+
+def test_a_hang_is_ended_and_located(machine, check):
+    with closing(Checker(machine, Conditions(timeout=8))) as checker:
+        result = check("plain:hangs", ONE_TOKEN, using=checker)
+        assert result.status == "timeout"
+        assert "did not finish within 8 s at plain.py:" in result.message
+        assert result.repro.endswith("--timeout 8")
+        assert check("plain:hangs", TWO_TOKENS, using=checker).status == "passed"
+
+
+@pytest.mark.gpu
+def test_a_poisoned_context_fails_one_case(check):
+    result = check("plain:indexes_out_of_range", ONE_TOKEN)
+    assert result.status == "crashed"
+    assert "left the GPU unusable" in result.message
+    assert check("plain:indexes_out_of_range", TWO_TOKENS).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("raise ImportError('libmoe.so: undefined symbol: _ZN3c104cuda')", "undefined symbol: _ZN3c104cuda"),
+        ("import no_such_library", "No module named 'no_such_library'"),
+        ("def kernel(:", "SyntaxError"),
+        ("import ctypes; ctypes.string_at(0)", "while the kernel was being imported, the process died of SIGSEGV"),
+    ],
+)
+def test_a_failed_import_is_the_result_of_each_case(checker, check, tmp_path, source, cause):
+    (tmp_path / "broken.py").write_text(source)
+    kernel = checker.describe(f"{tmp_path / 'broken.py'}:kernel")
+    assert kernel.load_failure[0] == "error"
+    assert cause in kernel.load_failure[1]
+    assert check("plain:sound", ONE_TOKEN).status == "passed"
+
+
+@pytest.mark.parametrize("generation", [1, 2])
+def test_a_process_killed_between_cases_costs_no_case(machine, check, generation):
+    before = set(psutil.Process().children(recursive=True))
+    with closing(Checker(machine, Conditions())) as checker:
+        kernel_runs = lambda: check("plain:sound", ONE_TOKEN, using=checker).status == "passed"  # noqa: E731
+        assert kernel_runs()
+        (nursery,) = set(psutil.Process().children()) - before
+        victim = nursery if generation == 1 else nursery.children()[0]
+        os.kill(victim.pid, signal.SIGKILL)
+        assert kernel_runs()
+        survivors = set(psutil.Process().children(recursive=True)) - before
+    assert all(process.status() == "zombie" for process in psutil.wait_procs(survivors, timeout=3)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("gates_in_place", "changed its input grad"),
+        ("overruns_its_output", "wrote past the end of a bfloat16 buffer [4, 16, 16] that it allocated"),
+        ("overruns_its_input", "wrote to the memory round its input input"),
+    ],
+)
+def test_stray_writes(check, cpu_checker, name, cause):
+    result = check(f"plain:{name}", TWO_TOKENS, using=cpu_checker)
+    assert result.status == "memory"
+    assert cause in result.message
+
+
+def test_declared_determinism_is_held_to(check):
+    result = check("plain:claims_determinism", "wgrad:")
+    assert result.status == "mismatch"
+    assert "though the kernel declares determinism" in result.message
+
+
+def test_each_declared_config_runs_and_may_refuse(check):
+    assert check("plain:has_configs", ONE_TOKEN).status == "unsupported"
+    assert "config {'gain': 2}" in check("plain:has_configs", TWO_TOKENS).message
+    result = check("plain:has_configs", "wgrad:T=3")
+    assert (result.status, result.notes) == ("passed", ["Some of the declared configs refused the case"])
+
+
+def test_a_kernel_without_gates_gets_gated_rows_per_route(check, checker, subject):
+    assert check("plain:names_no_gates", "wgrad:top_k=3,data=rounding,routing=dropped").status == "passed"
+    assert "cannot apply gates" in " ".join(checker.describe(subject("plain:names_no_gates")).caveats("wgrad"))
+
+
+def test_an_option_that_is_not_named_is_not_claimed(check):
+    result = check("plain:sound", "wgrad:grad_per_route=1")
+    assert (result.status, result.message) == ("unsupported", "the kernel does not name `grad_per_route`")
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ("plain:wants_unknown", "unknown wgrad argument 'inputs'. Did you mean 'input'. Known: grad, input"),
+        ("plain:mixes_layouts", "mixes two routing layouts, with sorted_token_ids and sorted_expert_ids"),
+        ("plain:suond", "Did you mean 'sound'"),
+        ("plian:sound", "unknown kernel file"),
+        ("moe_wgard", "Did you mean 'moe_wgrad'"),
+        ("accesses:_copy", "name the Python function that launches it"),
+    ],
+)
+def test_a_bad_spec_is_the_users_to_fix(checker, subject, spec, cause):
+    with pytest.raises(UsageError, match=cause):
+        checker.describe(subject(spec)).check_signature("wgrad")
