@@ -1,0 +1,1 @@
+"""Sound implementations with replaceable steps. A specimen is one of these with a step or a constant changed."""

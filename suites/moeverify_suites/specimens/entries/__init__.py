@@ -1,0 +1,1 @@
+"""The parts of the catalogue. None imports torch or triton."""

@@ -1,0 +1,1 @@
+"""Kernels with one fault each. The catalogue says what it is."""

@@ -1,0 +1,1 @@
+"""Kernels that are right, each in another permitted way."""
