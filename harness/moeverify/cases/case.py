@@ -53,7 +53,7 @@ class Case:
     other_arguments: ClassVar[tuple[str, ...]]
 
     T: int = Size(least=0, most=(1 << 24) - 2, levels=(1, 19, 150), edges=(0, 1, 2, *around(16, 32, 64, 128))).field(33)
-    E: int = Size(most=1 << 16, levels=(1, 3, 8, 21), edges=(1, 2, 7, *around(64), 129, 257, 385, 513, 896)).field(4)
+    E: int = Size(most=1 << 16, levels=(1, 3, 8, 21), edges=(1, 2, 7, *around(64), 129, 257, 513, 896)).field(4)
     top_k: int = Size(most=1 << 16, levels=(1, 2, 3, 6), edges=(1, 3, 4, 5, 6, 7, 8, 9, 16, 17)).field(2)
     routing: str = Choice(choices=(*_ROUTINGS, "none", "ends"), levels=_ROUTINGS, always_printed=True).field("uniform")
     data: str = data_families().field("normal")

@@ -29,6 +29,8 @@ def boundaries(case_type: type[Case]) -> Iterator[Case]:
         yield narrow.but(T=tokens, routing="hot", block_size_m=block, sentinel=next(sentinels))
     for experts in domains["E"].edges:
         yield narrow.but(T=12, E=experts, top_k=min(2, experts), block_size_m=16)
+    yield narrow.but(T=12, E=1040, block_size_m=16, sequence="cold")
+    yield narrow.but(T=1060, E=3, routing="skewed", block_size_m=64)
     yield narrow.but(T=35, E=70, routing="balanced", block_size_m=16)
     for top_k in domains["top_k"].edges:
         yield narrow.but(T=11, E=top_k + 3, top_k=top_k, block_size_m=16)

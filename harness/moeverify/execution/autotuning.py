@@ -23,10 +23,11 @@ def install() -> None:
 
 
 def _record_launch(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    launched = original(function, *args, **kwargs)
     if observer := active_observer():
         shown = (f"{k}={v}" for k, v in kwargs.items() if isinstance(v, int | str) and k != "warmup")
         observer.launches.setdefault(f"{function.__name__}({', '.join(shown)})")
-    return original(function, *args, **kwargs)
+    return launched
 
 
 def _choose_config(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:

@@ -137,7 +137,8 @@ class Trial:
         self.accuracy = verdict.accuracy.worse(self.accuracy)
         if verdict.complaint:
             status = Status.MEMORY if call.observer.hazards else Status.MISMATCH
-            raise Finding(status, _with_hazard(f"{call.label}: {verdict.complaint}", call.observer))
+            message = f"{call.label}: {verdict.complaint}{self._hint(call, problem)}"
+            raise Finding(status, _with_hazard(message, call.observer))
         self.is_blind |= verdict.blind and problem.case == self.case
         for hazard in call.observer.hazards:
             self.notes.setdefault(f"With no effect on the output, {hazard}")
@@ -165,6 +166,18 @@ class Trial:
     @property
     def must_repeat(self) -> bool:
         return bool(self.kernel.declaration.deterministic) or (self.case.is_exact and not self.numerics.is_relaxed)
+
+    def _hint(self, call: Call, problem: Problem[Any]) -> str:
+        """On exact data, whether the commonest relaxation would account for a wrong output."""
+        if not problem.case.is_exact or self.numerics.accumulates_in_output:
+            return ""
+        pieces = problem.expected(replace(self.numerics, accumulates_in_output=True))
+        if judge(call.output, problem.output_form(self.kernel.parameters), pieces, None).complaint:
+            return ""
+        return (
+            "\nThe errors are of rounding size, as from accumulation in the output dtype. "
+            'A kernel that does that on purpose can declare accumulate="output".'
+        )
 
     def _expected(self, problem: Problem[Any]) -> Iterable[Piece]:
         if problem.case.cost().output_bytes > PIECE_ELEMENTS:

@@ -10,6 +10,8 @@ from moeverify_references import decode, decode_e8m0
 from moeverify_references.formats import BF16, FP32, FloatFormat, round_to, spacing
 from moeverify_references.mx import BLOCK, in_blocks, scale_codes
 
+_SUBNORMAL_ROUNDINGS = 4 * FP32.least_normal * FP32.unit_roundoff
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -61,12 +63,12 @@ def compare_mx(estimate: Estimate, codes: Tensor, scales: Tensor, fmt: FloatForm
 
 
 def _maybe_flushed(estimate: Estimate) -> Estimate:
-    """Hardware may flush a subnormal fp32 result to zero."""
-    tiny = estimate.least < FP32.least_normal
+    """A subnormal fp32 result may be flushed to zero, or keep only the few bits that it has."""
+    tiny = (estimate.least < FP32.least_normal) & (estimate.largest > 0)
     return Estimate(
         estimate.value,
-        torch.where(tiny, estimate.low.clamp(max=0), estimate.low),
-        torch.where(tiny, estimate.high.clamp(min=0), estimate.high),
+        torch.where(tiny, (estimate.low - _SUBNORMAL_ROUNDINGS).clamp(max=0), estimate.low),
+        torch.where(tiny, (estimate.high + _SUBNORMAL_ROUNDINGS).clamp(min=0), estimate.high),
         estimate.drift + torch.where(tiny, estimate.value.abs().clamp(max=FP32.least_normal), 0.0),
         estimate.noise,
     )

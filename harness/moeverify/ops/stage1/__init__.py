@@ -58,6 +58,8 @@ class Stage1Case(StageCase):
         yield cls(activation="gelu", swiglu_limit=0.0)
         for data in ("rounding", "positive", "normal"):
             yield cls(T=8, E=2, top_k=1, D=4128, I=32, routing="single", data=data)
+        # Token ids past 16 bits.
+        yield cls(T=65_600, E=2, top_k=1, D=32, I=32, routing="ends", data="exact", block_size_m=128, sequence="cold")
         # Enough tiles along each axis to upset a grouped or remapped walk.
         yield cls(T=85, E=3, D=32, I=288, data="exact", block_size_m=16)
         yield cls(T=5, E=2, top_k=1, D=32, I=1184, data="exact")

@@ -22,6 +22,7 @@ from moeverify_references.formats import BF16
 
 # Every expert is visited again for each band of output columns, so bands are much larger than pieces.
 _BAND_ELEMENTS = 8 * PIECE_ELEMENTS
+_WIDE_GATE_FACTORS = (1.0, 1.0, 2.0**-8, 2.0**-18, 2.0**6)
 
 
 class Stage2Problem(StageProblem[Stage2Case]):
@@ -39,6 +40,8 @@ class Stage2Problem(StageProblem[Stage2Case]):
         )
         routes = draw_routes(case, draws)
         operands, quantum = draw_operands(case, recipe, routes, draws, fp8)
+        if case.data == "wide":
+            routes.topk_weights.mul_(draws.choice("gate factor", _WIDE_GATE_FACTORS, case.T)[:, None])
         if case.data == "cancel":
             _make_slots_cancel(routes, operands)
         if case.extra == "nan_under_zero_gate" and case.doweight:

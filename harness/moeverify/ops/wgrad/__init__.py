@@ -56,6 +56,8 @@ class WgradCase(Case):
                 yield cls(T=2, E=4, top_k=2, dtype=dtype, gated=gated)
         yield cls(T=4200, E=2, top_k=1, N=32, K=32, routing="hot", data="rounding", block_size_m=128)
         yield cls(T=600, E=3, top_k=2, N=48, K=32, routing="skewed", block_size_m=16)
+        # Token ids past 16 bits.
+        yield cls(T=65_600, E=2, top_k=1, N=16, K=16, routing="ends", data="exact", block_size_m=128, sequence="cold")
         # Enough tiles along each axis to upset a grouped or remapped walk.
         yield cls(T=9, E=2, top_k=1, N=1160, K=136, data="exact")
         yield cls(T=9, E=2, top_k=1, N=136, K=1160, data="exact")

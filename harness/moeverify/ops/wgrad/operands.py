@@ -70,6 +70,10 @@ def _spread_over_binades(case: WgradCase, routes: Routes, draws: Draws, grad: Te
     tokens = draws.integers("token exponent", -reach, reach, case.T)[:, None, None]
     grad *= power_of_two(draws.integers("grad exponent", -reach, reach, case.N) + tokens).float()
     input *= power_of_two(draws.integers("input exponent", -reach, reach // 2, case.K) - tokens).float()
+    if case.gated:
+        gates = power_of_two(draws.integers("gate exponent", -reach // 2, reach // 8, case.T)).float()[:, None]
+        routes.topk_weights.mul_(gates)
+        grad /= gates[..., None]
     grad[draws.one_in("zero token", 8, case.T) & ~routes.anchors] = 0
     input[..., 1:][..., draws.one_in("zero column", 8, case.K - 1)] = 0
 

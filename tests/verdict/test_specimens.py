@@ -1,0 +1,95 @@
+"""The harness catches each faulty specimen on its witness, and passes the sound ones on the smoke suite."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from moeverify.execution.checker import Checker
+from moeverify.execution.conditions import Conditions
+from moeverify.ops import parse_case
+from moeverify.outcome import Status
+from moeverify.results.result import Result
+from moeverify.runs.catalogue import suite_cases
+from moeverify.runs.selection import Selection
+from moeverify_suites.scorecard import SPECIMENS, Scorecard
+from moeverify_suites.specimens.catalogue import FAULTY, SOUND
+
+standard = cache(lambda op: suite_cases("standard", op))
+
+
+def each(specimens):
+    marked = [pytest.param(s, id=s.name, marks=[pytest.mark.gpu] * s.needs_gpu) for s in specimens]
+    return pytest.mark.parametrize("specimen", marked)
+
+
+@pytest.fixture(scope="module")
+def checker_for(machine):
+    checkers = {}
+
+    def checker_for(specimen):
+        key = (specimen.needs_interpreter and bool(machine.gpus), specimen.arch)
+        if key not in checkers:
+            checkers[key] = Checker(replace(machine, gpus=[]) if key[0] else machine, Conditions(key[1], timeout=20))
+        checkers[key].sandbox.replace_child()
+        return checkers[key]
+
+    yield checker_for
+    for checker in checkers.values():
+        checker.close()
+
+
+def test_the_catalogue_is_large_and_its_names_unique():
+    assert len(FAULTY) >= 50
+    assert len(SOUND) >= 12
+    assert len(SPECIMENS) == len(FAULTY) + len(SOUND)
+
+
+@each(FAULTY)
+def test_a_fault_is_caught_by_a_case_of_the_default_suite(specimen, checker_for):
+    checker, witness = checker_for(specimen), parse_case(specimen.witness)
+    kernel = checker.describe(specimen.spec)
+    assert kernel.load_failure is None
+    assert witness in map(kernel.fitted, standard(specimen.op))
+    assert checker.check(kernel, witness).status.is_failure
+
+
+@each(SOUND)
+def test_a_sound_kernel_passes_the_smoke_suite(specimen, checker_for):
+    checker = checker_for(specimen)
+    kernel = checker.describe(specimen.spec)
+    results = [checker.check(kernel, case) for case in Selection(suite="smoke").cases({specimen.op: kernel})]
+    assert [(r.case, r.message) for r in results if r.status not in ("passed", "unsupported")] == []
+    assert sum(result.status == "passed" for result in results) > len(results) / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "on_many_blocks"), [("wgrad_atomic_design", "mismatch"), ("wgrad_atomic_design_declared", "passed")]
+)
+def test_declaring_narrow_accumulation_clears_that_finding_alone(cpu_checker, name, on_many_blocks):
+    spec = SPECIMENS[name].spec
+    kernel = cpu_checker.describe(spec)
+    accumulated = cpu_checker.check(kernel, parse_case("wgrad:T=200,routing=hot,data=rounding"))
+    assert accumulated.status == on_many_blocks
+    assert ("accumulation in the output dtype" in accumulated.message) == (on_many_blocks == "mismatch")
+    far = cpu_checker.check(kernel, parse_case("wgrad:T=16,data=exact,layout=far,strided=grad"))
+    assert (far.status, "32-bit offset" in far.message) == ("memory", True)
+    assert "cannot apply gates" in " ".join(kernel.caveats("wgrad"))
+
+
+def test_selftest_prints_what_caught_a_fault_and_what_the_peers_say(moeverify):
+    run = moeverify("selftest", "wgrad_atomic_design", "-n", 1)
+    assert run.returncode == 0
+    assert "mismatch" in run.stdout
+    assert "Caught 1 of 1 faulty kernels. Of the outputs that showed them, aiter's rule accepts 1" in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("specimen", "status", "exit_status"),
+    [(FAULTY[0], "passed", 1), (SOUND[0], "mismatch", 1), (SOUND[0], "invalid", 2), (SOUND[0], None, 2)],
+)
+def test_selftest_fails_on_a_miss_a_false_alarm_or_a_gap(specimen, status, exit_status):
+    scorecard = Scorecard([specimen.name], "smoke")
+    for item in scorecard.items(has_gpu=True):
+        scorecard.add(item, [Result("wgrad:", "wgrad", "k", "a", "a", "device", Status(status))] if status else [])
+    assert scorecard.exit_status == exit_status
