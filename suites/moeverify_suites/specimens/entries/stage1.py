@@ -158,7 +158,7 @@ SPECIMENS = [
         "stage1",
         "rounds to bf16 before the activation",
         "rounding and range",
-        "stage1:data=normal",
+        "stage1:data=rounding",
     ),
     Specimen(
         "faulty.triton_stages:stage1_loads_scale_tail_unmasked",
@@ -229,14 +229,14 @@ SPECIMENS = [
         "stage1",
         "uses 1.7 for swiglu's 1.702",
         "gating and epilogue",
-        "stage1:activation=swiglu",
+        "stage1:T=19,E=8,D=256,I=32,doweight=1,activation=swiglu,swiglu_limit=10,routing=hot,data=exact,block_size_m=128,sentinel=above,tail=wild,order=shuffled",
     ),
     Specimen(
         "faulty.torch_stage1:stage1_rounds_sigmoid_to_fp16",
         "stage1",
         "has a sigmoid with only fp16's precision",
         "gating and epilogue",
-        "stage1:swiglu_limit=1.5",
+        "stage1:T=150,E=8,top_k=6,D=32,I=32,bias=1,doweight=1,activation=situv2,situ_beta=1.5,situ_linear_beta=3,routing=skewed,data=exact,block_size_m=64,order=shuffled",
     ),
     Specimen(
         "faulty.torch_routing:stage1_scans_512_experts",

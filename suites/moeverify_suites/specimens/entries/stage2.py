@@ -132,14 +132,14 @@ SPECIMENS = [
         "stage2",
         "keeps each route in fp16",
         "rounding and range",
-        "stage2:data=normal",
+        "stage2:data=wide",
     ),
     Specimen(
         "faulty.torch_stage2:stage2_truncates_routes",
         "stage2",
         "rounds each route toward zero in bf16",
         "rounding and range",
-        "stage2:data=normal",
+        "stage2:inter_dim_pad=96",
     ),
     Specimen(
         "faulty.torch_stage2:stage2_rounds_ties_away",
@@ -174,7 +174,7 @@ SPECIMENS = [
         "stage2",
         "rounds each gate to bf16",
         "gating and epilogue",
-        "stage2:data=normal",
+        "stage2:data=positive",
     ),
     Specimen(
         "faulty.torch_stage2:stage2_rounds_bias_to_bf16",
@@ -188,7 +188,7 @@ SPECIMENS = [
         "stage2",
         "rounds each route to bf16 before its gate is applied",
         "gating and epilogue",
-        "stage2:data=normal",
+        "stage2:data=positive",
     ),
     Specimen(
         "faulty.torch_stage2:stage2_sums_routes_in_bf16",

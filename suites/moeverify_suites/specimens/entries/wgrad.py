@@ -186,7 +186,7 @@ SPECIMENS = [
         "wgrad",
         "truncates the gated operand, which stays within every bound and shows only as bias",
         "rounding and range",
-        "wgrad:T=150,E=21,top_k=6,K=40,data=positive,block_size_m=128,sentinel=max,tail=clean,order=shuffled",
+        "wgrad:T=280,E=7,top_k=7,N=19,K=32,dtype=fp16,input_per_route=1,routing=hot,data=positive,block_size_m=32,order=shuffled,layout=odd,sequence=refill,seed=202547",
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_truncates_gate_and_gated_operand",
@@ -200,7 +200,7 @@ SPECIMENS = [
         "wgrad",
         "rounds fp32 operands to bf16",
         "rounding and range",
-        "wgrad:T=1100,E=2,top_k=1,N=32,K=32,dtype=fp32,gated=0,routing=hot,data=positive",
+        "wgrad:T=2,dtype=fp32,gated=0",
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_misses_tiles_of_last_group",
