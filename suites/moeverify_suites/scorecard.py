@@ -38,7 +38,8 @@ class Scorecard:
         for specimen in self._left_out:
             del self._results[specimen]
         sound = [f"{s.name} {self._suite} {part}/{_PARTS}" for part in range(1, _PARTS + 1) for s in self._sound()]
-        items = [*sound, *(f"{specimen.name} {DEFAULT_SUITE} 1/1" for specimen in self._faulty())]
+        # The faulty ones go first, so that the wait for the one that hangs overlaps with the rest.
+        items = [*(f"{specimen.name} {DEFAULT_SUITE} 1/1" for specimen in self._faulty()), *sound]
         self._pending = set(items)
         return items
 
@@ -73,7 +74,7 @@ class Scorecard:
         passed_by = Counter(peer for result in caught for peer, accepts in result.accepted_by_peers.items() if accepts)
         yield (
             f"Caught {len(caught)} of {len(self._faulty())} faulty kernels. Of the outputs that showed them, "
-            + " and ".join(f"{peer}'s rule accepts {passed_by[peer]}" for peer in _PEERS)
+            + " and ".join(f"the rule of {peer} accepts {passed_by[peer]}" for peer in _PEERS)
             + "."
         )
         checked = sum(len(self._results[specimen]) for specimen in self._sound())

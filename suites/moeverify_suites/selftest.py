@@ -1,7 +1,7 @@
 """What `moeverify selftest` has pytest run: one test for each faulty kernel, and a few for each sound one."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 
 from moeverify.execution.checker import Checker
@@ -16,32 +16,30 @@ from moeverify_suites.specimens.specimen import Specimen
 def test_specimen(
     moeverify_item: str, moeverify_plan: Plan, moeverify_checker: Checker, moeverify_record: Callable[[Result], None]
 ) -> None:
+    """A faulty kernel runs until it is caught, beginning with its witness."""
     name, suite, shard = moeverify_item.split()
     specimen = SPECIMENS[name]
-    with _checker_for(specimen, moeverify_plan, moeverify_checker) as checker:
-        for result in results_of(specimen, checker, Selection(suite=suite, shard=shard)):
-            moeverify_record(result)
-
-
-def results_of(specimen: Specimen, checker: Checker, selection: Selection) -> Iterator[Result]:
-    """A faulty kernel runs until it is caught, beginning with its witness if that is one of the cases."""
-    checker.sandbox.replace_child()
-    kernel = checker.describe(specimen.spec)
-    kernel.check_signature(specimen.op)
     witness = specimen.witness and parse_case(specimen.witness)
-    for case in sorted(selection.cases({specimen.op: kernel}), key=lambda case: case != witness):
-        result = checker.check(kernel, case, ask_peers=specimen.fault_class is not None)
-        yield result
-        if specimen.fault_class and result.status.is_failure:
-            return
+    for checker in _checkers_for(specimen, moeverify_plan, moeverify_checker):
+        checker.sandbox.replace_child()
+        kernel = checker.describe(specimen.spec)
+        kernel.check_signature(specimen.op)
+        cases = Selection(suite=suite, shard=shard).cases({specimen.op: kernel})
+        for case in sorted(cases, key=lambda case: case != witness):
+            result = checker.check(kernel, case, ask_peers=specimen.fault_class is not None)
+            moeverify_record(result)
+            if specimen.fault_class and result.status.is_failure:
+                return
 
 
-@contextmanager
-def _checker_for(specimen: Specimen, plan: Plan, usual: Checker) -> Iterator[Checker]:
-    needs_cpu = specimen.needs_interpreter and not usual.target.is_interpreted
-    if not needs_cpu and specimen.arch in (None, usual.target.formats):
+def _checkers_for(specimen: Specimen, plan: Plan, usual: Checker) -> Iterator[Checker]:
+    """This machine's device, and then the interpreter if a GPU need not show the fault."""
+    conditions = replace(plan.conditions, arch=specimen.arch or plan.conditions.arch)
+    if specimen.arch in (None, usual.target.formats):
         yield usual
-        return
-    machine = replace(plan.machine, gpus=[]) if needs_cpu else plan.machine
-    with closing(Checker(machine, replace(plan.conditions, arch=specimen.arch or plan.conditions.arch))) as checker:
-        yield checker
+    else:
+        with closing(Checker(plan.machine, conditions)) as checker:
+            yield checker
+    if specimen.needs_interpreter and not usual.target.is_interpreted:
+        with closing(Checker(replace(plan.machine, gpus=[]), conditions)) as checker:
+            yield checker

@@ -141,6 +141,22 @@ def test_declared_roundings_widen_the_bound_and_nothing_else_does():
     assert verdict(problem, rounded_early, replace(STRICT, extra_roundings=1)).complaint is None
 
 
+@pytest.mark.parametrize("case_id", ["stage1:doweight=1,requantize=0", "stage2:top_k=1"])
+@pytest.mark.parametrize("name", ["bias", "topk_weights"])
+def test_fine_data_shows_lost_bits_even_under_coarse_fp8_sums(case_id, name):
+    problem = draw(f"{case_id},bias=1,data=fine")
+    exact = {**problem.operands, "topk_weights": problem.routes.topk_weights}[name]
+    assert verdict(problem, stored(problem, reference(problem, **{name: exact.half().float()})), LOOSEST).complaint
+
+
+def test_a_subnormal_result_may_be_rounded_twice():
+    value = torch.tensor([[1.5 * 2.0**-133 - 2.0**-152]], dtype=torch.float64)
+    pieces = [Piece(torch.tensor([0]), Estimate.exactly(value))]
+    form = OutputForm({"row": 1, "i": 1}, CPU, torch.bfloat16)
+    assert judge(Output(value.float().bfloat16()), form, pieces, None).complaint is None
+    assert judge(Output((2 * value).float().bfloat16()), form, pieces, None).complaint
+
+
 def test_a_case_whose_bound_admits_zeros_is_blind():
     problem = draw("wgrad:T=4000,E=1,top_k=1,N=4,K=4")
     output = stored(problem, reference(problem))

@@ -81,7 +81,7 @@ def test_selftest_prints_what_caught_a_fault_and_what_the_peers_say(moeverify):
     run = moeverify("selftest", "wgrad_atomic_design", "-n", 1)
     assert run.returncode == 0
     assert "mismatch" in run.stdout
-    assert "Caught 1 of 1 faulty kernels. Of the outputs that showed them, aiter's rule accepts 1" in run.stdout
+    assert "Caught 1 of 1 faulty kernels. Of the outputs that showed them, the rule of aiter accepts 1" in run.stdout
 
 
 @pytest.mark.parametrize(

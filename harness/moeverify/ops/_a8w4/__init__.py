@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moeverify.cases.case import Case, Cost, strided_operands, tiles
+from moeverify.cases.case import Case, Cost, data_families, strided_operands, tiles
 from moeverify.cases.domains import Flag, Integer
 from moeverify.errors import UsageError
 
@@ -20,6 +20,7 @@ class StageCase(Case):
     bias: bool = Flag(option=True).field(False)
     doweight: bool
     inter_dim_pad: int = Integer(most=1 << 20, step=MX_BLOCK, levels=(0, 32), edges=(96,), option=True).field(0)
+    data: str = data_families("fine").field("normal")
     strided: str = strided_operands(*operands, "bias").field("all")
 
     def __post_init__(self) -> None:

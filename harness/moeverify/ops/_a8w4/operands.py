@@ -1,7 +1,7 @@
 """MXFP8 activations and MXFP4 weights, for each family of data."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -56,12 +56,15 @@ class _Drawn:
 def draw_operands(
     case: StageCase, recipe: Recipe, routes: Routes, draws: Draws, fp8: torch.dtype
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """(the operands, for each output a power of two that divides its products and bias, or 0)."""
+    """(the operands, for each output a power of two that divides its products, or 0)."""
     fmt = FORMAT_OF_DTYPE[fp8]
     if case.data == "constant":
         drawn = _constant(case, recipe, draws, fmt)
     elif case.is_exact:
         drawn = _exact(case, recipe, draws, fmt)
+    elif case.data == "fine":
+        exact = _exact(case, replace(recipe, exact_exponent=None), draws, fmt)
+        drawn = replace(exact, bias=draws.bell("bias", case.E, recipe.outputs))
     else:
         drawn = _realistic(case, recipe, draws, fmt)
     if case.data == "wide":

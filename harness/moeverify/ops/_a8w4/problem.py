@@ -1,6 +1,7 @@
 """What the problems of the two A8W4 stages share."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -49,10 +50,14 @@ class StageProblem(Problem[StageCaseType]):
         bias = self.operands["bias"][:, outputs][self.routes.topk_ids.flatten()[routes]]
         return sums.plus(bias.double(), self.quantum[outputs])
 
-    @staticmethod
-    def accumulated(sums: Sums, numerics: Numerics) -> Estimate:
-        estimate = summed_in_fp32(sums, numerics.accumulator, terms_are_adjacent=True)
-        return with_fp8_blocks(estimate, sums, numerics.accumulator)
+    def accumulated(self, routes: Tensor, products: Sums, finished: Sums, numerics: Numerics) -> Estimate:
+        """`finished` is `products` with the gate and the bias, neither of which enters an FP8 instruction."""
+        estimate = summed_in_fp32(finished, numerics.accumulator, terms_are_adjacent=True)
+        return with_fp8_blocks(estimate, self.gated(routes, products), numerics.accumulator)
+
+    def with_true_quantum(self, sums: Sums) -> Sums:
+        """Fine data has exact products, but its gates and bias are no multiples of their quantum."""
+        return sums if self.case.is_exact else replace(sums, quantum=torch.zeros_like(sums.quantum))
 
     def baseline(self) -> Baseline:
         a, a_scale, w, w_scale = (self.operands[name] for name in self.case.operands)

@@ -50,8 +50,10 @@ class Stage1Case(StageCase):
     def special_cases(cls) -> Iterator[Self]:
         for requantize in (True, False):
             for activation in _ACTIVATIONS:
-                # So short a sum that the bound is tight: a coarse activation.
-                yield cls(T=40, D=32, activation=activation, requantize=requantize)
+                # The bound is tight on an exact sum: a coarse activation, or lost bits of a gate or the bias.
+                base = cls(T=40, D=32, activation=activation, requantize=requantize, data="fine")
+                yield base
+                yield base.but(bias=True, doweight=True, data="fine" if activation in ("silu", "swiglu") else "normal")
             yield cls(T=70, D=64, I=128, data="wide", requantize=requantize)
             yield cls(T=40, D=256, I=128, data="rounding", requantize=requantize)
         yield cls(swiglu_limit=0.0)

@@ -65,8 +65,9 @@ class Stage1Problem(StageProblem[Stage1Case]):
         # A clamp may turn NaN into its limit, so a token with a NaN scale need only leave the others unharmed.
         ids = self.routes.topk_ids.masked_fill((self.operands["a_scale"] == E8M0_NAN).any(1, keepdim=True), -1)
         for routes, products in self.route_products(ids, everything):
-            sums = self.biased(routes, self.gated(routes, products), everything)
-            z = with_narrow_roundings(self.accumulated(sums, numerics), sums, declared_roundings(sums, numerics), BF16)
+            sums = self.with_true_quantum(self.biased(routes, self.gated(routes, products), everything))
+            z = self.accumulated(routes, products, sums, numerics)
+            z = with_narrow_roundings(z, sums, declared_roundings(sums, numerics), BF16)
             h = activated(activation, z.columns(slice(width)), z.columns(slice(case.I, case.I + width)))
             yield Piece(routes, h, slice(width))
 

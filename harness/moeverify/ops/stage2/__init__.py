@@ -18,7 +18,7 @@ class Stage2Case(StageCase):
     I: int = Size(least=32, step=MX_BLOCK, levels=DEPTH_LEVELS, edges=DEPTH_EDGES).field(128)
     doweight: bool = Flag(option=True).field(True)
     out_mode: str = Choice(choices=("bf16",), option=True).field("bf16")
-    data: str = data_families("cancel").field("normal")
+    data: str = data_families("fine", "cancel").field("normal")
 
     def is_meaningful(self) -> bool:
         return super().is_meaningful() and (self.data != "cancel" or (self.doweight and self.top_k > 1))
@@ -28,9 +28,10 @@ class Stage2Case(StageCase):
 
     @classmethod
     def special_cases(cls) -> Iterator[Self]:
-        # One route and a short sum leave one permitted answer: lost bits of a gate or the bias.
-        yield cls(T=40, top_k=1, I=32)
-        yield cls(T=40, top_k=1, I=32, bias=True)
+        # One route and a short or exact sum leave one permitted answer: lost bits of a gate or the bias.
+        for data in ("fine", "normal"):
+            yield cls(T=40, top_k=1, I=32, data=data)
+            yield cls(T=40, top_k=1, I=32, bias=True, data=data)
         for data in ("rounding", "normal"):
             yield cls(T=24, E=16, top_k=16, I=32, data=data)
         for data in ("rounding", "positive", "normal"):

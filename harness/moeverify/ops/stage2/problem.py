@@ -88,9 +88,9 @@ class Stage2Problem(StageProblem[Stage2Case]):
         """The seven figures that `_reduced` unpacks, each summed over a token's routes."""
         totals = ids.new_zeros((7, rows, columns.stop - columns.start), dtype=torch.float64)
         for routes, products in self.route_products(ids, columns, self.case.inter_dim_pad):
-            sums = self.gated(routes, self.biased(routes, products, columns))
-            y = with_narrow_roundings(self.accumulated(sums, numerics), sums, numerics.extra_roundings, BF16)
-            y = y.maybe_rounded(BF16)
+            sums = self.with_true_quantum(self.gated(routes, self.biased(routes, products, columns)))
+            y = self.accumulated(routes, products, sums, numerics)
+            y = with_narrow_roundings(y, sums, numerics.extra_roundings, BF16).maybe_rounded(BF16)
             figures = torch.stack((y.value, y.low, y.high, y.drift, y.noise**2, y.largest, sums.magnitude))
             totals.index_add_(1, row_of_token[routes // self.case.top_k], figures)
         return totals
@@ -99,7 +99,7 @@ class Stage2Problem(StageProblem[Stage2Case]):
         value, low, high, drift, variance, route_magnitude, product_magnitude = totals
         count = value.new_full((1, 1), self.case.top_k)
         quantum = self.quantum[columns] * (LEAST_EXACT_GATE if self.case.doweight else 1)
-        routes = Sums(value, route_magnitude, route_magnitude**2, count, quantum)
+        routes = self.with_true_quantum(Sums(value, route_magnitude, route_magnitude**2, count, quantum))
         # A kernel may keep one accumulator for all of a token's routes, so exactness depends on every product.
         adding = summed_in_fp32(replace(routes, magnitude=product_magnitude), IEEE, terms_are_adjacent=True)
         estimate = Estimate(value, low, high, drift, variance.sqrt()).widened(adding.radius, adding.drift, adding.noise)
