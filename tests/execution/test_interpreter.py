@@ -51,6 +51,15 @@ def test_harmless_patterns_pass(check, cpu_checker, pattern, remarks):
     assert (result.status, len(result.notes)) == ("passed", remarks)
 
 
+@pytest.mark.parametrize("pattern", ["hints_at_aligned_rows", "hints_at_an_aligned_count"])
+def test_an_alignment_hint_must_be_true(check, cpu_checker, pattern):
+    assert check(f"accesses:{pattern}", CASE, using=cpu_checker).status == "passed"
+    result = check(f"accesses:{pattern}", CASE.replace("K=16", "K=17"), using=cpu_checker)
+    assert result.status == "error"
+    assert "tl.multiple_of promises a multiple of" in result.message
+    assert "(at accesses.py:" in result.message
+
+
 def test_what_the_interpreter_cannot_run_is_not_the_kernels_fault(check, cpu_checker):
     assert check("accesses:uses_assembly", CASE, using=cpu_checker).status == "unsupported"
 

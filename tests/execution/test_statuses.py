@@ -94,6 +94,7 @@ def test_a_process_killed_between_cases_costs_no_case(machine, check, generation
     [
         ("gates_in_place", "changed its input grad"),
         ("overruns_its_output", "wrote past the end of a bfloat16 buffer [4, 16, 16] that it allocated"),
+        ("overruns_its_workspace_later", "second call, with finite junk for poison: wrote past the end of a bfloat16"),
         ("overruns_its_input", "wrote to the memory round its input input"),
     ],
 )

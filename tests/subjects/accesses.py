@@ -39,6 +39,10 @@ def _copy(source, destination, spare, grad, count, PATTERN: tl.constexpr):
         tl.store(spare + 1, tl.load(spare + 1) + 1)
         values += (tl.load(spare + 1) * 0).to(values.dtype)
         tl.atomic_xchg(lock, 0)
+    elif PATTERN == "hints at aligned rows":
+        tl.multiple_of(source + tl.arange(0, 2)[:, None] * (count // 96) + tl.arange(0, 4)[None, :], (16, 16))
+    elif PATTERN == "hints at an aligned count":
+        tl.multiple_of(count, 64)
     elif PATTERN == "uses assembly":
         values = tl.inline_asm_elementwise("mov.b16 $0, $1;", "=h,h", [values], values.dtype, True, 1)
     tl.store(destination + lanes, values, inside)

@@ -90,6 +90,17 @@ def overruns_its_output(grad, input, topk_ids, topk_weights, weight_shape):
     return dw
 
 
+_workspaces = []
+
+
+def overruns_its_workspace_later(grad, input, topk_ids, topk_weights, weight_shape):
+    if _workspaces:
+        ctypes.memset(_workspaces.pop().data_ptr() + 8, 0, 2)
+    else:
+        _workspaces.append(grad.new_empty(4))
+    return sound(grad, input, topk_ids, topk_weights, weight_shape)
+
+
 def overruns_its_input(grad, input, topk_ids, topk_weights, weight_shape):
     ctypes.memset(input.data_ptr() - 2, 0, 2)
     return sound(grad, input, topk_ids, topk_weights, weight_shape)

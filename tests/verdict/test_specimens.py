@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 
+from moeverify.architectures import ASSUMED
 from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
 from moeverify.ops import parse_case
@@ -30,7 +31,9 @@ def checker_for(machine):
     def checker_for(specimen):
         key = (specimen.needs_interpreter and bool(machine.gpus), specimen.arch)
         if key not in checkers:
-            checkers[key] = Checker(replace(machine, gpus=[]) if key[0] else machine, Conditions(key[1], timeout=20))
+            checkers[key] = Checker(
+                replace(machine, gpus=[]) if key[0] else machine, Conditions(key[1], timeout=60 if machine.gpus else 20)
+            )
         checkers[key].sandbox.replace_child()
         return checkers[key]
 
@@ -46,12 +49,15 @@ def test_the_catalogue_is_large_and_its_names_unique():
 
 
 @each(FAULTY)
-def test_a_fault_is_caught_by_a_case_of_the_default_suite(specimen, checker_for):
+def test_a_fault_is_caught_by_a_case_of_the_default_suite(specimen, checker_for, monkeypatch):
     checker, witness = checker_for(specimen), parse_case(specimen.witness)
     kernel = checker.describe(specimen.spec)
     assert kernel.load_failure is None
     assert witness in map(kernel.fitted, standard(specimen.op))
-    assert checker.check(kernel, witness).status.is_failure
+    with monkeypatch.context() as patch:
+        if checker.target.is_interpreted:  # It must also be caught under the widest bounds of any GPU.
+            patch.setattr(checker, "target", replace(checker.target, accumulator=ASSUMED))
+        assert checker.check(kernel, witness).status.is_failure
 
 
 @each(SOUND)

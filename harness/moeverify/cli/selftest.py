@@ -15,6 +15,7 @@ def selftest(
     ] = None,
     suite: Annotated[str, typer.Option("--suite", metavar="SUITE", help="What the sound kernels run.")] = "standard",
     arch: options.Arch = None,
+    timeout: options.Timeout = None,
     workers: options.Workers = "auto",
     calibration: options.Calibration = None,
 ) -> None:
@@ -30,7 +31,7 @@ def selftest(
 
     scorecard = import_module("moeverify_suites.scorecard").Scorecard(names or [], suite)
     count = options.worker_number(workers)
-    with closing(Planner(Conditions(arch, calibration=calibration))) as planner:
+    with closing(Planner(Conditions(arch, timeout, calibration=calibration))) as planner:
         plan = Plan(planner.machine, planner.conditions, {}, scorecard.items(bool(planner.machine.gpus)))
     with progress(len(plan.items), "parts") as advance:
 

@@ -28,7 +28,7 @@ _MOST_HELD_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
-class _Allocation:
+class Allocation:
     description: str
     arena: Tensor
     guard: int
@@ -44,10 +44,11 @@ class _Allocation:
 class HostileAllocator(TorchDispatchMode):
     """Sees every allocation that goes through torch's dispatcher, from C++ too."""
 
-    def __init__(self, device: torch.device, poison: Poison, observer: Observer) -> None:
+    def __init__(self, device: torch.device, poison: Poison, observer: Observer, earlier: list[Allocation]) -> None:
+        """`earlier` are the buffers of previous calls that are still in use, such as a cached workspace."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._device, self._poison, self._observer = device, poison, observer
-        self._held: list[_Allocation] = []
+        self.held = list(earlier)
         self._held_bytes = 0
         self._checked: list[tuple[str, Tensor]] = []
         self.arena_sizes: set[int] = set()
@@ -78,8 +79,8 @@ class HostileAllocator(TorchDispatchMode):
 
     def stray_write(self) -> str | None:
         """Where a guard band was written, if one was."""
-        self._check(self._held)
-        self._held = []
+        self._check(self.held)
+        self.held = [allocation for allocation in self.held if not allocation.in_use.expired()]
         flags = torch.stack([damage for _, damage in self._checked]).tolist() if self._checked else []
         for (description, _), (before, after) in zip(self._checked, flags, strict=True):
             if before or after:
@@ -93,7 +94,7 @@ class HostileAllocator(TorchDispatchMode):
         arena = torch.full((size + 2 * guard,), poison, dtype=torch.uint8, device=self._device)
         tensor = window(arena, guard, size, like, strides)
         description = f"a {str(like.dtype).removeprefix('torch.')} buffer {list(like.shape)} that it allocated"
-        self._held.append(_Allocation(description, arena, guard, poison, StorageWeakRef(tensor.untyped_storage())))
+        self.held.append(Allocation(description, arena, guard, poison, StorageWeakRef(tensor.untyped_storage())))
         self._held_bytes += len(arena)
         self.arena_sizes.add(len(arena))
         self._observer.unwritten.pop(tensor.data_ptr(), None)
@@ -102,14 +103,14 @@ class HostileAllocator(TorchDispatchMode):
         return tensor
 
     def _release_unused(self) -> None:
-        unused = [allocation for allocation in self._held if allocation.in_use.expired()]
+        unused = [allocation for allocation in self.held if allocation.in_use.expired()]
         self._check(unused)
         for allocation in unused:
             self._observer.unwritten.pop(allocation.arena.data_ptr() + allocation.guard, None)
-        self._held = [allocation for allocation in self._held if not allocation.in_use.expired()]
+        self.held = [allocation for allocation in self.held if not allocation.in_use.expired()]
         self._held_bytes = 0
 
-    def _check(self, allocations: list[_Allocation]) -> None:
+    def _check(self, allocations: list[Allocation]) -> None:
         self._checked += [(allocation.description, allocation.damage()) for allocation in allocations]
 
     def _before_write(self, func: Any, args: Any, kwargs: Any) -> None:

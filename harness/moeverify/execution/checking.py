@@ -45,15 +45,16 @@ def check(spec: str, case_id: str, target: dict[str, Any], timed: bool, ask_peer
 
 
 def warm_up(target: dict[str, Any]) -> None:
-    _triton_problems(Target.from_json(target))
+    found = Target.from_json(target)
+    _triton_problems(found.formats, found.is_interpreted)
 
 
 @cache
-def _triton_problems(target: Target) -> list[str]:
+def _triton_problems(formats: str, interpreted: bool) -> list[str]:
     """Put Triton, if there is one, in the target's mode. Returns the reasons why it cannot be trusted."""
     if find_spec("triton") is None:
         return []
-    problems = interpreter.start(architecture(target.formats)) if target.is_interpreted else []
+    problems = interpreter.start(architecture(formats)) if interpreted else []
     try:
         import_module("moeverify.execution.autotuning").install()
     except Exception as error:
@@ -62,7 +63,7 @@ def _triton_problems(target: Target) -> list[str]:
 
 
 def _load(spec: str, target: Target) -> LoadedKernel:
-    if problems := _triton_problems(target):
+    if problems := _triton_problems(target.formats, target.is_interpreted):
         raise Finding(Status.INVALID, f"no verdict, because Triton failed its start-up probes: {'; '.join(problems)}")
     try:
         with users_code(Phase.LOADING):

@@ -9,7 +9,7 @@ import torch
 
 from moeverify.architectures import architecture
 from moeverify.cases.case import Case
-from moeverify.execution.allocator import HostileAllocator
+from moeverify.execution.allocator import Allocation, HostileAllocator
 from moeverify.execution.exceptions import finding_for_exception
 from moeverify.execution.loading import LoadedKernel
 from moeverify.execution.phases import Phase, users_code
@@ -67,6 +67,7 @@ class Trial:
         self.input_hashes: dict[str, str] = {}
         self.is_blind = False
         self.process_is_spent = False
+        self._allocations: list[Allocation] = []
         self._latest: tuple[Output, Problem[Any]] | None = None
         self._expectations: dict[Problem[Any], list[Piece]] = {}
 
@@ -84,7 +85,7 @@ class Trial:
         """Without `hostile`, the kernel allocates as it does in production."""
         observer = self.observer(staged, setting)
         self._latest = None
-        allocator = HostileAllocator(self.device, staged.poison, observer)
+        allocator = HostileAllocator(self.device, staged.poison, observer, self._allocations)
         with self.running(label, setting, observer):
             with allocator if hostile else nullcontext():
                 returned = self.invoke(staged, setting)
@@ -94,6 +95,7 @@ class Trial:
         label, self._latest = self._labelled(label, setting, observer), (output, problem)
         if damage := staged.damage() or allocator.stray_write():
             raise Finding(Status.MEMORY, _with_hazard(f"{label}: {damage}", observer))
+        self._allocations = allocator.held
         self.called_settings.setdefault(setting)
         return Call(label, output, observer, allocator.arena_sizes)
 

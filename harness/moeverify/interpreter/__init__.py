@@ -17,7 +17,7 @@ def start(architecture: Architecture) -> list[str]:
         return ["Triton was imported before its interpreter was selected"]
     os.environ["TRITON_INTERPRET"] = "1"
     try:
-        for repair in ("arithmetic", "language", "libdevice", "driver", "watch"):
+        for repair in ("arithmetic", "language", "hints", "libdevice", "driver", "watch"):
             import_module(f"{__name__}.{repair}").install(architecture)
         failures: list[str] = import_module(f"{__name__}.probes").failures()
     except Exception as error:

@@ -55,6 +55,8 @@ class WgradCase(Case):
             for gated in (False, True):
                 yield cls(T=2, E=4, top_k=2, dtype=dtype, gated=gated)
         yield cls(T=4200, E=2, top_k=1, N=32, K=32, routing="hot", data="rounding", block_size_m=128)
+        # So many terms and outputs that only the statistics see a biased rounding of each term.
+        yield cls(T=1100, E=8, N=32, K=32, data="positive")
         yield cls(T=600, E=3, top_k=2, N=48, K=32, routing="skewed", block_size_m=16)
         # Token ids past 16 bits.
         yield cls(T=65_600, E=2, top_k=1, N=16, K=16, routing="ends", data="exact", block_size_m=128, sequence="cold")

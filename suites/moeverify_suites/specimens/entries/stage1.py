@@ -229,14 +229,14 @@ SPECIMENS = [
         "stage1",
         "uses 1.7 for swiglu's 1.702",
         "gating and epilogue",
-        "stage1:T=19,E=8,D=256,I=32,doweight=1,activation=swiglu,swiglu_limit=10,routing=hot,data=exact,block_size_m=128,sentinel=above,tail=wild,order=shuffled",
+        "stage1:T=40,D=32,activation=swiglu,requantize=0,data=fine",
     ),
     Specimen(
         "faulty.torch_stage1:stage1_rounds_sigmoid_to_fp16",
         "stage1",
         "has a sigmoid with only fp16's precision",
         "gating and epilogue",
-        "stage1:T=150,E=8,top_k=6,D=32,I=32,bias=1,doweight=1,activation=situv2,situ_beta=1.5,situ_linear_beta=3,routing=skewed,data=exact,block_size_m=64,order=shuffled",
+        "stage1:T=40,D=32,requantize=0,data=fine",
     ),
     Specimen(
         "faulty.torch_routing:stage1_scans_512_experts",

@@ -139,7 +139,7 @@ SPECIMENS = [
         "stage2",
         "rounds each route toward zero in bf16",
         "rounding and range",
-        "stage2:inter_dim_pad=96",
+        "stage2:T=40,top_k=1,I=32,data=fine",
     ),
     Specimen(
         "faulty.torch_stage2:stage2_rounds_ties_away",
@@ -181,7 +181,7 @@ SPECIMENS = [
         "stage2",
         "rounds the bias to bf16",
         "gating and epilogue",
-        "stage2:bias=1",
+        "stage2:T=40,top_k=1,I=32,bias=1,data=fine",
     ),
     Specimen(
         "faulty.torch_stage2:stage2_rounds_before_gating",
@@ -231,7 +231,6 @@ SPECIMENS = [
         "keeps the workspace of its first call, however large later ones are",
         "call sequence and graph replay",
         "stage2:data=exact,sequence=grow",
-        needs_interpreter=True,
     ),
     Specimen(
         "faulty.triton_workspaces:stage2_frees_workspace_under_graph",

@@ -186,7 +186,7 @@ SPECIMENS = [
         "wgrad",
         "truncates the gated operand, which stays within every bound and shows only as bias",
         "rounding and range",
-        "wgrad:T=280,E=7,top_k=7,N=19,K=32,dtype=fp16,input_per_route=1,routing=hot,data=positive,block_size_m=32,order=shuffled,layout=odd,sequence=refill,seed=202547",
+        "wgrad:T=1100,E=8,N=32,K=32,data=positive",
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_truncates_gate_and_gated_operand",
