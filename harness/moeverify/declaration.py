@@ -49,7 +49,7 @@ class Declaration:
 
 
 @overload
-def kernel(op: Function, /) -> Function: ...
+def kernel(op: Function, **stated: Any) -> Function: ...
 
 
 @overload
@@ -77,12 +77,11 @@ def kernel(op: Any = None, **stated: Any) -> Any:
     supports: given a case, whether to run it. The others are reported as unsupported.
     configs: each is passed in turn as the argument `config`.
     """
-    if callable(op):
-        return op
+    function = op if callable(op) else None
 
     def declare(function: Function) -> Function:
-        setattr(function, _ATTRIBUTE, {"op": op, **stated})
+        setattr(function, _ATTRIBUTE, {"op": None if callable(op) else op, **stated})
         Declaration.of(function)
         return function
 
-    return declare
+    return declare if function is None else declare(function)

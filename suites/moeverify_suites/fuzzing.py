@@ -25,7 +25,7 @@ def test_batch(
     steps = _MOST_INTERPRETED_STEPS if moeverify_checker.target.is_interpreted else _MOST_GPU_STEPS
     related = st.sampled_from(PROPERTIES).flatmap(lambda name: strategies.property_cases(case_type(op), steps, name))
     strategy = related if int(seed) % 5 == 0 else strategies.cases(case_type(op), steps)
-    for case in dict.fromkeys(filter(None, map(kernel.fitted, strategies.examples(strategy, _BATCH, int(seed))))):
+    for case in kernel.fitted(strategies.examples(strategy, _BATCH, int(seed))):
         moeverify_record(moeverify_checker.check(kernel, case))
         if time.time() > float(deadline):
             return

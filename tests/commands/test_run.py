@@ -40,6 +40,23 @@ def test_a_faulty_kernel_exits_1_and_no_case_goes_missing(moeverify, subject, na
     assert f"{statuses[1]}: {name} on {CASES[1]}" in again.stdout
 
 
+def test_a_failure_that_needs_an_earlier_call_reproduces_too(moeverify, subject):
+    kernel = ("--kernel", subject("plain:remembers_its_first_shape"))
+    moeverify("run", *kernel, "--case=wgrad:E=8", "--case=wgrad:E=4", "-n", 1, "--out", "out")
+    first, second = moeverify.results()
+    assert "It passes alone" in second["message"]
+    assert second["repro"].endswith(f"--after {first['case']}")
+    assert subprocess.run(shlex.split(second["repro"]), capture_output=True).returncode == 1
+
+
+def test_resume_refuses_an_edited_kernel(moeverify):
+    arguments = ("run", "--kernel=mine.py:kernel", "--case=wgrad:T=0", "--out=out", "--resume")
+    for fill, status in ((0, 0), (1, 2)):
+        source = f"def kernel(grad, weight_shape): return grad.new_full(weight_shape, {fill})"
+        (moeverify.folder / "mine.py").write_text(source)
+        assert moeverify(*arguments).returncode == status
+
+
 def test_a_suite_runs_what_list_prints_and_writes_the_whole_folder(moeverify, subject):
     selection = ("--suite", "smoke", "--kernel", subject("plain:names_no_gates"))
     run = moeverify("run", *selection, "--arch", "gfx942", "-n", 2, "--out", "out", **NO_GPU)

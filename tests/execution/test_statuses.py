@@ -7,9 +7,12 @@ from contextlib import closing
 import psutil
 import pytest
 
+import moeverify
+from moeverify.declaration import Declaration
 from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
+from moeverify.runs.catalogue import suite_cases
 
 ONE_TOKEN, TWO_TOKENS = "wgrad:T=1,N=16,K=16", "wgrad:T=2,N=16,K=16"
 
@@ -115,6 +118,33 @@ def test_each_declared_config_runs_and_may_refuse(check):
     assert "config {'gain': 2}" in check("plain:has_configs", TWO_TOKENS).message
     result = check("plain:has_configs", "wgrad:T=3")
     assert (result.status, result.notes) == ("passed", ["Some of the declared configs refused the case"])
+
+
+def test_no_call_of_a_sequence_goes_beyond_what_the_kernel_supports(check):
+    assert check("plain:for_decode", "wgrad:").status == "passed"
+    assert check("plain:for_decode", "wgrad:sequence=grow").status == "unsupported"
+
+
+def test_a_kernels_torch_defaults_do_not_change_its_inputs(check):
+    assert check("plain:sets_defaults", "wgrad:data=exact,sequence=refill").status == "passed"
+
+
+def test_an_import_that_needs_a_gpu_is_no_failure_without_one(cpu_checker, tmp_path):
+    (tmp_path / "eager.py").write_text("import torch\ntorch.cuda.get_device_properties(0)")
+    assert cpu_checker.describe(f"{tmp_path / 'eager.py'}:kernel").load_failure[0] == "unsupported"
+
+
+def test_a_function_can_be_declared_after_the_fact():
+    declared = moeverify.kernel(lambda grad: grad, accumulate="output")
+    assert Declaration.of(declared).accumulate == "output"
+    with pytest.raises(UsageError, match="Did you mean 'deterministic'"):
+        moeverify.kernel(determinstic=True)(declared)
+
+
+def test_a_kernel_without_gates_still_meets_every_top_k(checker, subject):
+    cases = checker.describe(subject("plain:names_no_gates")).fitted(suite_cases("standard", "wgrad"))
+    assert {case.top_k for case in cases if not case.gated} >= {6, 16, 33}
+    assert any(case.gated for case in cases)
 
 
 def test_a_kernel_without_gates_gets_gated_rows_per_route(check, checker, subject):

@@ -119,6 +119,27 @@ def has_configs(grad, input, topk_ids, topk_weights, weight_shape, config):
     return sound(grad, input, topk_ids, topk_weights, weight_shape) * (config["gain"] if len(grad) == 2 else 1)
 
 
+@moeverify.kernel(supports=lambda case: case.T < 40)
+def for_decode(grad, input, topk_ids, topk_weights, weight_shape):
+    assert len(grad) < 40
+    with torch.cuda.device(grad.device):
+        return sound(grad, input, topk_ids, topk_weights, weight_shape)
+
+
+def sets_defaults(grad, input, topk_ids, topk_weights, weight_shape):
+    torch.set_default_dtype(torch.bfloat16)
+    assert topk_weights.dtype == torch.float32
+    return sound(grad, input, topk_ids, topk_weights, weight_shape)
+
+
+_first_shape = []
+
+
+def remembers_its_first_shape(grad, input, topk_ids, topk_weights, weight_shape):
+    _first_shape.append(weight_shape)
+    return sound(grad, input, topk_ids, topk_weights, _first_shape[0])
+
+
 def wants_unknown(grad, inputs, weight_shape):
     raise AssertionError
 

@@ -133,6 +133,15 @@ def test_a_sum_of_one_sign_may_be_truncated_only_on_a_device_that_does_so():
     assert verdict(problem, low, STRICT, statistics=True).complaint
 
 
+def test_an_operand_gated_in_fp32_may_be_cut_to_tf32_where_that_is_the_default():
+    problem = draw("wgrad:T=2000,E=1,top_k=1,dtype=fp16,data=positive")
+    gated = problem.operands["grad"].float() * problem.routes.topk_weights
+    cut = (gated.view(torch.int32) & -(1 << 13)).view(torch.float32)
+    output = stored(problem, reference(problem, grad=cut, topk_weights=None))
+    assert verdict(problem, output, replace(STRICT, tf32=True), statistics=True).complaint is None
+    assert "the bias is" in verdict(problem, output, statistics=True).complaint
+
+
 def test_declared_roundings_widen_the_bound_and_nothing_else_does():
     problem = draw("stage2:top_k=1,I=32")
     ungated = round_to(reference(problem, doweight=False), BF16)

@@ -53,7 +53,7 @@ def test_a_fault_is_caught_by_a_case_of_the_default_suite(specimen, checker_for,
     checker, witness = checker_for(specimen), parse_case(specimen.witness)
     kernel = checker.describe(specimen.spec)
     assert kernel.load_failure is None
-    assert witness in map(kernel.fitted, standard(specimen.op))
+    assert witness in kernel.fitted(standard(specimen.op))
     with monkeypatch.context() as patch:
         if checker.target.is_interpreted:  # It must also be caught under the widest bounds of any GPU.
             patch.setattr(checker, "target", replace(checker.target, accumulator=ASSUMED))

@@ -82,6 +82,15 @@ class Case:
         """False if a field is set that can have no effect, so that a pass would claim too much."""
         return self.strided == "all" or self.layout != "contiguous"
 
+    def forms_for(self, parameters: Collection[str]) -> list[Self]:
+        """What a suite should run in this case's place on a kernel with these parameters."""
+        return [self]
+
+    @classmethod
+    def caveats_for(cls, parameters: Collection[str]) -> list[str]:
+        """What such a kernel cannot do, besides the options that it does not name."""
+        return []
+
     @classmethod
     def special_cases(cls) -> Iterable[Self]:
         """Cases of this op that no grid would produce, the ones that only fit a GPU included."""

@@ -14,6 +14,9 @@ NO_VERDICT = 125
 def repro(
     case_id: Annotated[str, typer.Argument(metavar="ID", help="A case id, as a run prints it.")],
     kernel: options.Kernel = None,
+    after: Annotated[
+        list[str] | None, typer.Option("--after", metavar="ID", help="A case to run first, in the same process.")
+    ] = None,
     arch: options.Arch = None,
     timeout: options.Timeout = None,
     calibration: options.Calibration = None,
@@ -24,15 +27,14 @@ def repro(
     """
     from moeverify.execution.checker import Checker
     from moeverify.execution.conditions import Conditions
-    from moeverify.ops import parse_case
     from moeverify.outcome import Status
     from moeverify.reports.terminal import detail_lines
     from moeverify.runs.planning import make_plan
     from moeverify.runs.selection import Selection
 
-    case = parse_case(case_id)
-    plan = make_plan(kernel, Selection(case_ids=[case_id]), Conditions(arch, timeout, calibration=calibration))
+    selection = Selection(case_ids=[*(after or ()), case_id])
+    plan = make_plan(kernel, selection, Conditions(arch, timeout, calibration=calibration))
     with closing(Checker(plan.machine, plan.conditions)) as checker:
-        result = checker.check(plan.kernels[case.op], case)
+        *_, result = [checker.check(plan.kernels[case.op], case) for case in selection.named_cases()]
     print("\n".join(detail_lines(result)))
     raise typer.Exit(0 if result.status is Status.PASSED else 1 if result.status.is_failure else NO_VERDICT)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
@@ -15,6 +16,7 @@ from moeverify.execution.phases import Phase
 from moeverify.execution.repro import repro_command
 from moeverify.execution.sandbox import Death, Sandbox
 from moeverify.execution.target import Target
+from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
@@ -24,7 +26,11 @@ DEFAULT_SECONDS = 120.0
 
 # Some libraries build themselves when first imported.
 _LEAST_LOADING_SECONDS = 20.0
-_LEAST_SECONDS_AFTER_A_HANG = 10.0
+_LEAST_SECONDS_AFTER_HANGS = (10, 10, 5, 5, 2)
+# Once so many failures have shown again in a fresh process, the rest are taken to do so too.
+_FAILURES_TO_CONFIRM = 3
+_MOST_EARLIER_CASES = 8
+_NO_EXTRAS = {"timed": False, "ask_peers": False}
 
 
 def survey_machine(sandbox: Sandbox) -> Machine:
@@ -57,7 +63,8 @@ class Checker:
         warm_up = ("moeverify.execution.checking:warm_up", {"target": asdict(self.target)})
         self.sandbox = Sandbox(pinning(gpu), warm_up)
         self._conditions, self._timeout = conditions, conditions.timeout
-        self._has_hung: set[str] = set()
+        self._hangs: Counter[str] = Counter()
+        self._failed_alone: Counter[tuple[str, Status]] = Counter()
 
     def close(self) -> None:
         self.sandbox.close()
@@ -70,15 +77,43 @@ class Checker:
     def check(self, kernel: KernelInfo, case: Case, timed: bool = False, ask_peers: bool = False) -> Result:
         """Always returns, whatever the kernel does. With `timed`, a kernel that passes is also timed."""
         began = time.monotonic()
+        fresh = case.sequence in FRESH_PROCESS_SEQUENCES
+        served = [] if fresh else list(self.sandbox.history)
+        result = self._result(kernel, case, {"timed": timed, "ask_peers": ask_peers})
+        after: list[Case] = []
+        may_need_history = result.status.is_failure and result.status is not Status.TIMEOUT
+        if may_need_history and (earlier := _cases_in(served, kernel)):
+            result, after = self._traced(kernel, case, result, earlier)
+        if result.status not in (Status.PASSED, Status.UNSUPPORTED):
+            result = replace(
+                result, repro=repro_command(case, kernel.spec, self.target.formats, self._conditions, after)
+            )
+        return replace(result, seconds=round(time.monotonic() - began, 3))
+
+    def _traced(
+        self, kernel: KernelInfo, case: Case, failure: Result, earlier: list[Case]
+    ) -> tuple[Result, list[Case]]:
+        """A kernel can keep state between calls. Find which earlier cases a fresh process needs to fail too."""
+        symptom = (kernel.spec, failure.status)
+        if self._failed_alone[symptom] >= _FAILURES_TO_CONFIRM:
+            return failure, []
+        first_and_latest = list(dict.fromkeys([earlier[0], *earlier[-_MOST_EARLIER_CASES:]]))
+        for after in ([], earlier[-1:], earlier[:1], first_and_latest)[: 4 if len(earlier) > 1 else 2]:
+            self.sandbox.replace_child()
+            if [self._result(kernel, step, _NO_EXTRAS) for step in (*after, case)][-1].status.is_failure:
+                self._failed_alone[symptom] += not after
+                remark = "\nIt passes alone: the kernel keeps state from earlier calls, or fails only sometimes."
+                return replace(failure, message=failure.message + remark * bool(after)), after
+        remark = "\nIt passed when tried again: it fails only sometimes, or only after many calls."
+        return replace(failure, message=failure.message + remark), []
+
+    def _result(self, kernel: KernelInfo, case: Case, extras: dict[str, bool]) -> Result:
         try:
-            found = self._outcome(kernel, case, {"timed": timed, "ask_peers": ask_peers})
+            found = self._outcome(kernel, case, extras)
         except Finding as finding:
             found = {"status": finding.status, "message": finding.message}
         labels = {name: getattr(self.target, name) for name in ("arch", "formats", "evidence")}
-        result = Result.from_json({"case": case.id, "op": case.op, "kernel": kernel.name, **labels, **found})
-        if result.status not in (Status.PASSED, Status.UNSUPPORTED):
-            result = replace(result, repro=repro_command(case, kernel.spec, self.target.formats, self._conditions))
-        return replace(result, seconds=round(time.monotonic() - began, 3))
+        return Result.from_json({"case": case.id, "op": case.op, "kernel": kernel.name, **labels, **found})
 
     def _outcome(self, kernel: KernelInfo, case: Case, extras: dict[str, bool]) -> dict[str, Any]:
         if kernel.load_failure:
@@ -113,15 +148,20 @@ class Checker:
 
     def _seconds_per_call(self, kernel: KernelInfo) -> float | None:
         """A kernel that has hung has failed already, so its other cases need not wait as long."""
-        if self._timeout is None and kernel.spec in self._has_hung:
-            return min(DEFAULT_SECONDS, max(_LEAST_SECONDS_AFTER_A_HANG, math.ceil(10 * self.sandbox.longest_call)))
-        return self._timeout
+        hangs = self._hangs[kernel.spec]
+        if self._timeout is not None or not hangs:
+            return self._timeout
+        least = _LEAST_SECONDS_AFTER_HANGS[min(hangs, len(_LEAST_SECONDS_AFTER_HANGS)) - 1]
+        return min(DEFAULT_SECONDS, max(least, math.ceil(5 * self.sandbox.longest_call)))
 
     def _blamed(self, kernel: KernelInfo, death: Death) -> Finding:
         finding = finding_for(death)
-        if finding.status is Status.TIMEOUT:
-            self._has_hung.add(kernel.spec)
+        self._hangs[kernel.spec] += finding.status is Status.TIMEOUT
         return finding
+
+
+def _cases_in(requests: list[dict[str, Any]], kernel: KernelInfo) -> list[Case]:
+    return [parse_case(task["case_id"]) for task in requests if "case_id" in task and task["spec"] == kernel.spec]
 
 
 def _limits(timeout: float | None) -> dict[Phase, float]:

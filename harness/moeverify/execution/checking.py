@@ -13,14 +13,14 @@ import torch
 from moeverify import interpreter
 from moeverify.architectures import architecture
 from moeverify.errors import UsageError
-from moeverify.execution.exceptions import OutOfMemory, is_out_of_memory, summary
+from moeverify.execution.exceptions import OutOfMemory, is_out_of_memory, needs_gpu, summary
 from moeverify.execution.loading import LoadedKernel, load_kernel
 from moeverify.execution.phases import Phase, users_code
 from moeverify.execution.sequences import run_sequence
 from moeverify.execution.target import GIB, Target
 from moeverify.execution.timing import time_kernel
-from moeverify.execution.trial import Setting, Trial
-from moeverify.interpreter.observer import Observer
+from moeverify.execution.torch_defaults import defaults_of
+from moeverify.execution.trial import Trial
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
 from moeverify.results.kernel_info import KernelInfo
@@ -66,13 +66,15 @@ def _load(spec: str, target: Target) -> LoadedKernel:
     if problems := _triton_problems(target.formats, target.is_interpreted):
         raise Finding(Status.INVALID, f"no verdict, because Triton failed its start-up probes: {'; '.join(problems)}")
     try:
-        with users_code(Phase.LOADING):
+        with users_code(Phase.LOADING), defaults_of(spec):
             return load_kernel(spec)
     except UsageError:
         raise
     except BaseException as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             raise Finding(Status.INVALID, "Triton is not installed; install moeverify's extra `triton`") from None
+        if target.is_interpreted and needs_gpu(error):
+            raise Finding(Status.UNSUPPORTED, f"importing the kernel needs a GPU: {summary(error)}") from None
         raise Finding(Status.ERROR, f"failed to load: {summary(error)}") from None
 
 
@@ -104,10 +106,6 @@ def _outcome(spec: str, case_id: str, target: Target, timed: bool, ask_peers: bo
 
 
 def _verify(trial: Trial, timed: bool) -> dict[str, Any] | None:
-    if supports := trial.kernel.declaration.supports:
-        with trial.running("its `supports` function", Setting(0, 0), Observer()):
-            if not supports(trial.case):
-                raise NotImplementedError("outside the cases that it declares")
     problem = trial.draw()
     run_sequence(trial, problem)
     if trial.is_blind and trial.numerics.is_relaxed:

@@ -10,7 +10,9 @@ from moeverify.execution.blame import is_users_file
 from moeverify.outcome import Finding, Status
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
-_NO_GPU = re.compile(r"not compiled with CUDA|No (CUDA|HIP) GPUs are available|Found no NVIDIA driver")
+_NO_GPU = re.compile(
+    r"not compiled with CUDA|No (CUDA|HIP) GPUs are available|Found no NVIDIA driver|Expected a cuda device"
+)
 _MOST_TEXT = 1500
 
 
@@ -25,10 +27,14 @@ def finding_for_exception(error: BaseException, interpreted: bool) -> Finding:
     if is_out_of_memory(error):
         return OutOfMemory(error)
     if isinstance(error, NotImplementedError):
-        return Finding(Status.UNSUPPORTED, f"refused: {str(error)[:_MOST_TEXT] or 'NotImplementedError'}")
-    if interpreted and _NO_GPU.search(str(error)):
+        return Finding(Status.UNSUPPORTED, f"refused with {summary(error)}")
+    if interpreted and needs_gpu(error):
         return Finding(Status.UNSUPPORTED, f"the kernel needs a GPU: {summary(error)}")
     return Finding(Status.ERROR, f"raised {summary(error)}")
+
+
+def needs_gpu(error: BaseException) -> bool:
+    return bool(_NO_GPU.search(str(error)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

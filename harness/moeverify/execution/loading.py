@@ -1,5 +1,6 @@
 """From a kernel's spec to its function."""
 
+import hashlib
 import importlib.util
 import inspect
 import sys
@@ -24,6 +25,7 @@ class LoadedKernel:
     function: Callable[..., object]
     parameters: dict[str, inspect.Parameter]
     declaration: Declaration
+    source: str | None
 
     def info(self) -> KernelInfo:
         declared = self.declaration
@@ -38,6 +40,7 @@ class LoadedKernel:
             accepts=list(declared.accepts),
             configs=len(declared.configs),
             has_supports=declared.supports is not None,
+            source_hash=self.source and hashlib.sha256(Path(self.source).read_bytes()).hexdigest()[:16],
         )
 
     def __call__(self, arguments: dict[str, Any]) -> object:
@@ -57,12 +60,13 @@ def load_kernel(spec: str) -> LoadedKernel:
         if name not in found.__all__:
             error = unknown("built-in kernel", name, found.__all__)
             raise UsageError(f"{error}. Name your own as package.module:name or path/to/file.py:name")
+    source = getattr(found, "__file__", None)
     for part in name.split("."):
         if not hasattr(found, part):
             functions = [key for key, value in vars(found).items() if callable(value) and not key.startswith("_")]
             raise unknown(f"kernel in {location}:", part, functions)
         found = getattr(found, part)
-    return LoadedKernel(spec, found, _parameters(spec, found), Declaration.of(found))
+    return LoadedKernel(spec, found, _parameters(spec, found), Declaration.of(found), source)
 
 
 def _parameters(spec: str, function: Any) -> dict[str, inspect.Parameter]:

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from moeverify.cases.case import Case
 from moeverify.execution.conditions import Conditions
 
 
-def repro_command(case: Case, spec: str, formats: str, conditions: Conditions) -> str:
+def repro_command(case: Case, spec: str, formats: str, conditions: Conditions, after: Sequence[Case] = ()) -> str:
     command = [*program(), "repro", case.id, "--kernel", spec, "--arch", formats]
+    for earlier in after:
+        command += ["--after", earlier.id]
     if conditions.timeout is not None:
         command += ["--timeout", f"{conditions.timeout:g}"]
     if conditions.calibration is not None:

@@ -20,6 +20,7 @@ from moeverify.execution.phases import Phase
 HARNESS_SECONDS = 900.0
 
 _KEPT_OUTPUT = 1 << 14
+_KEPT_TASKS = 16
 # Workers already fill the cores, and a thread pool does not survive a fork.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
@@ -44,6 +45,8 @@ class Sandbox:
         self._nursery: _Nursery | None = None
         self._child: _Child | None = None
         self.longest_call = 0.0
+        # The arguments of the first and of the latest tasks that the living child was given.
+        self.history: list[dict[str, Any]] = []
 
     def run(self, task: str, limits: Mapping[Phase, float] | None = None, **arguments: Any) -> Any:
         """Call `module:function` in the child. Each phase has its own limit in seconds."""
@@ -61,6 +64,8 @@ class Sandbox:
         try:
             self._nursery = self._nursery or _Nursery(self._environment, self._warm_up)
             self._child = self._child or _Child(self._nursery)
+            self.history.append(request["arguments"])
+            del self.history[_KEPT_TASKS:-_KEPT_TASKS]
             return self._child.run(request, limits, self)
         except Death:
             self.replace_child()
@@ -70,6 +75,7 @@ class Sandbox:
             raise
 
     def replace_child(self) -> None:
+        self.history = []
         if self._child is not None:
             self._child.end()
             self._child = None

@@ -15,6 +15,7 @@ from moeverify.execution.loading import LoadedKernel
 from moeverify.execution.phases import Phase, users_code
 from moeverify.execution.staging import Staged, arguments_for, input_hashes
 from moeverify.execution.target import Target
+from moeverify.execution.torch_defaults import defaults_of
 from moeverify.interpreter.observer import Observer, observing
 from moeverify.operands.poison import Poison
 from moeverify.ops.problem import Problem, draw_problem
@@ -77,6 +78,11 @@ class Trial:
         )
 
     def stage(self, problem: Problem[Any], poison: Poison) -> Staged:
+        if supports := self.kernel.declaration.supports:
+            presented = problem.presented_to(self.kernel.parameters).case
+            with self.running("its `supports` function", Setting(0, 0), Observer()):
+                if not supports(presented):
+                    raise Finding(Status.UNSUPPORTED, "outside the cases that the kernel declares")
         arguments = arguments_for(self.kernel, problem, poison)
         self.input_hashes = self.input_hashes or input_hashes(arguments)
         return Staged(self.case, arguments, poison)
@@ -117,7 +123,7 @@ class Trial:
     def running(self, label: str, setting: Setting, observer: Observer) -> Iterator[None]:
         """Whatever goes wrong in here, or on the device because of it, is the kernel's doing."""
         try:
-            with users_code(Phase.CALLING), observing(observer):
+            with users_code(Phase.CALLING), defaults_of(self.kernel.spec), observing(observer):
                 yield
                 if self.device.type == "cuda":
                     torch.cuda.synchronize()

@@ -1,5 +1,6 @@
 """A driver for code that asks Triton which architecture it is on."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,3 +37,5 @@ def install(architecture: Architecture) -> None:
     else:
         target = GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)
     triton.runtime.driver.set_active(_Driver(target))
+    # Launchers often select their operands' device and wait for it, neither of which means anything here.
+    vars(torch.cuda).update(device=nullcontext, synchronize=lambda device=None: None)

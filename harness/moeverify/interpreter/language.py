@@ -1,6 +1,7 @@
 """Repairs to loops, arguments and launches, which the stock interpreter leaves to Python's own rules."""
 
 import ast
+import math
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -13,8 +14,11 @@ from triton.runtime import interpreter
 from moeverify.architectures import Architecture
 from moeverify.interpreter.floats import handle_of
 from moeverify.interpreter.patching import wraps_attribute
+from moeverify.outcome import Finding, Status
 
 _TYPED_RANGE = "moeverify_typed_range"
+# More would take so long that a sound kernel could miss its deadline.
+_MOST_PROGRAMS = 20_000
 
 
 def install(architecture: Architecture) -> None:
@@ -90,7 +94,10 @@ def _repair_launches() -> None:
         def as_tuple(converted: dict[str, Any]) -> tuple[int, ...]:
             # A compiled launch shows the grid function the arguments as they were passed.
             passed = {**converted, **dict(zip(self.arg_names, args, strict=False)), **kwargs}
-            return tuple(grid(passed) if callable(grid) else grid)
+            sizes = tuple(grid(passed) if callable(grid) else grid)
+            if math.prod(sizes) > _MOST_PROGRAMS:
+                raise Finding(Status.UNSUPPORTED, f"a launch of over {_MOST_PROGRAMS} programs needs a GPU")
+            return sizes
 
         try:
             return original(self, *args, grid=as_tuple, **kwargs)

@@ -1,5 +1,6 @@
 """What is known of a kernel without calling it, and which cases it can therefore be given."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from moeverify.cases.case import Case
@@ -33,6 +34,8 @@ class KernelInfo:
     accepts: list[str] = field(default_factory=list)
     configs: int = 0
     has_supports: bool = False
+    # Of the file that its spec names.
+    source_hash: str | None = None
     # (status, message) if it could not be loaded. That is then the result of every case.
     load_failure: list[str] | None = None
 
@@ -67,14 +70,17 @@ class KernelInfo:
             options.append("block_size_m")
         return [name for name in options if name not in self.parameters]
 
-    def fitted(self, case: Case) -> Case | None:
-        """The nearest case that this kernel can be given, or None if that would test nothing new."""
-        if case.extra not in ("none", *self.accepts):
-            return None
-        fitted = case.with_defaults(self.unnamed_options(case.op))
-        if case.strided != "all" and case.strided not in self.parameters and not self.load_failure:
-            return None
-        return fitted if fitted.is_meaningful() else None
+    def fitted(self, cases: Iterable[Case]) -> list[Case]:
+        """The nearest cases that this kernel can be given, without those that would test nothing new."""
+        nearest = (
+            form
+            for case in cases
+            if case.extra in ("none", *self.accepts)
+            and (self.load_failure or case.strided in ("all", *self.parameters))
+            for form in ([case] if self.load_failure else case.forms_for(self.parameters))
+        )
+        fitted = (case.with_defaults(self.unnamed_options(case.op)) for case in nearest)
+        return [case for case in dict.fromkeys(fitted) if case.is_meaningful()]
 
     def obstacle(self, case: Case) -> str | None:
         """Why the kernel cannot be given this very case."""
@@ -91,13 +97,9 @@ class KernelInfo:
         """What a pass by this kernel does not show."""
         if self.load_failure:
             return []
-        domains, caveats = case_type(op).domains(), []
+        caveats = case_type(op).caveats_for(self.parameters)
         if untested := self.unnamed_options(op):
             caveats.append(f"Untested, because the kernel does not name them: {', '.join(untested)}.")
-        if "gated" in domains and not self._named(("topk_weights", "sorted_weights")):
-            caveats.append(
-                "It cannot apply gates itself: it names no gates. Gated cases gave it one gated row per route."
-            )
         if self.accumulate == "output":
             caveats.append("Relaxed numerics: it accumulates in the output dtype.")
         if self.extra_roundings:

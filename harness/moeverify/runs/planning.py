@@ -67,6 +67,8 @@ class Planner:
 
     def plan(self, spec: str | None, selection: Selection) -> Plan:
         kernels = self.kernels(spec, selection.implied_ops())
+        if selection.shapes and not any(case.op in kernels for case in selection.table().cases):
+            raise UsageError(f"{selection.shapes} gives no case of {' or '.join(kernels)}")
         if stray := [case for case in selection.named_cases() if case.op not in kernels]:
             raise UsageError(f"{stray[0]} is not a case of {' or '.join(kernels)}")
         items = [case.id for case in selection.cases(kernels)]
@@ -85,12 +87,11 @@ def make_plan(spec: str | None, selection: Selection, conditions: Conditions) ->
 def _op_of(kernel: KernelInfo, asked: Sequence[str]) -> str:
     if len(asked) == 1:
         return asked[0]
-    candidates = list(asked or op_names())
     if kernel.op is not None:
         case_type(kernel.op)
         return kernel.op
-    named = {op: len(set(kernel.parameters) & set(known_parameters(op))) for op in candidates}
-    best = [op for op in candidates if named[op] == max(named.values())]
+    named = {op: len(set(kernel.parameters) & set(known_parameters(op))) for op in op_names()}
+    best = [op for op in named if named[op] == max(named.values())]
     if len(best) > 1:
         raise UsageError(f"say with --op whether {kernel.name} is {' or '.join(best)}: its signature fits them alike")
     return best[0]

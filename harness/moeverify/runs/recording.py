@@ -65,6 +65,8 @@ def _resumed(earlier: Run, plan: Plan) -> Run:
     labels = {(target.arch, target.formats, target.evidence) for target in targets}
     differences = {
         "kernels": earlier.kernels != plan.kernels,
+        "conditions": earlier.remarks != plan.remarks,
+        "commits": earlier.commit != _commit(),
         "cases": earlier.planned != plan.items,
         "architectures": any((r.arch, r.formats, r.evidence) not in labels for r in earlier.results),
     }

@@ -52,7 +52,7 @@ class Selection:
         if self.suite or not (self.case_ids or self.shapes):
             for op, kernel in kernels.items():
                 suite = suite_cases(self.suite or DEFAULT_SUITE, op)
-                chosen += suite if kernel is None else filter(None, map(kernel.fitted, suite))
+                chosen += suite if kernel is None else kernel.fitted(suite)
         index, count = self._shard()
         return [case for case in dict.fromkeys(chosen) if stable_hash(case.id) % count == index - 1]
 

@@ -68,7 +68,7 @@ class Stage1Case(StageCase):
 
         # For a GPU: the output past 2**32 elements, then a grid axis past 65,535.
         yield cls(T=131_072, E=8, top_k=8, D=32, I=4128, routing="ends", data="exact")
-        yield cls(T=530_000, E=16, top_k=2, D=32, I=32, data="exact", block_size_m=16)
+        yield cls(T=530_000, E=16, top_k=4, D=32, I=32, data="exact")
 
 
 CASE = Stage1Case

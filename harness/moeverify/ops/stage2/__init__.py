@@ -36,6 +36,8 @@ class Stage2Case(StageCase):
             yield cls(T=24, E=16, top_k=16, I=32, data=data)
         for data in ("rounding", "positive", "normal"):
             yield cls(T=8, E=2, top_k=1, D=32, I=4128, routing="single", data=data)
+        # Token ids past 16 bits.
+        yield cls(T=65_600, E=2, top_k=1, D=32, I=32, routing="ends", data="exact", block_size_m=128, sequence="cold")
         # Enough tiles along each axis to upset a grouped or remapped walk.
         yield cls(T=85, E=3, D=544, I=32, data="exact", block_size_m=16)
         yield cls(T=5, E=2, top_k=1, D=2336, I=32, data="exact")
@@ -43,7 +45,7 @@ class Stage2Case(StageCase):
         # For a GPU: the output, then the routes' buffer, past 2**31 elements; then a grid axis past 65,535.
         yield cls(T=530_000, E=2, top_k=1, D=4096, I=32, routing="ends", data="exact")
         yield cls(T=40_000, E=8, top_k=8, D=7168, I=32, data="exact")
-        yield cls(T=530_000, E=16, top_k=2, D=32, I=32, data="exact", block_size_m=16)
+        yield cls(T=530_000, E=16, top_k=4, D=32, I=32, data="exact")
 
 
 CASE = Stage2Case

@@ -1,6 +1,6 @@
 """The gating-weighted weight gradient: its cases."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,6 +8,10 @@ from moeverify.cases.case import SORT_BLOCKS, Case, Cost, data_families, strided
 from moeverify.cases.domains import Choice, Flag, Size, around, every
 
 _WIDTH_EDGES = (1, 8, *around(16, 32, 64, 128, 256))
+
+
+def names_gates(parameters: Collection[str]) -> bool:
+    return "topk_weights" in parameters or "sorted_weights" in parameters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,19 @@ class WgradCase(Case):
         per_route_is_inert = self.top_k == 1 and (self.grad_per_route or self.input_per_route)
         gates_are_needed = self.extra == "nan_under_zero_gate" or self.strided == "topk_weights"
         return super().is_meaningful() and not per_route_is_inert and (self.gated or not gates_are_needed)
+
+    def forms_for(self, parameters: Collection[str]) -> list[Self]:
+        """Rows gated beforehand show a kernel only top_k=1, so one that names no gates mostly runs ungated."""
+        if names_gates(parameters) or not self.gated:
+            return [self]
+        is_plain = all(self.is_default(name) for name in ("T", "E", "top_k", "layout", "sequence"))
+        return [self.but(gated=False), *[self] * is_plain]
+
+    @classmethod
+    def caveats_for(cls, parameters: Collection[str]) -> list[str]:
+        if names_gates(parameters):
+            return []
+        return ["It cannot apply gates itself: it names no gates. Gated cases gave it one gated row per route."]
 
     def cost(self) -> Cost:
         element = 4 if self.dtype == "fp32" else 2
@@ -67,7 +84,7 @@ class WgradCase(Case):
         # For a GPU: the output, then the gathered rows, past 2**31 elements; then each grid axis past 65,535.
         yield cls(T=40, E=132, N=4096, K=4096, data="exact")
         yield cls(T=40_000, E=8, top_k=8, N=7168, K=32, data="rounding")
-        yield cls(T=530_000, E=16, top_k=2, N=32, K=32, data="rounding", block_size_m=16)
+        yield cls(T=530_000, E=16, top_k=8, N=32, K=32, data="rounding")
         yield cls(T=3, E=2, top_k=1, N=33_024, K=33_024, routing="single", data="exact")
 
 

@@ -12,7 +12,7 @@ from moeverify.operands.draws import Draws
 from moeverify.operands.routes import LEAST_EXACT_GATE, Routes, draw_routes
 from moeverify.ops.grouped_mm import Groups
 from moeverify.ops.problem import Baseline, Problem
-from moeverify.ops.wgrad import WgradCase
+from moeverify.ops.wgrad import WgradCase, names_gates
 from moeverify.ops.wgrad.operands import DTYPES, draw_operands
 from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.expectation import Piece, in_batches, rows_per_piece, zero_pieces
@@ -65,7 +65,7 @@ class WgradProblem(Problem[WgradCase]):
     def presented_to(self, parameters: Collection[str]) -> Self:
         """A kernel that names no gates gets each route as a token of its own, with the gate already applied."""
         case = self.case
-        if not case.gated or "topk_weights" in parameters or "sorted_weights" in parameters:
+        if not case.gated or names_gates(parameters):
             return self
         gates = self.routes.topk_weights.reshape(-1, 1)
         grad, input = (self._rows_per_route(name) for name in self.token_operands)
@@ -134,11 +134,12 @@ class WgradProblem(Problem[WgradCase]):
                 drift=gate_error.abs() + underflow,
                 noise=unit * spread / math.sqrt(3),
             )
-        if numerics.tf32 and self.case.dtype == "fp32" and not self.case.is_exact:
+        # A 16-bit operand fits TF32, unless it has been gated in fp32.
+        cut_operands = 2 if self.case.dtype == "fp32" else int(self.case.gated)
+        if numerics.tf32 and cut_operands and not self.case.is_exact:
+            cut = cut_operands * _TF32_CUT
             estimate = estimate.widened(
-                2 * _TF32_CUT * sums.magnitude,
-                drift=_TF32_CUT * sums.value.abs(),
-                noise=_TF32_CUT * spread / 2,
+                cut * sums.magnitude, drift=cut / 2 * sums.value.abs(), noise=_TF32_CUT * spread / 2
             )
         return with_narrow_roundings(estimate, sums, declared_roundings(sums, numerics), fmt)
 

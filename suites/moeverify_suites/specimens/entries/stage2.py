@@ -23,7 +23,7 @@ SPECIMENS = [
         "stage2",
         "launches the sort blocks along a grid axis that ends at 65,535",
         "index overflow and launch limits",
-        "stage2:T=530000,E=16,D=32,I=32,data=exact,block_size_m=16",
+        "stage2:T=530000,E=16,top_k=4,D=32,I=32,data=exact",
         needs_gpu=True,
     ),
     Specimen(

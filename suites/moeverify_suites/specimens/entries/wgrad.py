@@ -8,7 +8,7 @@ SPECIMENS = [
         "wgrad",
         "aiter's design with its accumulation declared, which leaves its 32-bit row offsets",
         "index overflow and launch limits",
-        "wgrad:T=16,E=8,routing=balanced,data=rounding,layout=far,strided=grad",
+        "wgrad:T=16,E=8,routing=balanced,data=rounding,layout=far,strided=grad,gated=0",
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_32_bit_row_offsets",
