@@ -56,7 +56,7 @@ def test_a_fault_is_caught_by_a_case_of_the_default_suite(specimen, checker_for,
     assert witness in kernel.fitted(standard(specimen.op))
     with monkeypatch.context() as patch:
         if checker.target.is_interpreted:  # It must also be caught under the widest bounds of any GPU.
-            patch.setattr(checker, "target", replace(checker.target, accumulator=ASSUMED))
+            patch.setattr(checker, "target", replace(checker.target, arch="sm_90", accumulator=ASSUMED))
         assert checker.check(kernel, witness).status.is_failure
 
 

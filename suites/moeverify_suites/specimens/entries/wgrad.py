@@ -193,7 +193,7 @@ SPECIMENS = [
         "wgrad",
         "truncates both the gate and the gated operand",
         "rounding and range",
-        "wgrad:data=normal",
+        "wgrad:T=1100,E=8,N=32,K=32,data=positive",
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_multiplies_fp32_in_bf16",
