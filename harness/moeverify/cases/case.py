@@ -101,6 +101,11 @@ class Case:
         return _domains(cast(Hashable, cls))
 
     @classmethod
+    def options(cls) -> list[str]:
+        """The fields that reach the kernel under their own names."""
+        return [name for name, domain in cls.domains().items() if domain.option]
+
+    @classmethod
     def dimensions(cls) -> list[str]:
         """The op's own sizes, without T, E and top_k."""
         own = [name for name in cls.domains() if name not in Case.domains()]

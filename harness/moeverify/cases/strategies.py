@@ -41,7 +41,7 @@ def property_cases(draw: st.DrawFn, case_type: type[Case], most_steps: int, name
     case = draw(cases(case_type, most_steps))
     assume(case.T > 1)
     if name not in PROPERTIES:
-        return case.with_defaults([key for key, domain in case.domains().items() if domain.option]).but(data=name)
+        return case.with_defaults(case.options()).but(data=name)
     data = case.data if name == "resorted" else draw(st.sampled_from(EXACT_DATA[:2]))
     found = meaningful(case, sequence=name, data=data)
     assume(found is not None)

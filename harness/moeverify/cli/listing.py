@@ -28,7 +28,7 @@ def list_cases(
         from moeverify.runs.planning import make_plan
 
         ids = make_plan(kernel, selection, conditions).items
-    for remark in selection.table().remarks:
+    for remark in selection.table.remarks:
         print(remark, file=sys.stderr)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # For `| head`.
     sys.stdout.writelines(f"{case_id}\n" for case_id in ids)

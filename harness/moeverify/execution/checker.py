@@ -62,7 +62,7 @@ class Checker:
         self.target = Target.on(machine, gpu, conditions)
         warm_up = ("moeverify.execution.checking:warm_up", {"target": asdict(self.target)})
         self.sandbox = Sandbox(pinning(gpu), warm_up)
-        self._conditions, self._timeout = conditions, conditions.timeout
+        self._conditions = conditions
         self._hangs: Counter[str] = Counter()
         self._failed_alone: Counter[tuple[str, Status]] = Counter()
 
@@ -72,7 +72,7 @@ class Checker:
             self._lease.release()
 
     def describe(self, spec: str) -> KernelInfo:
-        return describe_kernel(self.sandbox, spec, self.target, self._timeout)
+        return describe_kernel(self.sandbox, spec, self.target, self._conditions.timeout)
 
     def check(self, kernel: KernelInfo, case: Case, timed: bool = False, ask_peers: bool = False) -> Result:
         """Always returns, whatever the kernel does. With `timed`, a kernel that passes is also timed."""
@@ -149,8 +149,8 @@ class Checker:
     def _seconds_per_call(self, kernel: KernelInfo) -> float | None:
         """A kernel that has hung has failed already, so its other cases need not wait as long."""
         hangs = self._hangs[kernel.spec]
-        if self._timeout is not None or not hangs:
-            return self._timeout
+        if self._conditions.timeout is not None or not hangs:
+            return self._conditions.timeout
         least = _LEAST_SECONDS_AFTER_HANGS[min(hangs, len(_LEAST_SECONDS_AFTER_HANGS)) - 1]
         return min(DEFAULT_SECONDS, max(least, math.ceil(5 * self.sandbox.longest_call)))
 

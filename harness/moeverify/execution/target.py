@@ -45,6 +45,11 @@ class Target:
         return replace(target, accumulator=measured.accumulator, shortfalls="; ".join(measured.shortfalls))
 
     @staticmethod
+    def all_on(machine: Machine, conditions: Conditions) -> list["Target"]:
+        """One for each GPU, or else the interpreter."""
+        return [Target.on(machine, gpu, conditions) for gpu in machine.gpus] or [Target.on(machine, None, conditions)]
+
+    @staticmethod
     def from_json(row: dict[str, Any]) -> "Target":
         return Target(**{**row, "accumulator": Accumulator(**row["accumulator"])})
 

@@ -12,7 +12,7 @@ LEAST_EXACT_GATE = 0.25
 
 _ENDS = 8
 _SCORES_AT_ONCE = 1 << 24
-_INT32_MAX = (1 << 31) - 1
+INT32_MAX = (1 << 31) - 1
 _NEVER = 1 << 46
 
 
@@ -48,7 +48,7 @@ def draw_routes(case: Case, draws: Draws) -> Routes:
         ids[::2, -1] = ids[::2, 0]
     ids = torch.where(_dropped(case, draws, ids), -1, ids)
     if case.extra == "large_ids":
-        beyond = draws.choice("large ids", [case.E, case.E + 1, 1 << 20, _INT32_MAX], *ids.shape)
+        beyond = draws.choice("large ids", [case.E, case.E + 1, 1 << 20, INT32_MAX], *ids.shape)
         ids = torch.where(_all_but_the_last(draws.one_in("has large id", 3, *ids.shape)), beyond, ids)
     routes = Routes(ids.int(), _gates(case, draws), case.E)
     if case.data not in ("positive", "constant"):

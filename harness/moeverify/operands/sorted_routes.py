@@ -5,13 +5,12 @@ from torch import Tensor
 
 from moeverify.cases.case import Case
 from moeverify.operands.draws import Draws
-from moeverify.operands.routes import Routes
+from moeverify.operands.routes import INT32_MAX, Routes
 from moeverify_references import align_routes, sort_routes
 from moeverify_references.routing import SLOT_SHIFT
 
-_INT32_MAX = (1 << 31) - 1
 _WILD_IDS = (-(1 << 31), -2, 1 << 28, 0x00ABCDEF)
-_WILD_EXPERTS = (-(1 << 31), -1, 1 << 28, _INT32_MAX)
+_WILD_EXPERTS = (-(1 << 31), -1, 1 << 28, INT32_MAX)
 _OFF_RANK_EXPERTS = 3
 
 
@@ -82,7 +81,7 @@ def _shuffled_within_experts(experts: Tensor, padding: Tensor, block: int, draws
 def _with_sentinel(case: Case, ids: Tensor, padding: Tensor) -> Tensor:
     if case.sentinel == "above":
         return torch.where(padding, ids + 1, ids)
-    return torch.where(padding, _INT32_MAX, ids) if case.sentinel == "max" else ids
+    return torch.where(padding, INT32_MAX, ids) if case.sentinel == "max" else ids
 
 
 def _junk_ids(case: Case, draws: Draws, plausible: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ class Problem(ABC, Generic[CaseType]):
 
     def arguments(self) -> dict[str, Any]:
         """All that a kernel may name, apart from the routing."""
-        options = {name: getattr(self.case, name) for name, domain in self.case.domains().items() if domain.option}
+        options = {name: getattr(self.case, name) for name in self.case.options()}
         return {**options, **self.operands}
 
     def unread(self) -> dict[str, Tensor]:

@@ -65,7 +65,7 @@ class KernelInfo:
         """The fields that must stay at their defaults, because the kernel cannot be told of them."""
         if self.load_failure:
             return []
-        options = [name for name, domain in case_type(op).domains().items() if domain.option]
+        options = case_type(op).options()
         if self._named((*ALIGNED_LAYOUT, *PACKED_LAYOUT)):
             options.append("block_size_m")
         return [name for name in options if name not in self.parameters]
@@ -114,5 +114,4 @@ class KernelInfo:
 
 def known_parameters(op: str) -> list[str]:
     case = case_type(op)
-    options = [name for name, domain in case.domains().items() if domain.option]
-    return [*case.operands, *case.other_arguments, *options, *ROUTING, "config"]
+    return [*case.operands, *case.other_arguments, *case.options(), *ROUTING, "config"]

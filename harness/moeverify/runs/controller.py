@@ -51,7 +51,7 @@ class Controller:
     def _lost(self, case_id: str, report: pytest.TestReport) -> Result:
         """The worker died or raised. Kernels run elsewhere, so that is never a kernel's fault."""
         case, plan = parse_case(case_id), self._plan
-        target = Target.on(plan.machine, next(iter(plan.machine.gpus), None), plan.conditions)
+        target = Target.all_on(plan.machine, plan.conditions)[0]
         kernel = plan.kernels[case.op]
         message = f"the pytest worker gave no result:\n{report.longreprtext[-1500:]}"
         repro = repro_command(case, kernel.spec, target.formats, plan.conditions)

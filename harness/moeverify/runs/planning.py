@@ -46,7 +46,7 @@ class Planner:
         self._sandbox = Sandbox()
         try:
             self.machine = survey_machine(self._sandbox)
-            self.target = Target.on(self.machine, next(iter(self.machine.gpus), None), conditions)
+            self.target = Target.all_on(self.machine, conditions)[0]
         except BaseException:
             self.close()
             raise
@@ -67,12 +67,12 @@ class Planner:
 
     def plan(self, spec: str | None, selection: Selection) -> Plan:
         kernels = self.kernels(spec, selection.implied_ops())
-        if selection.shapes and not any(case.op in kernels for case in selection.table().cases):
+        if selection.shapes and not any(case.op in kernels for case in selection.table.cases):
             raise UsageError(f"{selection.shapes} gives no case of {' or '.join(kernels)}")
         if stray := [case for case in selection.named_cases() if case.op not in kernels]:
             raise UsageError(f"{stray[0]} is not a case of {' or '.join(kernels)}")
         items = [case.id for case in selection.cases(kernels)]
-        return Plan(self.machine, self.conditions, kernels, items, [*self.target.remarks, *selection.table().remarks])
+        return Plan(self.machine, self.conditions, kernels, items, [*self.target.remarks, *selection.table.remarks])
 
     def _describe(self, spec: str) -> KernelInfo:
         return describe_kernel(self._sandbox, spec, self.target, self.conditions.timeout)

@@ -60,8 +60,7 @@ class Recorder:
 
 def _resumed(earlier: Run, plan: Plan) -> Run:
     """The earlier run, less the results that were no verdict. It must be the same run."""
-    targets = [Target.on(plan.machine, gpu, plan.conditions) for gpu in plan.machine.gpus]
-    targets = targets or [Target.on(plan.machine, None, plan.conditions)]
+    targets = Target.all_on(plan.machine, plan.conditions)
     labels = {(target.arch, target.formats, target.evidence) for target in targets}
     differences = {
         "kernels": earlier.kernels != plan.kernels,

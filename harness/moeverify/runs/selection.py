@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from moeverify.cases.case import Case
@@ -32,11 +33,12 @@ class Selection:
             if self.ops and case.op not in self.ops:
                 raise UsageError(f"{case} is not a case of --op {' or '.join(self.ops)}")
         self._shard()
-        self.table()
+        _ = self.table
 
     def named_cases(self) -> list[Case]:
         return [parse_case(case_id) for case_id in self.case_ids]
 
+    @cached_property
     def table(self) -> Shapes:
         return read_shapes(self.shapes) if self.shapes else Shapes([], [])
 
@@ -44,11 +46,11 @@ class Selection:
         """The ops that were named, or those of the cases if nothing else is to run."""
         if self.ops or self.suite:
             return list(dict.fromkeys(self.ops))
-        return list(dict.fromkeys(case.op for case in [*self.named_cases(), *self.table().cases]))
+        return list(dict.fromkeys(case.op for case in [*self.named_cases(), *self.table.cases]))
 
     def cases(self, kernels: Mapping[str, KernelInfo | None]) -> list[Case]:
         """A suite's cases are fitted to each op's kernel. A case that the user named is never changed."""
-        chosen = [case for case in [*self.named_cases(), *self.table().cases] if case.op in kernels]
+        chosen = [case for case in [*self.named_cases(), *self.table.cases] if case.op in kernels]
         if self.suite or not (self.case_ids or self.shapes):
             for op, kernel in kernels.items():
                 suite = suite_cases(self.suite or DEFAULT_SUITE, op)
