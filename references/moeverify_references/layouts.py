@@ -58,11 +58,13 @@ def unshuffle_scales(shuffled: Tensor, shape: Sequence[int]) -> Tensor:
 
 def interleave_gate_up(gate_then_up: Tensor, tile: int = GATE_UP_TILE) -> Tensor:
     """[E, 2I, ...] with `tile` gate rows and `tile` up rows in turn. gfx1250 and Triton take a tile of 1."""
-    return gate_then_up.unflatten(1, (2, _tiles_per_half(gate_then_up, tile), tile)).transpose(1, 2).flatten(1, 3)
+    tiles = _tiles_per_half(gate_then_up, tile)
+    return torch.unflatten(gate_then_up, 1, (2, tiles, tile)).transpose(1, 2).flatten(1, 3)
 
 
 def deinterleave_gate_up(interleaved: Tensor, tile: int = GATE_UP_TILE) -> Tensor:
-    return interleaved.unflatten(1, (_tiles_per_half(interleaved, tile), 2, tile)).transpose(1, 2).flatten(1, 3)
+    tiles = _tiles_per_half(interleaved, tile)
+    return torch.unflatten(interleaved, 1, (tiles, 2, tile)).transpose(1, 2).flatten(1, 3)
 
 
 def tile_activation_scales(
@@ -122,12 +124,12 @@ def _retiled(tables: Tensor, tiling: _Tiling, inverse: bool = False) -> Tensor:
 
 
 def _tile_rows_joined(tables: Tensor) -> Tensor:
-    return tables.unflatten(-2, (tables.shape[-2] // _SCALE_TILE_ROWS, _SCALE_TILE_ROWS)).flatten(-2)
+    return torch.unflatten(tables, -2, (tables.shape[-2] // _SCALE_TILE_ROWS, _SCALE_TILE_ROWS)).flatten(-2)
 
 
 def _tile_rows_parted(tables: Tensor) -> Tensor:
     _require_multiple("bytes in a row of tiles", tables.shape[-1], _SCALE_TILE_ROWS)
-    return tables.unflatten(-1, (_SCALE_TILE_ROWS, tables.shape[-1] // _SCALE_TILE_ROWS)).flatten(-3, -2)
+    return torch.unflatten(tables, -1, (_SCALE_TILE_ROWS, tables.shape[-1] // _SCALE_TILE_ROWS)).flatten(-3, -2)
 
 
 def _tiles_per_half(tensor: Tensor, tile: int) -> int:

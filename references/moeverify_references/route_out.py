@@ -49,7 +49,7 @@ def reduce_routes(routes: Tensor, top_k: int) -> Tensor:
     if routes.dim() not in (2, 3) or top_k < 1 or routes.shape[-2] % top_k or routes.shape[1:-1] not in ((), (top_k,)):
         raise ValueError(f"routes of shape {tuple(routes.shape)} are not top_k={top_k} rows for each token")
     rows = (decode_route_out(routes) if routes.dtype == torch.uint8 else routes.double()).flatten(0, -2)
-    return rows.unflatten(0, (len(rows) // top_k, top_k)).sum(1)
+    return torch.unflatten(rows, 0, (len(rows) // top_k, top_k)).sum(1)
 
 
 def _rounded_to_bf16(values: Tensor) -> Tensor:
@@ -58,4 +58,4 @@ def _rounded_to_bf16(values: Tensor) -> Tensor:
 
 
 def _in_groups(values: Tensor) -> Tensor:
-    return values.unflatten(-1, (values.shape[-1] // GROUP, GROUP))
+    return torch.unflatten(values, -1, (values.shape[-1] // GROUP, GROUP))
