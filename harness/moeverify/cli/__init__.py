@@ -5,7 +5,7 @@ import traceback
 
 import typer
 
-from moeverify.cli import bench, calibrate, doctor, fuzz, listing, repro, run, selftest
+from moeverify.cli import bench, calibrate, configs, doctor, fuzz, listing, repro, run, selftest
 from moeverify.errors import UsageError
 from moeverify.reports.text import printable
 
@@ -25,6 +25,7 @@ app.command()(selftest.selftest)
 app.command()(calibrate.calibrate)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
+app.command()(configs.configs)
 
 
 def main() -> None:

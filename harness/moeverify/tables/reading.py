@@ -4,57 +4,57 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
 
 from moeverify.errors import UsageError
 
 MOST_BYTES = 1 << 24
+MOST_ROWS = 50_000
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
 # A line with this many delimiters inside a quoted cell is a row that the quotation has swallowed.
 _ROW_LIKE = 4
+# A row that begins with a spreadsheet's error value is no comment.
+_COMMENT = re.compile(r"\s*(```|#(?!N/A|(DIV/0|REF|VALUE|NUM|NULL)!|NAME\?))")
 
 
 @dataclass(frozen=True)
-class Row:
-    path: Path
+class Header:
+    width: int
+    # The place of each known column, from left to right.
+    places: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class TextRow:
     line: int
-    cells: dict[str, str]
-
-    def error(self, problem: str) -> UsageError:
-        return UsageError(f"{self.path}, line {self.line}: {problem}")
-
-    def text(self, column: str) -> str:
-        if not self.cells.get(column):
-            raise self.error(f"{column} is empty")
-        return self.cells[column]
-
-    def integer(self, column: str) -> int:
-        """16, 16.0 and 16,0 are the same. 7.168 and 7,168 are refused, as they may be thousands or not."""
-        text = re.sub(r"(?<=[0-9])[ _'\u2019](?=[0-9]{3}\b)", "", self.text(column))
-        if text.lower() in ("true", "false"):
-            return int(text.lower() == "true")
-        if re.fullmatch(r"[1-9][0-9]{0,2}([.,][0-9]{3})+([.,]0{1,2})?", text):
-            raise self.error(f"{column} is {text!r}, which is ambiguous; write it without a thousands separator")
-        if not (whole := re.fullmatch(r"\+?([0-9]{1,12})([.,]0*)?", text)):
-            raise self.error(f"{column} must be a whole number, not {text!r}")
-        return int(whole[1])
+    header: Header
+    # There may be fewer than the header has columns.
+    cells: list[str]
 
 
-def read_rows(path: Path, required: Collection[str]) -> list[Row]:
-    """The header is the first line that names the required columns. Names come back in lower case."""
+def read_text_rows(path: Path, known: Collection[str], required: Collection[str]) -> list[TextRow]:
+    """A header is a line that names the required columns. In joined tables, each holds until the next."""
+    spellings = {_squashed(name): name for name in known}
     lines = io.StringIO(_text_of(path), newline=None).readlines()
-    start, delimiter, header = _find_header(path, lines, required)
+    start, delimiter = _find_header(path, lines, required)
+    marks = {_squashed(name) for name in required}
+    header = Header(0, {})
     rows = []
     for line, cells in _records(path, lines, start, delimiter):
-        if any(cells[len(header) :]):
-            raise UsageError(f"{path}, line {line}: {len(cells)} cells for {len(header)} columns")
-        if any(cells) and _column_names(cells) != header:
-            rows.append(Row(path, line, dict(zip_longest(header, cells[: len(header)], fillvalue=""))))
+        names = [_squashed(cell) for cell in cells]
+        if marks.issubset(names):
+            header = _header(path, line, [spellings.get(name) for name in names])
+        elif any(cells[header.width :]):
+            raise UsageError(f"{path}, line {line}: {len(cells)} cells for {header.width} columns")
+        elif any(cells):
+            rows.append(TextRow(line, header, cells[: header.width]))
+        if len(rows) > MOST_ROWS:
+            raise UsageError(f"{path} has more rows than the limit of {MOST_ROWS:,} for a table")
     return rows
 
 
@@ -76,27 +76,32 @@ def _text_of(path: Path) -> str:
     return data.decode(encoding, errors="replace").replace("\ufeff", "").replace("\x1a", "")
 
 
-def _find_header(path: Path, lines: list[str], required: Collection[str]) -> tuple[int, str, list[str]]:
-    """(the number of lines up to and including the header, the delimiter, the column names)."""
+def _find_header(path: Path, lines: list[str], required: Collection[str]) -> tuple[int, str]:
+    """(the number of lines above the first header, the delimiter)."""
     fewest_missing = list(required)
-    for number, line in enumerate(lines[:_MOST_TITLE_LINES], start=1):
+    for above, line in enumerate(lines[:_MOST_TITLE_LINES]):
         for delimiter in _DELIMITERS:
-            names = _column_names(next((cells for _, cells in _records(path, [line], 0, delimiter, False)), []))
-            missing = [name for name in required if name not in names]
+            cells = next((cells for _, cells in _records(path, [line], 0, delimiter, False)), [])
+            names = set(map(_squashed, cells))
+            missing = [name for name in required if _squashed(name) not in names]
             if not missing:
-                if twice := [name for name in names if name and names.count(name) > 1]:
-                    raise UsageError(f"{path}, line {number}: the column {twice[0]} appears twice")
-                return number, delimiter, names
+                return above, delimiter
             fewest_missing = min(fewest_missing, missing, key=len)
     raise UsageError(
         f"{path} has no header line with the column{'s' * (len(fewest_missing) > 1)} {', '.join(fewest_missing)}"
     )
 
 
+def _header(path: Path, line: int, names: list[str | None]) -> Header:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise UsageError(f"{path}, line {line}: the column {twice[0]} appears twice")
+    return Header(len(names), {name: place for place, name in enumerate(names) if name})
+
+
 def _records(
     path: Path, lines: list[str], start: int, delimiter: str, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
-    uncommented = ("\n" if line.lstrip().startswith("#") else line for line in lines[start:])
+    uncommented = ("\n" if _COMMENT.match(line) else line for line in lines[start:])
     reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
@@ -107,5 +112,5 @@ def _records(
         raise UsageError(f"{path}, line {start + reader.line_num}: {error}") from None
 
 
-def _column_names(cells: list[str]) -> list[str]:
-    return [re.sub(r"[ -]", "_", cell.lower()) for cell in cells]
+def _squashed(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "").replace(" ", "")

@@ -1,0 +1,93 @@
+"""aiter's columns, and the value in a cell of each, in aiter's spelling."""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+from moeverify.tables.numerals import real_number, whole_number
+
+Value = int | float | str | None
+
+SIZES = ("token", "model_dim", "inter_dim", "expert", "topk")
+QUANTISATION = ("dtype", "q_dtype_a", "q_dtype_w", "q_type")
+# What aiter looks a row up by, besides the device.
+KEY = (*SIZES, "act_type", *QUANTISATION, "use_g1u1", "doweight_stage1")
+# Only some tables have these, and they then belong to the key.
+MORE_KEY = ("gate_mode", "shared_expert_id", "hidden_pad", "intermediate_pad")
+GROUPED_TILING = (
+    *("max_m", "tile_m", "tile_n", "tile_k", "tile_m2", "tile_n2", "tile_k2", "m_warp", "n_warp", "m_warp2", "n_warp2"),
+    *("num_buffers", "num_buffer_stage2", "split_k1", "split_k2", "grouped_persistent_m", "persistent_workers"),
+    *("wave_specialized_tdm", "tdm_as_in_prologue", "cluster_n", "waves_per_tensor_tdm", "next_stage_prefetch"),
+)
+KERNELS = ("kernelName1", "kernelName2")
+# Measurements, on which no launch depends.
+FIGURES = ("us1", "err1", "us2", "err2", "us", "tflops", "bw")
+LAST_COLUMNS = ("run_1stage", "xbf16", "flat", "tflops", "bw", "_tag")
+# In the order of aiter's commonest header.
+COLUMNS = (
+    *("gfx", "cu_num", *KEY, *MORE_KEY, *GROUPED_TILING, "block_m", "ksplit"),
+    *("us1", "kernelName1", "err1", "us2", "kernelName2", "err2", "us", *LAST_COLUMNS),
+)
+ACTIVATIONS = ("No", "Silu", "Gelu", "Swiglu", "Situv2")
+
+_QUANT_TYPES = ("No", "per_Tensor", "per_Token", "per_1x32", "per_1x128", "per_128x128", "per_256x128", "per_1024x128")
+_ABSENT = ("", "null", "none", "nan", "na", "n/a", "#n/a", "-")
+_FLAG_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
+_LOWER_CASE_FAMILIES = ("flydsl_", "cktile_", "grouped_")
+_NAME = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
+
+
+@lru_cache(maxsize=1 << 12)
+def cell_value(column: str, text: str, decimal_marks: str) -> Value:
+    """None for an empty cell. The message of a ValueError continues the column's name."""
+    if text.lower() in _ABSENT:
+        return None
+    if column in FIGURES:
+        if text.endswith("%") and not column.startswith("err"):
+            raise ValueError(f"must be a number, not the percentage {text!r}")
+        return real_number(text, decimal_marks)
+    return _READERS.get(column, whole_number)(text)
+
+
+def _small_code(text: str, most: int) -> int:
+    value = _FLAG_WORDS[text.lower()] if text.lower() in _FLAG_WORDS else whole_number(text)
+    if not 0 <= value <= most:
+        raise ValueError(f"must be {', '.join(map(str, range(most)))} or {most}, not {text!r}")
+    return value
+
+
+def _member(text: str, owner: str, known: tuple[str, ...] = ()) -> str:
+    """`ActivationType.Silu` from `silu`. A member that is not known is kept, in lower case."""
+    if not _NAME.fullmatch(text):
+        raise ValueError(f"must be a name such as {owner}.{known[-1] if known else 'bfloat16'}, not {text!r}")
+    member = text.rpartition(".")[2].lower()
+    return f"{owner}.{next((name for name in known if name.lower() == member), member)}"
+
+
+def _architecture(text: str) -> str | None:
+    if text == "0":  # What aiter fills in when it merges a table that lacks the column.
+        return None
+    if not re.fullmatch(r"gfx[0-9a-f]{3,4}", text.lower()):
+        raise ValueError(f"must be an architecture such as gfx950, not {text!r}")
+    return text.lower()
+
+
+def _kernel(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][!-~]*", text):
+        raise ValueError(f"must be the name of a kernel, not {text!r}")
+    # Other families have capitals of their own, which cannot be restored.
+    recased = text.lower().startswith(_LOWER_CASE_FAMILIES) and not text.startswith(_LOWER_CASE_FAMILIES)
+    return text.lower() if recased or text.lower().startswith("opus") else text
+
+
+_READERS: dict[str, Callable[[str], Value]] = {
+    "gfx": _architecture,
+    "act_type": partial(_member, owner="ActivationType", known=ACTIVATIONS),
+    **dict.fromkeys(("dtype", "q_dtype_a", "q_dtype_w"), partial(_member, owner="torch")),
+    "q_type": partial(_member, owner="QuantType", known=_QUANT_TYPES),
+    "gate_mode": partial(_member, owner="GateMode", known=("SEPARATED", "INTERLEAVE")),
+    **dict.fromkeys(("use_g1u1", "doweight_stage1", "run_1stage", "xbf16"), partial(_small_code, most=1)),
+    "flat": partial(_small_code, most=2),
+    **dict.fromkeys(KERNELS, _kernel),
+    "_tag": str.lower,
+}
