@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import lru_cache
 from types import MappingProxyType
 
 OUT_MODES = ("atomic", "bf16", "fp8")
@@ -140,7 +141,12 @@ def opus_plan(name: str) -> OpusPlan:
     """The plan that a complete name selects, in any of its spellings."""
     if name in PLANS_BY_NAME:
         return PLANS_BY_NAME[name]
-    raise ValueError(f"unknown Opus kernel {name!r}. {_contradiction(name) or _nearest_spelling(name)}")
+    raise ValueError(f"unknown Opus kernel {name!r}. {_hint(name)}")
+
+
+@lru_cache(maxsize=256)  # A table repeats a wrong name in many rows.
+def _hint(name: str) -> str:
+    return _contradiction(name) or f"The nearest is {_most_alike(name, list(PLANS_BY_NAME))!r}"
 
 
 def _contradiction(name: str) -> str | None:
@@ -161,10 +167,6 @@ def _differences(given: re.Match[str], known: re.Match[str]) -> list[str]:
         for part, value in known.groupdict().items()
         if value != given[part] and part != "kw"  # The schedule includes it.
     ]
-
-
-def _nearest_spelling(name: str) -> str:
-    return f"The nearest is {_most_alike(name, list(PLANS_BY_NAME))!r}"
 
 
 def _most_alike(name: str, known: list[str]) -> str:

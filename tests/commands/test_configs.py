@@ -80,6 +80,7 @@ AS_SAVED = {
     "utf-16 with tabs": BOTH.replace(",", "\t").encode("utf-16"),
     "decimal commas": re.sub(r"(?<=\d)\.(?=\d)", ",", BOTH.replace(",", ";")),
     "decimal commas but for percentages": re.sub(r"(?<=\d)\.(?=\d+;)", ",", BOTH.replace(",", ";")),
+    "decimal commas but for a bare zero": re.sub(r"(?<=\d)\.(?=\d+;)", ",", BOTH.replace(",", ";")).replace("0%", "0"),
     "floats and fractions": BOTH.replace(",64,0,", ",64.0,0.0,").replace("1.2%", "0.012"),
     "exponents": BOTH.replace(",1024,", ",1.024E+03,").replace("648.81", "6.4881e2"),
     "capitals and spaces": BOTH.upper().replace(",", " , "),

@@ -21,7 +21,9 @@ GROUPED_TILING = (
 )
 KERNELS = ("kernelName1", "kernelName2")
 # Measurements, on which no launch depends.
-FIGURES = ("us1", "err1", "us2", "err2", "us", "tflops", "bw")
+ERRORS = ("err1", "err2")
+TIMES_AND_RATES = ("us1", "us2", "us", "tflops", "bw")
+FIGURES = (*TIMES_AND_RATES, *ERRORS)
 LAST_COLUMNS = ("run_1stage", "xbf16", "flat", "tflops", "bw", "_tag")
 # In the order of aiter's commonest header.
 COLUMNS = (
@@ -43,7 +45,7 @@ def cell_value(column: str, text: str, decimal_marks: str) -> Value:
     if text.lower() in _ABSENT:
         return None
     if column in FIGURES:
-        if text.endswith("%") and not column.startswith("err"):
+        if text.endswith("%") and column not in ERRORS:
             raise ValueError(f"must be a number, not the percentage {text!r}")
         return real_number(text, decimal_marks)
     return _READERS.get(column, whole_number)(text)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from moeverify.tables.columns import FIGURES
+from moeverify.tables.columns import ERRORS, FIGURES
 from moeverify.tables.rows import Row
 
 # The dense FP8 peak of the fastest gfx950 part, which FP4 weights do not raise.
@@ -17,7 +17,7 @@ def impossible_figures(row: Row) -> Iterator[str]:
     for name in FIGURES:
         if (row.real(name) or 0) < 0:
             yield f"{name} is negative: {row.real(name):g}"
-    for name in ("err1", "err2"):
+    for name in ERRORS:
         if (row.real(name) or 0) > 1:
             yield f"{name} is {row.real(name):.1%}, which is more than everything"
     first, second, total = (row.real(name) for name in ("us1", "us2", "us"))

@@ -48,10 +48,7 @@ def real_number(text: str, decimal_marks: str) -> float:
 
 
 def decimal_marks_in(texts: Iterable[str]) -> str:
-    """The marks that these numbers use where they cannot be separating thousands: ".", ",", both or neither.
-
-    Percentages do not count, because a spreadsheet may have kept them as text in another notation.
-    """
+    """The marks that these numbers use where they cannot be separating thousands: ".", ",", both or neither."""
     marks = set()
     for plain in map(_plain, texts):
         if grouped := _THOUSANDS.fullmatch(plain):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from moeverify.cases.case import Case
 from moeverify.cases.domains import Integer, Size
 from moeverify.errors import UsageError
-from moeverify.tables.columns import COLUMNS, FIGURES, KERNELS, KEY, SIZES, Value, cell_value
+from moeverify.tables.columns import COLUMNS, KERNELS, KEY, SIZES, TIMES_AND_RATES, Value, cell_value
 from moeverify.tables.numerals import decimal_marks_in
 from moeverify.tables.reading import TextRow, read_text_rows
 from moeverify.tables.shifts import shifted_columns, text_at
@@ -113,8 +113,14 @@ class Row:
 def read_rows(path: Path) -> list[Row]:
     """A damaged row is returned with its damage. A file that is unreadable or beyond a limit is a UsageError."""
     text_rows = read_text_rows(path, COLUMNS, required=SIZES)
+    # The errors are no evidence: a spreadsheet may have kept those percentages as text.
     marks = decimal_marks_in(
-        {text_at(row.cells, place) for row in text_rows for name, place in row.header.places.items() if name in FIGURES}
+        {
+            text_at(row.cells, place)
+            for row in text_rows
+            for name, place in row.header.places.items()
+            if name in TIMES_AND_RATES
+        }
     )
     return [_within_limits(_typed(path, row, marks)) for row in text_rows]
 
