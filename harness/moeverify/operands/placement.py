@@ -2,6 +2,8 @@
 
 import math
 import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -20,30 +22,50 @@ def far_span(element_bytes: int) -> int:
     return max(element_bytes << 31, 1 << 32) * 5 // 4
 
 
+@dataclass(frozen=True)
+class Geometry:
+    """In elements. The offset is from an aligned address."""
+
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Geometry":
+        return Geometry(tuple(tensor.stride()), tensor.data_ptr() % GUARD_ALIGNMENT // tensor.element_size())
+
+    def overlaps(self, shape: Sequence[int]) -> bool:
+        """Whether two elements may share an address, as in an expanded tensor."""
+        reach = 0
+        for stride, size in sorted(zip(self.strides, shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += (size - 1) * stride
+        return False
+
+
 class Placed:
     """`tensor` is what the kernel gets. `variety` makes the gaps of different operands differ."""
 
-    def __init__(self, values: Tensor, layout: str, variety: int, poison: Poison) -> None:
-        if not values.numel():
+    def __init__(self, values: Tensor, layout: str | Geometry, variety: int, poison: Poison) -> None:
+        if not values.numel() or (isinstance(layout, Geometry) and layout.overlaps(values.shape)):
             layout = "contiguous"
         element = values.element_size()
-        order = _axis_order(values.dim(), layout)
-        sizes = [values.shape[axis] for axis in order]
-        pitches = _pitches(sizes, layout, variety, element)
-        strides = tuple(pitches[order.index(axis)] for axis in range(values.dim()))
-        offset = 1 + 2 * variety if layout in ("offset", "odd") else 0
-        last = sum((size - 1) * pitch for size, pitch in zip(sizes, pitches, strict=True))
-        span = (offset + last + 1) * element if values.numel() else 0
+        geometry = layout if isinstance(layout, Geometry) else _geometry(values, layout, variety)
+        last = sum((size - 1) * stride for size, stride in zip(values.shape, geometry.strides, strict=True))
+        span = (geometry.offset + last + 1) * element if values.numel() else 0
 
         far = layout in FAR_LAYOUTS
         guard = _FAR_GUARD if far else guard_bytes(span)
         arena = _arena(span + 2 * guard, values.device, sparse=far)
-        # Far rows are gigabytes apart, so only their surroundings are ever touched.
-        rows = (math.prod(sizes[:-1]), sizes[-1] * element + 2 * guard)
-        self._surroundings = arena.as_strided(rows, (pitches[-2] * element, 1)) if far else arena
+        self._surroundings = arena
+        if far:  # Far rows are gigabytes apart, so only their surroundings are ever touched.
+            *_, row_axis, column_axis = _axis_order(values.dim(), str(layout))
+            length = values.shape[column_axis]
+            rows = (values.numel() // length, length * element + 2 * guard)
+            self._surroundings = arena.as_strided(rows, (geometry.strides[row_axis] * element, 1))
         self._poison = poison
         self._surroundings.fill_(poison.byte(values.dtype))
-        self.tensor = window(arena, guard, span, values, strides, offset)
+        self.tensor = window(arena, guard, span, values, geometry.strides, geometry.offset)
         self._geometry = (self.tensor.shape, self.tensor.stride(), self.tensor.data_ptr())
         self.refill(values)
 
@@ -69,6 +91,13 @@ class Placed:
 def _slabs(tensor: Tensor) -> tuple[Tensor, ...]:
     row_bytes = math.prod(tensor.shape[1:]) * tensor.element_size()
     return torch.split(tensor, max(1, _BYTES_AT_ONCE // max(1, row_bytes)))
+
+
+def _geometry(values: Tensor, layout: str, variety: int) -> Geometry:
+    order = _axis_order(values.dim(), layout)
+    pitches = _pitches([values.shape[axis] for axis in order], layout, variety, values.element_size())
+    strides = tuple(pitches[order.index(axis)] for axis in range(values.dim()))
+    return Geometry(strides, 1 + 2 * variety if layout in ("offset", "odd") else 0)
 
 
 def _axis_order(dimensions: int, layout: str) -> list[int]:

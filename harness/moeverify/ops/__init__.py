@@ -26,8 +26,10 @@ def case_type(op: str) -> type[Case]:
 
 
 def parse_case(text: str) -> Case:
-    op, _, fields = text.partition(":")
+    op, _, fields = text.strip().strip("'\"`").partition(":")
     try:
+        if "=" in op:
+            raise UsageError(f"an id begins with its op and a colon, as in wgrad:T=8. The ops: {', '.join(op_names())}")
         return case_type(op.strip()).from_fields(fields)
     except UsageError as error:
         raise UsageError(f"case {text!r}: {error}") from None

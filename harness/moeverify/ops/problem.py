@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from moeverify.cases.case import Case
+from moeverify.operands.arguments import Arguments
 from moeverify.operands.draws import Draws
 from moeverify.operands.poison import as_bits
 from moeverify.operands.routes import Routes
 from moeverify.verdict.expectation import Piece
-from moeverify.verdict.output import OutputForm
+from moeverify.verdict.output import Output, OutputForm
 from moeverify.verdict.summation import Numerics
 
 CaseType = TypeVar("CaseType", bound=Case)
@@ -44,6 +45,11 @@ class Problem(ABC, Generic[CaseType]):
     @abstractmethod
     def draw(cls, case: CaseType, draws: Draws, fp8: torch.dtype) -> Self: ...
 
+    @classmethod
+    @abstractmethod
+    def of_arguments(cls, arguments: Arguments) -> Self:
+        """The problem that a user's own arguments pose."""
+
     @abstractmethod
     def output_form(self, parameters: Collection[str]) -> OutputForm:
         """What a kernel with these parameters must return."""
@@ -63,9 +69,19 @@ class Problem(ABC, Generic[CaseType]):
         return self.routes.topk_ids.device
 
     @property
+    def is_random(self) -> bool:
+        """The RMS and bias layer needs independent errors and narrow intervals."""
+        return self.case.data in ("normal", "positive", "cancel")
+
+    @property
     def uses_gates(self) -> bool:
         """False if a kernel must be told, by None or by ones, that there are none."""
         return True
+
+    @property
+    def applies_gates(self) -> bool:
+        """Whether the answer depends on them."""
+        return self.uses_gates
 
     def arguments(self) -> dict[str, Any]:
         """All that a kernel may name, apart from the routing."""
@@ -79,6 +95,10 @@ class Problem(ABC, Generic[CaseType]):
     def correlated_elements(self, numerics: Numerics) -> int:
         """How many output elements may share one rounding error."""
         return 1
+
+    def misweighted_routes(self, output: Output, unit: int) -> Tensor | None:
+        """The flat ids of the routes behind the errors in one sum over routes, if they can be told."""
+        return None
 
     def presented_to(self, parameters: Collection[str]) -> Self:
         """A problem with the same answer, in a form that a kernel with these parameters can take."""
@@ -95,5 +115,9 @@ class Problem(ABC, Generic[CaseType]):
 
 
 def draw_problem(case: Case, device: torch.device, fp8: torch.dtype) -> Problem[Any]:
-    problem_type: type[Problem[Any]] = import_module(f"moeverify.ops.{case.op}.problem").PROBLEM
-    return problem_type.draw(case, Draws(case.seed, device), fp8)
+    return problem_type(case.op).draw(case, Draws(case.seed, device), fp8)
+
+
+def problem_type(op: str) -> type[Problem[Any]]:
+    found: type[Problem[Any]] = import_module(f"moeverify.ops.{op}.problem").PROBLEM
+    return found

@@ -1,16 +1,29 @@
 """The stored values that an estimate allows, once the output's own rounding is applied."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from moeverify.verdict.estimate import Estimate
+from moeverify.verdict.output import Output
 from moeverify_references import decode, decode_e8m0
 from moeverify_references.formats import BF16, FP32, FloatFormat, round_to, spacing
 from moeverify_references.mx import BLOCK, in_blocks, scale_codes
 
 _SUBNORMAL_ROUNDINGS = 4 * FP32.least_normal * FP32.unit_roundoff
+
+
+@dataclass(frozen=True)
+class Storing:
+    """How an fp32 result becomes the output. Only a hypothesis departs from the defaults."""
+
+    rounding: Callable[[Tensor, FloatFormat], Tensor] = round_to
+    scale_rule: Callable[[Tensor, FloatFormat], Tensor] = scale_codes
+
+
+BY_CONTRACT = Storing()
 
 
 @dataclass(frozen=True)
@@ -25,19 +38,46 @@ class Comparison:
     # For MXFP8, per element: the block's scale code, and the least and the most that the rule allows.
     scale_codes: tuple[Tensor, Tensor, Tensor] | None = None
 
+    @property
+    def right(self) -> Tensor:
+        """Only true comparisons pass, so NaN fails unless the reference is NaN too."""
+        actual = self.actual
+        right = ((actual >= self.low) & (actual <= self.high)) | (self.estimate.value.isnan() & actual.isnan())
+        if self.scale_codes is not None:
+            code, least, most = self.scale_codes
+            right &= (code >= least) & (code <= most)
+        return right
 
-def compare_plain(estimate: Estimate, values: Tensor, fmt: FloatFormat) -> Comparison:
+    @property
+    def error(self) -> Tensor:
+        """0 where it is not finite."""
+        return (self.actual - self.estimate.value).nan_to_num(0, 0, 0)
+
+    @property
+    def bound_share(self) -> Tensor:
+        return (self.error.abs() / (self.estimate.radius + self.rounding)).nan_to_num(0, 0)
+
+
+def compare(estimate: Estimate, part: Output, storing: Storing = BY_CONTRACT) -> Comparison:
+    if part.scales is None:
+        return compare_plain(estimate, part.values, part.format, storing)
+    return compare_mx(estimate, part.values, part.scales, part.format, storing)
+
+
+def compare_plain(estimate: Estimate, values: Tensor, fmt: FloatFormat, storing: Storing = BY_CONTRACT) -> Comparison:
     actual = values.double()
     estimate = _maybe_flushed(estimate)
-    low, high = round_to(estimate.low, fmt), round_to(estimate.high, fmt)
+    low, high = storing.rounding(estimate.low, fmt), storing.rounding(estimate.high, fmt)
     return Comparison(estimate, actual, low, high, spacing(actual.nan_to_num(0, 0, 0), fmt) / 2)
 
 
-def compare_mx(estimate: Estimate, codes: Tensor, scales: Tensor, fmt: FloatFormat) -> Comparison:
+def compare_mx(
+    estimate: Estimate, codes: Tensor, scales: Tensor, fmt: FloatFormat, storing: Storing = BY_CONTRACT
+) -> Comparison:
     """The scale must be RoundUp's for some permitted block maximum, and the elements rounded under it."""
     estimate = _maybe_flushed(estimate.maybe_rounded(BF16))
     least_amax, most_amax = in_blocks(estimate.least).amax(-1), in_blocks(estimate.largest).amax(-1)
-    least_code, most_code = scale_codes(least_amax, fmt), scale_codes(most_amax, fmt)
+    least_code, most_code = storing.scale_rule(least_amax, fmt), storing.scale_rule(most_amax, fmt)
     # Where the rule's quotient may be subnormal, kernels rightly differ: any finite scale will do if the
     # decoded values are as close as those under the rule's own.
     free = least_amax < fmt.largest * FP32.least_normal
@@ -49,7 +89,7 @@ def compare_mx(estimate: Estimate, codes: Tensor, scales: Tensor, fmt: FloatForm
 
     scale = per_element(decode_e8m0(judged_scales))
     actual = decode(codes, fmt) * per_element(decode_e8m0(scales))
-    low, high = round_to(estimate.low / scale, fmt) * scale, round_to(estimate.high / scale, fmt) * scale
+    low, high = (storing.rounding(end / scale, fmt) * scale for end in (estimate.low, estimate.high))
     closeness = spacing(estimate.largest / scale, fmt) / 2 * scale
     free = per_element(free)
     return Comparison(

@@ -41,7 +41,10 @@ class Estimate:
         """The least magnitude in the interval."""
         return torch.maximum(self.low, -self.high).clamp(min=0)
 
-    def columns(self, columns: slice) -> "Estimate":
+    def rows(self, rows: Tensor) -> "Estimate":
+        return Estimate(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def columns(self, columns: slice | Tensor) -> "Estimate":
         return Estimate(*(getattr(self, field.name)[:, columns] for field in fields(self)))
 
     def widened(self, bound: Tensor, drift: Tensor | None = None, noise: Tensor | None = None) -> "Estimate":

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from moeverify.verdict.estimate import Estimate
@@ -20,6 +21,15 @@ class Piece:
     rows: Tensor
     estimate: Estimate | None
     columns: slice = field(default_factory=lambda: slice(None))
+
+    def with_estimates(self, width: int) -> Iterator["Piece"]:
+        """Itself, or its zeros spelt out. The output's rows are `width` long."""
+        if self.estimate is not None:
+            yield self
+            return
+        for rows in self.rows.split(rows_per_piece(width)):
+            zeros = rows.new_zeros((len(rows), len(range(width)[self.columns])), dtype=torch.float64)
+            yield Piece(rows, Estimate.exactly(zeros), self.columns)
 
 
 def zero_pieces(rows: Tensor, width: int) -> Iterator[Piece]:

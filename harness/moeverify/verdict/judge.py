@@ -8,9 +8,9 @@ import torch
 
 from moeverify.operands.poison import as_bits
 from moeverify.outcome import Accuracy, Finding, Status
-from moeverify.verdict.allowed import Comparison, compare_mx, compare_plain
+from moeverify.verdict.allowed import Comparison, compare
 from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import Piece, rows_per_piece
+from moeverify.verdict.expectation import Piece
 from moeverify.verdict.output import Output, OutputForm
 from moeverify.verdict.statistics import Moments, moments
 from moeverify_references.formats import FP32
@@ -71,24 +71,13 @@ class _Tally:
         elif not part.values.any():
             self.judged += part.values.numel()
         else:
-            for rows in piece.rows.split(rows_per_piece(part.values.shape[1])):
-                small = Piece(rows, None, piece.columns)
-                values = self.output.part(small.rows, small.columns)
-                self._compare(small, Estimate.exactly(torch.zeros_like(values.values, dtype=torch.float64)), values)
+            for small in piece.with_estimates(self.form.width):
+                assert small.estimate is not None
+                self._compare(small, small.estimate, self.output.part(small.rows, small.columns))
 
     def _compare(self, piece: Piece, estimate: Estimate, part: Output) -> None:
-        if part.scales is None:
-            found = compare_plain(estimate, part.values, part.format)
-        else:
-            found = compare_mx(estimate, part.values, part.scales, part.format)
-        value, actual = estimate.value, found.actual
-        # Only true comparisons pass, so NaN fails unless the reference is NaN too.
-        right = ((actual >= found.low) & (actual <= found.high)) | (value.isnan() & actual.isnan())
-        if found.scale_codes is not None:
-            code, least, most = found.scale_codes
-            right &= (code >= least) & (code <= most)
-        error = (actual - value).nan_to_num(0, 0, 0)
-        share = (error.abs() / (found.estimate.radius + found.rounding)).nan_to_num(0, 0)
+        found = compare(estimate, part)
+        value, actual, right, error, share = estimate.value, found.actual, found.right, found.error, found.bound_share
         figures = (
             (~right).sum(),
             (~right & ~actual.isfinite()).sum(),
@@ -117,13 +106,7 @@ class _Tally:
                 self.worst = (float(badness[row, column]), self._describe(piece, found, row, column))
 
     def _describe(self, piece: Piece, found: Comparison, row: int, column: int) -> str:
-        *outer, _ = self.form.axes.values()
-        flat = int(piece.rows[row])
-        index = (
-            *(divmod(flat, outer[1]) if len(outer) == 2 else (flat,)),
-            column + (piece.columns.start or 0),
-        )
-        place = ", ".join(f"{axis} {at}" for axis, at in zip(self.form.axes, index, strict=True))
+        place = self.form.place(int(piece.rows[row]), column + (piece.columns.start or 0))
         actual, value, low, high = (
             float(tensor[row, column]) for tensor in (found.actual, found.estimate.value, found.low, found.high)
         )

@@ -1,6 +1,7 @@
 """What a kernel returned."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -60,6 +61,29 @@ class OutputForm:
     device: torch.device
     dtype: torch.dtype | None
     mx_dtype: torch.dtype | None = None
+
+    @property
+    def rows(self) -> int:
+        """With all axes but the last counted as one."""
+        return math.prod(list(self.axes.values())[:-1])
+
+    @property
+    def width(self) -> int:
+        return list(self.axes.values())[-1]
+
+    def place(self, row: int, column: int) -> str:
+        *outer, _ = self.axes.values()
+        index = (*(divmod(row, outer[1]) if len(outer) == 2 else (row,)), column)
+        return ", ".join(f"{axis} {at}" for axis, at in zip(self.axes, index, strict=True))
+
+    def zeros(self) -> Iterator[Output]:
+        """In each form that is allowed."""
+        shape = tuple(self.axes.values())
+        if self.dtype is not None:
+            yield Output(torch.zeros(shape, dtype=self.dtype, device=self.device))
+        if self.mx_dtype is not None:
+            codes = torch.zeros(shape, dtype=torch.uint8, device=self.device)
+            yield Output(codes.view(self.mx_dtype), codes[..., ::BLOCK])
 
     def read(self, returned: object) -> Output:
         shape = tuple(self.axes.values())

@@ -1,6 +1,6 @@
 """A8W4 stage 1: its cases."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -45,6 +45,10 @@ class Stage1Case(StageCase):
 
     def cost(self) -> Cost:
         return self.product_cost(self.T, 2 * self.I, self.D, self.routes * self.I)
+
+    @classmethod
+    def is_called_with(cls, axes: Mapping[str, int]) -> bool:
+        return super().is_called_with(axes) and axes["a"] == 2
 
     @classmethod
     def special_cases(cls) -> Iterator[Self]:

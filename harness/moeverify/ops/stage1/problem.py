@@ -5,16 +5,20 @@ from dataclasses import replace
 from typing import Self
 
 import torch
+from torch import Tensor
 
+from moeverify.errors import UsageError
+from moeverify.operands.arguments import Arguments
 from moeverify.operands.draws import Draws
 from moeverify.operands.routes import draw_routes
 from moeverify.ops._a8w4.operands import Recipe, draw_operands
-from moeverify.ops._a8w4.problem import StageProblem
+from moeverify.ops._a8w4.problem import StageProblem, given_operands
 from moeverify.ops.stage1 import Stage1Case
 from moeverify.verdict.activation import activated
+from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.expectation import Piece
 from moeverify.verdict.output import OutputForm
-from moeverify.verdict.summation import Numerics, declared_roundings, with_narrow_roundings
+from moeverify.verdict.summation import Numerics, Sums, declared_roundings, with_narrow_roundings
 from moeverify_references import Activation
 from moeverify_references.formats import BF16, E8M0_NAN
 
@@ -41,6 +45,14 @@ class Stage1Problem(StageProblem[Stage1Case]):
         routes = draw_routes(case, draws)
         return cls(case, routes, *draw_operands(case, recipe, routes, draws, fp8))
 
+    @classmethod
+    def of_arguments(cls, arguments: Arguments) -> Self:
+        a, w = given_operands(arguments, a_axes=2)
+        if w.shape[1] % 2:
+            raise UsageError(f"w has {w.shape[1]} rows for each expert, which cannot be halved into gate and up")
+        case = arguments.case(Stage1Case, T=len(a), E=len(w), top_k=arguments.top_k(), D=a.shape[1], I=w.shape[1] // 2)
+        return cls.of_operands(arguments, case, a, w)
+
     def output_form(self, parameters: Collection[str]) -> OutputForm:
         """A kernel that does not name `requantize` may return either form."""
         case, told = self.case, "requantize" in parameters
@@ -60,16 +72,27 @@ class Stage1Problem(StageProblem[Stage1Case]):
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
         case, everything = self.case, slice(None)
-        activation = Activation(case.activation, case.swiglu_limit, case.situ_beta, case.situ_linear_beta)
-        width = case.I - case.inter_dim_pad
         # A clamp may turn NaN into its limit, so a token with a NaN scale need only leave the others unharmed.
         ids = self.routes.topk_ids.masked_fill((self.operands["a_scale"] == E8M0_NAN).any(1, keepdim=True), -1)
         for routes, products in self.route_products(ids, everything):
-            sums = self.with_true_quantum(self.biased(routes, self.gated(routes, products), everything))
+            sums = self.with_true_quantum(self.finished(routes, products, everything))
             z = self.accumulated(routes, products, sums, numerics)
             z = with_narrow_roundings(z, sums, declared_roundings(sums, numerics), BF16)
-            h = activated(activation, z.columns(slice(width)), z.columns(slice(case.I, case.I + width)))
-            yield Piece(routes, h, slice(width))
+            yield Piece(routes, self.activated(z), slice(case.I - case.inter_dim_pad))
+
+    def finished(self, routes: Tensor, products: Sums, outputs: slice) -> Sums:
+        return self.biased(routes, self.gated(routes, products), outputs)
+
+    def activation(self) -> Activation:
+        case = self.case
+        return Activation(case.activation, case.swiglu_limit, case.situ_beta, case.situ_linear_beta)
+
+    def gate_and_up(self, z: Estimate) -> tuple[Estimate, Estimate]:
+        size, width = self.case.I, self.case.I - self.case.inter_dim_pad
+        return z.columns(slice(width)), z.columns(slice(size, size + width))
+
+    def activated(self, z: Estimate) -> Estimate:
+        return activated(self.activation(), *self.gate_and_up(z))
 
 
 PROBLEM = Stage1Problem

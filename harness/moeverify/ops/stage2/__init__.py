@@ -1,6 +1,6 @@
 """A8W4 stage 2: its cases."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,6 +25,10 @@ class Stage2Case(StageCase):
 
     def cost(self) -> Cost:
         return self.product_cost(self.routes, self.D, self.I, self.T * self.D)
+
+    @classmethod
+    def is_called_with(cls, axes: Mapping[str, int]) -> bool:
+        return super().is_called_with(axes) and axes["a"] == 3
 
     @classmethod
     def special_cases(cls) -> Iterator[Self]:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from moeverify.architectures import IEEE
+from moeverify.operands.arguments import Arguments
 from moeverify.operands.draws import Draws
 from moeverify.operands.poison import Poison, as_bits
 from moeverify.operands.routes import LEAST_EXACT_GATE, Routes, draw_routes
 from moeverify.ops._a8w4.operands import Recipe, draw_operands
-from moeverify.ops._a8w4.problem import StageProblem
+from moeverify.ops._a8w4.problem import StageProblem, given_operands
 from moeverify.ops.stage2 import Stage2Case
 from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, zero_pieces
@@ -48,6 +49,12 @@ class Stage2Problem(StageProblem[Stage2Case]):
             as_bits(operands["a"])[routes.topk_weights == 0] = Poison.NAN.byte(fp8)
         return cls(case, routes, operands, quantum)
 
+    @classmethod
+    def of_arguments(cls, arguments: Arguments) -> Self:
+        a, w = given_operands(arguments, a_axes=3)
+        case = arguments.case(Stage2Case, T=len(a), E=len(w), top_k=a.shape[1], D=w.shape[1], I=a.shape[2])
+        return cls.of_operands(arguments, case, a, w)
+
     def unread(self) -> dict[str, Tensor]:
         """Stage 1 writes neither the rows of dropped routes nor the padded columns."""
         masks = {}
@@ -82,15 +89,22 @@ class Stage2Problem(StageProblem[Stage2Case]):
             for some_tokens, some_totals in zip(tokens.split(step), totals.split(step, dim=1), strict=True):
                 yield Piece(some_tokens, self._reduced(some_totals, columns, numerics), columns)
 
+    def finished(self, routes: Tensor, products: Sums, outputs: slice) -> Sums:
+        return self.gated(routes, self.biased(routes, products, outputs))
+
+    def route(self, routes: Tensor, products: Sums, finished: Sums, numerics: Numerics) -> Estimate:
+        """What each route adds to its token."""
+        y = self.accumulated(routes, products, finished, numerics)
+        return with_narrow_roundings(y, finished, numerics.extra_roundings, BF16).maybe_rounded(BF16)
+
     def _summed_over_routes(
         self, ids: Tensor, row_of_token: Tensor, rows: int, columns: slice, numerics: Numerics
     ) -> Tensor:
         """The seven figures that `_reduced` unpacks, each summed over a token's routes."""
         totals = ids.new_zeros((7, rows, columns.stop - columns.start), dtype=torch.float64)
         for routes, products in self.route_products(ids, columns, self.case.inter_dim_pad):
-            sums = self.with_true_quantum(self.gated(routes, self.biased(routes, products, columns)))
-            y = self.accumulated(routes, products, sums, numerics)
-            y = with_narrow_roundings(y, sums, numerics.extra_roundings, BF16).maybe_rounded(BF16)
+            sums = self.with_true_quantum(self.finished(routes, products, columns))
+            y = self.route(routes, products, sums, numerics)
             figures = torch.stack((y.value, y.low, y.high, y.drift, y.noise**2, y.largest, sums.magnitude))
             totals.index_add_(1, row_of_token[routes // self.case.top_k], figures)
         return totals

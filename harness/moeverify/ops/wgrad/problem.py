@@ -8,15 +8,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from moeverify.errors import UsageError
+from moeverify.operands.arguments import Arguments
 from moeverify.operands.draws import Draws
 from moeverify.operands.routes import LEAST_EXACT_GATE, Routes, draw_routes
 from moeverify.ops.grouped_mm import Groups
 from moeverify.ops.problem import Baseline, Problem
 from moeverify.ops.wgrad import WgradCase, names_gates
+from moeverify.ops.wgrad.attribution import misweighted
 from moeverify.ops.wgrad.operands import DTYPES, draw_operands
 from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.expectation import Piece, in_batches, rows_per_piece, zero_pieces
-from moeverify.verdict.output import OutputForm
+from moeverify.verdict.output import Output, OutputForm
 from moeverify.verdict.summation import (
     Numerics,
     Sums,
@@ -43,12 +46,28 @@ class WgradProblem(Problem[WgradCase]):
         operands, quantum = draw_operands(case, routes, draws)
         return cls(case, routes, operands, torch.full((1,), quantum, dtype=torch.float64, device=draws.device))
 
+    @classmethod
+    def of_arguments(cls, arguments: Arguments) -> Self:
+        grad, top_k = arguments.tensor("grad", (None, None), *DTYPES.values()), arguments.top_k()
+        tokens = len(grad) // top_k if arguments.get("grad_per_route") else len(grad)
+        rows = tokens * top_k if arguments.get("input_per_route") else tokens
+        input = arguments.tensor("input", (rows, None), grad.dtype)
+        sizes = {"N": grad.shape[1], "K": input.shape[1]}
+        if (shape := arguments.get("weight_shape")) is not None and tuple(shape)[1:] != tuple(sizes.values()):
+            raise UsageError(f"weight_shape is {tuple(shape)}, but grad and input give (E, {sizes['N']}, {sizes['K']})")
+        experts = arguments.count("num_experts") if shape is None else int(shape[0])
+        dtype = next(name for name in DTYPES if DTYPES[name] == grad.dtype)
+        case = arguments.case(
+            WgradCase, T=tokens, E=experts, top_k=top_k, dtype=dtype, gated=arguments.has_gates, **sizes
+        )
+        return cls(case, arguments.routes(case), {"grad": grad, "input": input}, grad.new_zeros(1, dtype=torch.float64))
+
     @property
     def uses_gates(self) -> bool:
         return self.case.gated
 
     @property
-    def _format(self) -> FloatFormat:
+    def format(self) -> FloatFormat:
         return FORMAT_OF_DTYPE[DTYPES[self.case.dtype]]
 
     def arguments(self) -> dict[str, Any]:
@@ -68,7 +87,8 @@ class WgradProblem(Problem[WgradCase]):
         if not case.gated or names_gates(parameters):
             return self
         gates = self.routes.topk_weights.reshape(-1, 1)
-        grad, input = (self._rows_per_route(name) for name in self.token_operands)
+        routes = torch.arange(case.routes, device=self.device)
+        grad, input = (self.rows_of(name, routes) for name in self.token_operands)
         gated = (grad.float() * gates).to(grad.dtype)
         return type(self)(
             quantum=self.quantum,
@@ -77,9 +97,14 @@ class WgradProblem(Problem[WgradCase]):
             operands={"grad": gated.masked_fill(gates == 0, 0), "input": input.nan_to_num()},
         )
 
-    def _rows_per_route(self, name: str) -> Tensor:
-        rows = self.operands[name]
-        return rows if getattr(self.case, f"{name}_per_route") else rows.repeat_interleave(self.case.top_k, dim=0)
+    def rows_of(self, name: str, routes: Tensor) -> Tensor:
+        return self.operands[name][routes if getattr(self.case, f"{name}_per_route") else routes // self.case.top_k]
+
+    def misweighted_routes(self, output: Output, unit: int) -> Tensor | None:
+        routes = (self.routes.topk_ids.flatten() == unit).nonzero().flatten()
+        grad, input = (self.rows_of(name, routes).double() for name in self.token_operands)
+        found = misweighted(self.routes.topk_weights.flatten()[routes].double(), grad, input, output.values[unit])
+        return None if found is None else routes[found]
 
     def doubled(self) -> Self:
         operands = {"grad": self.operands["grad"] * -2, "input": -self.operands["input"]}
@@ -97,13 +122,21 @@ class WgradProblem(Problem[WgradCase]):
             rows, sums, gate_errors, underflows = zip(*batch, strict=True)
             estimate = self._estimate(Sums.joined(sums), torch.cat(gate_errors), torch.cat(underflows), numerics)
             yield Piece(torch.cat(rows), estimate)
-        idle = ~torch.isin(torch.arange(case.E, device=self.device), ids)
-        yield from zero_pieces(idle.repeat_interleave(case.N).nonzero().flatten(), case.K)
+        yield from zero_pieces(self.idle_rows(ids), case.K)
+
+    def idle_rows(self, ids: Tensor) -> Tensor:
+        idle = ~torch.isin(torch.arange(self.case.E, device=self.device), ids)
+        return idle.repeat_interleave(self.case.N).nonzero().flatten()
+
+    def partial_sum(self, routes: Tensor, rows: slice, numerics: Numerics) -> Estimate:
+        """What some of one expert's routes add to some rows of its gradient."""
+        gates = self.routes.topk_weights.flatten()[routes, None].double()
+        grad, input = self.rows_of("grad", routes)[:, rows].double(), self.rows_of("input", routes).double()
+        return self._estimate(*self._terms(gates, grad, input), numerics)
 
     def _products(self, ids: Tensor) -> Iterator[tuple[tuple[Tensor, Sums, Tensor, Tensor], int]]:
-        """For some rows of dW: (their indices, their sums, the effect of rounding the gates, of underflow)."""
-        case, fmt = self.case, self._format
-        quantum = self.quantum * (LEAST_EXACT_GATE if case.gated else 1)
+        """Some rows of dW at a time: their indices and their terms."""
+        case = self.case
         step = rows_per_piece(case.K)
         for expert, gates, grad, input in wgrad_operands(
             self.operands["grad"],
@@ -114,18 +147,24 @@ class WgradProblem(Problem[WgradCase]):
             case.grad_per_route,
             case.input_per_route,
         ):
-            gate_rounding = round_to(gates, fmt) - gates
             for first in range(0, case.N, step):
                 part = grad[:, first : first + step]
-                sums = Sums.of_product((gates * part).T, input, quantum)
                 rows = expert * case.N + first + torch.arange(part.shape[1], device=self.device)
-                partners = part.abs().sum(0)[:, None] + input.abs().sum(0)
-                underflow = partners * fmt.least_normal * fmt.unit_roundoff
-                yield (rows, sums, (gate_rounding * part).T @ input, underflow), sums.value.numel()
+                yield (rows, *self._terms(gates, part, input)), len(rows) * case.K
+
+    def _terms(self, gates: Tensor, grad: Tensor, input: Tensor) -> tuple[Sums, Tensor, Tensor]:
+        """(the sums, the effect of rounding the gates, the most that underflow can add)."""
+        fmt, quantum = self.format, self.quantum * (LEAST_EXACT_GATE if self.case.gated else 1)
+        partners = grad.abs().sum(0)[:, None] + input.abs().sum(0)
+        return (
+            Sums.of_product((gates * grad).T, input, quantum),
+            ((round_to(gates, fmt) - gates) * grad).T @ input,
+            partners * fmt.least_normal * fmt.unit_roundoff,
+        )
 
     def _estimate(self, sums: Sums, gate_error: Tensor, underflow: Tensor, numerics: Numerics) -> Estimate:
         estimate = summed_in_fp32(sums, numerics.accumulator, terms_are_adjacent=False)
-        fmt, spread = self._format, sums.energy.sqrt()
+        fmt, spread = self.format, sums.energy.sqrt()
         # Exact data passes through every rounding of an operand unchanged.
         if self.case.gated and not self.case.is_exact:
             unit = fmt.unit_roundoff

@@ -1,0 +1,33 @@
+"""The causes that an explanation can name."""
+
+from enum import StrEnum
+
+
+class Cause(StrEnum):
+    GATES_IGNORED = "gates ignored"
+    GATES_TWICE = "gates applied twice"
+    WRONG_GATES = "wrong gates"
+    ROUTES_LOST = "routes lost"
+    DROPPED_ROUTES_USED = "dropped routes used"
+    PADDING_SUMMED = "padding summed"
+    OTHER_BLOCKS_SUMMED = "other blocks summed"
+    K_TAIL = "K tail dropped"
+    CONSTANT_FACTOR = "constant factor"
+    WRONG_EXPERT = "wrong expert"
+    WRONG_SCALES = "wrong scales"
+    WRONG_ROWS = "wrong rows"
+    SWAPPED_NIBBLES = "swapped nibbles"
+    GATE_AND_UP = "gate and up mixed up"
+    WRONG_BIAS = "wrong bias"
+    OPTION_IGNORED = "option ignored"
+    WRONG_ACTIVATION = "wrong activation"
+    SCALE_RULE = "wrong scale rule"
+    SPECIAL_VALUES = "special values"
+    TRUNCATION = "truncation"
+    TIES_AWAY = "ties rounded away"
+    NARROW_INTERMEDIATE = "narrow intermediate"
+    NARROW_ACCUMULATION = "narrow accumulation"
+    UNWRITTEN = "unwritten output"
+    STRIDES_IGNORED = "strides ignored"
+    STALE_INPUT = "stale input"
+    READS_POISON = "reads poison"

@@ -1,0 +1,126 @@
+"""A guess at what a kernel does wrong, stated as another problem to which its output would be the right answer."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from moeverify.causes import Cause
+from moeverify.operands.sorted_rows import SortedRows
+from moeverify.ops.problem import Problem
+from moeverify.verdict.allowed import BY_CONTRACT, Storing
+from moeverify.verdict.estimate import Estimate
+from moeverify.verdict.expectation import Piece
+from moeverify.verdict.output import Output, OutputForm
+from moeverify.verdict.summation import Numerics
+
+ProblemType = TypeVar("ProblemType", bound=Problem[Any])
+
+TILES = (16, 32, 64, 128, 256, 512, 1024)
+
+
+class Standing(Enum):
+    ORDINARY = auto()
+    # This case cannot establish it, but it still keeps another from being named.
+    UNPROVEN = auto()
+    # It describes what several faults have in common, so it counts only if no other fits.
+    LAST_RESORT = auto()
+    # A last resort that is too loose to be named, however well it fits.
+    HINT = auto()
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    cause: Cause
+    description: str
+    problem: Problem[Any]
+    storing: Storing = BY_CONTRACT
+    standing: Standing = Standing.ORDINARY
+
+
+@dataclass(frozen=True)
+class Scene(Generic[ProblemType]):
+    """One call whose output is wrong. `problem` is in the form that the kernel was given."""
+
+    problem: ProblemType
+    numerics: Numerics
+    form: OutputForm
+    output: Output
+    sorted_rows: SortedRows | None = None
+    # The problem of the call before, if it was another.
+    earlier: Problem[Any] | None = None
+    # The tensors that are views, as they lay in memory.
+    views: Callable[[], dict[str, Tensor]] = dict
+
+
+def varied(problem: ProblemType, **steps: Any) -> ProblemType:
+    """The problem with some of its methods replaced."""
+    assert all(hasattr(problem, name) for name in steps)
+    changed: ProblemType = type(type(problem).__name__, (type(problem),), steps)(**vars(problem))
+    return changed
+
+
+def adjusted(problem: ProblemType, adjust: Callable[[Tensor, Estimate], Estimate], width: int = 0) -> ProblemType:
+    """The problem with `adjust(rows, estimate)` applied to its answer. Given the rows' `width`, to its zeros too."""
+
+    def expected(self: ProblemType, numerics: Numerics) -> Iterator[Piece]:
+        for piece in type(problem).expected(self, numerics):
+            for part in piece.with_estimates(width) if width else [piece]:
+                yield replace(part, estimate=part.estimate and adjust(part.rows, part.estimate))
+
+    return varied(problem, expected=expected)
+
+
+def inexact(problem: ProblemType) -> ProblemType:
+    """For a change after which the terms may be no multiples of the quantum."""
+    return replace(problem, quantum=torch.zeros_like(problem.quantum))
+
+
+def with_operands(problem: ProblemType, **operands: Tensor) -> ProblemType:
+    return inexact(replace(problem, operands={**problem.operands, **operands}))
+
+
+def with_ids(problem: ProblemType, topk_ids: Tensor) -> ProblemType:
+    return replace(problem, routes=replace(problem.routes, topk_ids=topk_ids))
+
+
+def with_gates(problem: ProblemType, topk_weights: Tensor) -> ProblemType:
+    return replace(problem, routes=replace(problem.routes, topk_weights=topk_weights))
+
+
+def with_zero_gates_applied(problem: ProblemType) -> ProblemType:
+    """The reference leaves out the routes under a zero gate. With a negligible gate, their bias or NaN can show."""
+    gates = problem.routes.topk_weights
+    return inexact(with_gates(problem, gates.masked_fill(gates == 0, 2.0**-120)))
+
+
+def with_fields(problem: ProblemType, **changes: Any) -> ProblemType:
+    """No sequence is run on it, so none may forbid the change."""
+    return replace(problem, case=problem.case.but(sequence="repeat", **changes))
+
+
+def tails(size: int, step: int = 1) -> dict[int, int]:
+    """Each length to which whole tiles would cut `size`, with the largest tile that does so."""
+    return {size // tile * tile: tile for tile in TILES if tile > step and size % tile}
+
+
+def expert_maps(problem: Problem[Any]) -> Iterator[tuple[str, Tensor]]:
+    """Ways to take one expert for another: what expert e becomes, in words and as a table."""
+    count, routes = problem.case.E, problem.routes
+    e = torch.arange(count, device=problem.device)
+    busy = torch.isin(e, routes.topk_ids[routes.live])
+    maps = {
+        "0": e * 0,
+        "e + 1": (e + 1) % count,
+        "e - 1": (e - 1) % count,
+        "e + 1, but for the last": (e + 1).clamp(max=count - 1),
+        "e - 1, but for the first": (e - 1).clamp(min=0),
+        "e with its lowest bit flipped": (e ^ 1).clamp(max=count - 1),
+        "e / 2": e // 2,
+        "e's rank among those with routes": (busy.cumsum(0) - 1).clamp(min=0),
+        **{f"e mod {1 << bits}": e % (1 << bits) for bits in range(1, (count - 1).bit_length())},
+    }
+    return ((words, table) for words, table in maps.items() if (table != e)[busy].any())
