@@ -1,9 +1,10 @@
 """Checks Mixture-of-Experts GPU kernels against pure-PyTorch references.
 
-The public Python interface is `kernel`. Every submodule is internal.
+The public Python interface is `kernel`, `verify` and `capture`. Every submodule is internal.
 """
 
 from moeverify.declaration import kernel
+from moeverify.real_tensors import Verdict, capture, verify
 
-__all__ = ["kernel"]
+__all__ = ["Verdict", "capture", "kernel", "verify"]
 __version__ = "0.1.0"

@@ -21,11 +21,11 @@ class Status(StrEnum):
 
 
 class Finding(Exception):
-    """Ends a case with this status."""
+    """Ends a case with this status. `call` says which of its calls showed it."""
 
-    def __init__(self, status: Status, message: str) -> None:
+    def __init__(self, status: Status, message: str, call: str = "") -> None:
         super().__init__(message)
-        self.status, self.message = status, message
+        self.status, self.message, self.call = status, message, call
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--moe-shard", metavar="I/N", help="only the I-th of N parts")
     add("--moe-out", type=Path, metavar="DIR", help="the run folder")
     add("--moe-calibration", metavar="FILE", help="an accumulation model from `moeverify calibrate`")
+    add("--moe-regressions", type=Path, metavar="FILE", help="the regression file")
     add("--moe-emulated", action="store_true", help="label the GPU as an emulator")
 
 

@@ -7,7 +7,7 @@ import pytest
 from moeverify.execution.checker import Checker
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
-from moeverify.reports.terminal import result_lines
+from moeverify.reports.failures import result_lines
 from moeverify.results.result import Result
 from moeverify.runs.planning import Plan
 

@@ -77,7 +77,7 @@ def test_declaring_narrow_accumulation_clears_that_finding_alone(cpu_checker, na
     kernel = cpu_checker.describe(spec)
     accumulated = cpu_checker.check(kernel, parse_case("wgrad:T=200,routing=hot,data=rounding"))
     assert accumulated.status == on_many_blocks
-    assert ("accumulation in the output dtype" in accumulated.message) == (on_many_blocks == "mismatch")
+    assert accumulated.cause == ("narrow accumulation" if on_many_blocks == "mismatch" else None)
     far = cpu_checker.check(kernel, parse_case("wgrad:T=16,data=exact,layout=far,strided=grad"))
     assert (far.status, "32-bit offset" in far.message) == ("memory", True)
     assert "cannot apply gates" in " ".join(kernel.caveats("wgrad"))

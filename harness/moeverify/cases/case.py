@@ -1,6 +1,6 @@
 """A case: a frozen value whose id holds all that decides its inputs and calls."""
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from typing import Any, ClassVar, Self, cast
@@ -90,6 +90,11 @@ class Case:
     def caveats_for(cls, parameters: Collection[str]) -> list[str]:
         """What such a kernel cannot do, besides the options that it does not name."""
         return []
+
+    @classmethod
+    def is_called_with(cls, axes: Mapping[str, int]) -> bool:
+        """Whether tensors of these names, with so many axes each, are this op's operands."""
+        return all(name in axes for name in cls.operands)
 
     @classmethod
     def special_cases(cls) -> Iterable[Self]:

@@ -52,7 +52,9 @@ class Integer(Domain):
         if not self.least <= value <= self.most:
             raise UsageError(f"{name} must be from {self.least} to {self.most}, not {value}")
         if value % self.step:
-            raise UsageError(f"{name} must be a multiple of {self.step}, not {value}")
+            below = value // self.step * self.step
+            nearest = f"the nearest are {below} and {below + self.step}"
+            raise UsageError(f"{name} must be a multiple of {self.step}, not {value}; {nearest}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ import traceback
 
 import typer
 
-from moeverify.cli import bench, calibrate, configs, doctor, fuzz, listing, repro, run, selftest
+from moeverify.cli import bench, bundle, calibrate, configs, doctor, fuzz, listing, repro, run, save, selftest, shrink
 from moeverify.errors import UsageError
 from moeverify.reports.text import printable
 
@@ -19,6 +19,9 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(repro.repro)
+app.command()(shrink.shrink)
+app.command()(bundle.bundle)
+app.command()(save.save)
 app.command("list")(listing.list_cases)
 app.command()(fuzz.fuzz)
 app.command()(selftest.selftest)

@@ -14,13 +14,15 @@ def list_cases(
     shapes: options.Shapes = None,
     shard: options.Shard = None,
     arch: options.Arch = None,
+    regressions: options.Regressions = None,
 ) -> None:
     """Print the ids of the cases that `run` would check, one to a line."""
     from moeverify.execution.conditions import Conditions
     from moeverify.ops import op_names
     from moeverify.runs.selection import Selection
 
-    selection, conditions = Selection(op or (), suite, case or (), shapes, shard), Conditions(arch)
+    selection = Selection(op or (), suite, case or (), shapes, shard).with_saved(regressions)
+    conditions = Conditions(arch)
     selection.check()
     if kernel is None:
         ids = [found.id for found in selection.cases(dict.fromkeys(selection.implied_ops() or op_names()))]
@@ -28,7 +30,7 @@ def list_cases(
         from moeverify.runs.planning import make_plan
 
         ids = make_plan(kernel, selection, conditions).items
-    for remark in selection.table.remarks:
+    for remark in selection.remarks:
         print(remark, file=sys.stderr)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # For `| head`.
     sys.stdout.writelines(f"{case_id}\n" for case_id in ids)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from moeverify.errors import UsageError
 
@@ -35,6 +35,13 @@ Out = Annotated[
 Calibration = Annotated[
     str | None,
     Option("--calibration", metavar="FILE", help="Use the accumulation model that `calibrate` measured."),
+]
+Subject = Annotated[str, Argument(metavar="ID|BUNDLE", help="A case id, as a run prints it, or a bundle.")]
+After = Annotated[list[str] | None, Option("--after", metavar="ID", help="A case to run first, in the same process.")]
+Interpret = Annotated[bool, Option("--interpret", help="Use Triton's interpreter even if there is a GPU.")]
+Regressions = Annotated[
+    Path | None,
+    Option("--regressions", metavar="FILE", help="The regression file. By default moeverify-regressions.txt."),
 ]
 Emulated = Annotated[bool, Option("--emulated", help="Label the GPU as an emulator.")]
 

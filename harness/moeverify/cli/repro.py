@@ -1,40 +1,59 @@
 """moeverify repro"""
 
-from contextlib import closing
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from moeverify.cli import options
+from moeverify.errors import UsageError, unknown
+from moeverify.outcome import Status
+
+if TYPE_CHECKING:
+    from moeverify.results.result import Result
 
 # `git bisect run` skips a commit that ends with this.
 NO_VERDICT = 125
 
 
 def repro(
-    case_id: Annotated[str, typer.Argument(metavar="ID", help="A case id, as a run prints it.")],
+    subject: options.Subject,
     kernel: options.Kernel = None,
-    after: Annotated[
-        list[str] | None, typer.Option("--after", metavar="ID", help="A case to run first, in the same process.")
-    ] = None,
+    after: options.After = None,
     arch: options.Arch = None,
     timeout: options.Timeout = None,
     calibration: options.Calibration = None,
+    interpret: options.Interpret = False,
+    pdb: Annotated[bool, typer.Option("--pdb", help="Run in the foreground, and debug the first failure.")] = False,
+    only: Annotated[
+        str | None, typer.Option("--only", metavar="STATUS", help="Any other kind of failure is no verdict.")
+    ] = None,
 ) -> None:
-    """Check one case, with the same bytes, poison and calls as in a run.
+    """Check one case, with the same bytes, poison and calls as in a run, and explain its failure.
 
     Exit status: 0 if it passed, 1 if it failed, 125 if there is no verdict.
     """
-    from moeverify.execution.checker import Checker
     from moeverify.execution.conditions import Conditions
-    from moeverify.outcome import Status
-    from moeverify.reports.terminal import detail_lines
-    from moeverify.runs.planning import make_plan
-    from moeverify.runs.selection import Selection
+    from moeverify.execution.foreground import Foreground
+    from moeverify.execution.sandbox import Sandbox
+    from moeverify.reports.failures import detail_lines
+    from moeverify.runs.replaying import bundle_named, interpreter_remark, judged_capture, replaying
 
-    selection = Selection(case_ids=[*(after or ()), case_id])
-    plan = make_plan(kernel, selection, Conditions(arch, timeout, calibration=calibration))
-    with closing(Checker(plan.machine, plan.conditions)) as checker:
-        *_, result = [checker.check(plan.kernels[case.op], case) for case in selection.named_cases()]
-    print("\n".join(detail_lines(result)))
-    raise typer.Exit(0 if result.status is Status.PASSED else 1 if result.status.is_failure else NO_VERDICT)
+    if only not in (None, *(failures := [status.value for status in Status if status.is_failure])):
+        raise unknown("status for --only", str(only), failures)
+    conditions, bundle = Conditions(arch, timeout, calibration=calibration, interpret=interpret), bundle_named(subject)
+    if bundle and bundle.manifest.capture and kernel is None:
+        if pdb:
+            raise UsageError("--pdb needs the kernel to call; name it with --kernel")
+        result = judged_capture(bundle, conditions)
+    else:
+        with replaying(bundle or subject, kernel, after or (), conditions, Foreground if pdb else Sandbox) as replay:
+            result = replay.result()
+    found_on = bundle.manifest.arch if bundle and bundle.manifest.evidence == "device" else None
+    print("\n".join([*detail_lines(result), *filter(None, [interpreter_remark(result, found_on)])]))
+    raise typer.Exit(_exit_status(result, only))
+
+
+def _exit_status(result: "Result", only: str | None) -> int:
+    if result.status is Status.PASSED:
+        return 0
+    return 1 if result.status.is_failure and only in (None, result.status) else NO_VERDICT

@@ -22,6 +22,7 @@ def run(
     resume: Annotated[bool, Option("--resume", help="Complete the run in --out.")] = False,
     calibration: options.Calibration = None,
     emulated: options.Emulated = False,
+    regressions: options.Regressions = None,
 ) -> None:
     """Check kernels on a suite, on cases or on a table of shapes.
 
@@ -34,6 +35,6 @@ def run(
     from moeverify.runs.selection import Selection
 
     count = options.worker_number(workers)
-    selection = Selection(op or (), suite, case or (), shapes, shard)
+    selection = Selection(op or (), suite, case or (), shapes, shard).with_saved(regressions)
     plan = make_plan(kernel, selection, Conditions(arch, timeout, emulated, calibration))
     conduct(plan, Recorder(plan, out, resume), count, exit_first)

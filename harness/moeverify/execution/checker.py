@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
@@ -11,6 +12,7 @@ from moeverify.cases.case import FRESH_PROCESS_SEQUENCES, Case
 from moeverify.errors import UsageError
 from moeverify.execution.blame import finding_for
 from moeverify.execution.conditions import Conditions
+from moeverify.execution.extras import EXPLAINED, VERDICT_ONLY, Extras
 from moeverify.execution.leases import Lease, pinning
 from moeverify.execution.phases import Phase
 from moeverify.execution.repro import repro_command
@@ -30,7 +32,6 @@ _LEAST_SECONDS_AFTER_HANGS = (10, 10, 5, 5, 2)
 # Once so many failures have shown again in a fresh process, the rest are taken to do so too.
 _FAILURES_TO_CONFIRM = 3
 _MOST_EARLIER_CASES = 8
-_NO_EXTRAS = {"timed": False, "ask_peers": False}
 
 
 def survey_machine(sandbox: Sandbox) -> Machine:
@@ -56,12 +57,12 @@ def describe_kernel(sandbox: Sandbox, spec: str, target: Target, timeout: float 
 class Checker:
     """Holds a seat at a GPU, if there is one, and a child process to run kernels in."""
 
-    def __init__(self, machine: Machine, conditions: Conditions) -> None:
+    def __init__(self, machine: Machine, conditions: Conditions, sandbox: type[Sandbox] = Sandbox) -> None:
         self._lease = Lease(machine.gpus) if machine.gpus else None
         gpu = self._lease.gpu if self._lease else None
         self.target = Target.on(machine, gpu, conditions)
         warm_up = ("moeverify.execution.checking:warm_up", {"target": asdict(self.target)})
-        self.sandbox = Sandbox(pinning(gpu), warm_up)
+        self.sandbox = sandbox(pinning(gpu), warm_up)
         self._conditions = conditions
         self._hangs: Counter[str] = Counter()
         self._failed_alone: Counter[tuple[str, Status]] = Counter()
@@ -79,7 +80,7 @@ class Checker:
         began = time.monotonic()
         fresh = case.sequence in FRESH_PROCESS_SEQUENCES
         served = [] if fresh else list(self.sandbox.history)
-        result = self._result(kernel, case, {"timed": timed, "ask_peers": ask_peers})
+        result = self._result(kernel, case, Extras(timed, ask_peers))
         after: list[Case] = []
         may_need_history = result.status.is_failure and result.status is not Status.TIMEOUT
         if may_need_history and (earlier := _cases_in(served, kernel)):
@@ -89,6 +90,23 @@ class Checker:
                 result, repro=repro_command(case, kernel.spec, self.target.formats, self._conditions, after)
             )
         return replace(result, seconds=round(time.monotonic() - began, 3))
+
+    def replay(self, kernel: KernelInfo, case: Case, after: Sequence[Case] = (), extras: Extras = EXPLAINED) -> Result:
+        """Check the case once, after those others, in the process as it is."""
+        for earlier in after:
+            self._result(kernel, earlier, VERDICT_ONLY)
+        result = self._result(kernel, case, extras)
+        return replace(result, repro=repro_command(case, kernel.spec, self.target.formats, self._conditions, after))
+
+    def is_blind(self, kernel: KernelInfo, case: Case) -> bool:
+        return bool(self.run("moeverify.execution.checking:is_blind", spec=kernel.spec, case_id=case.id))
+
+    def run(self, task: str, **arguments: Any) -> Any:
+        """A task of the harness's own, which takes the target."""
+        try:
+            return self.sandbox.run(task, target=asdict(self.target), **arguments)
+        except Death as death:
+            raise UsageError(finding_for(death).message) from None
 
     def _traced(
         self, kernel: KernelInfo, case: Case, failure: Result, earlier: list[Case]
@@ -100,14 +118,14 @@ class Checker:
         first_and_latest = list(dict.fromkeys([earlier[0], *earlier[-_MOST_EARLIER_CASES:]]))
         for after in ([], earlier[-1:], earlier[:1], first_and_latest)[: 4 if len(earlier) > 1 else 2]:
             self.sandbox.replace_child()
-            if [self._result(kernel, step, _NO_EXTRAS) for step in (*after, case)][-1].status.is_failure:
+            if self.replay(kernel, case, after, VERDICT_ONLY).status.is_failure:
                 self._failed_alone[symptom] += not after
                 remark = "\nIt passes alone: the kernel keeps state from earlier calls, or fails only sometimes."
                 return replace(failure, message=failure.message + remark * bool(after)), after
         remark = "\nIt passed when tried again: it fails only sometimes, or only after many calls."
         return replace(failure, message=failure.message + remark), []
 
-    def _result(self, kernel: KernelInfo, case: Case, extras: dict[str, bool]) -> Result:
+    def _result(self, kernel: KernelInfo, case: Case, extras: Extras) -> Result:
         try:
             found = self._outcome(kernel, case, extras)
         except Finding as finding:
@@ -115,7 +133,7 @@ class Checker:
         labels = {name: getattr(self.target, name) for name in ("arch", "formats", "evidence")}
         return Result.from_json({"case": case.id, "op": case.op, "kernel": kernel.name, **labels, **found})
 
-    def _outcome(self, kernel: KernelInfo, case: Case, extras: dict[str, bool]) -> dict[str, Any]:
+    def _outcome(self, kernel: KernelInfo, case: Case, extras: Extras) -> dict[str, Any]:
         if kernel.load_failure:
             raise Finding(Status(kernel.load_failure[0]), kernel.load_failure[1])
         if obstacle := kernel.obstacle(case) or self.target.obstacle(case):
@@ -123,21 +141,21 @@ class Checker:
         if case.sequence in FRESH_PROCESS_SEQUENCES:
             self.sandbox.replace_child()
         try:
-            found = self._attempt(kernel, case, extras, alone=extras["timed"])
+            found = self._attempt(kernel, case, extras, alone=extras.timed)
             # Other cases may have held the memory that this one lacked.
             return self._attempt(kernel, case, extras, alone=True) if found["out_of_memory"] else found
         except Death as death:
             raise self._blamed(kernel, death) from None
 
-    def _attempt(self, kernel: KernelInfo, case: Case, extras: dict[str, bool], alone: bool) -> dict[str, Any]:
+    def _attempt(self, kernel: KernelInfo, case: Case, extras: Extras, alone: bool) -> dict[str, Any]:
         with self.reserved(math.inf if alone else self.target.memory_needed(case)):
             found: dict[str, Any] = self.sandbox.run(
                 "moeverify.execution.checking:check",
-                _limits(self._seconds_per_call(kernel)),
+                _limits(extras.seconds or self._seconds_per_call(kernel)),
                 spec=kernel.spec,
                 case_id=case.id,
                 target=asdict(self.target),
-                **extras,
+                extras=asdict(extras),
             )
             if found.pop("process_is_spent"):
                 self.sandbox.replace_child()
@@ -161,7 +179,7 @@ class Checker:
 
 
 def _cases_in(requests: list[dict[str, Any]], kernel: KernelInfo) -> list[Case]:
-    return [parse_case(task["case_id"]) for task in requests if "case_id" in task and task["spec"] == kernel.spec]
+    return [parse_case(task["case_id"]) for task in requests if "extras" in task and task["spec"] == kernel.spec]
 
 
 def _limits(timeout: float | None) -> dict[Phase, float]:

@@ -2,10 +2,12 @@
 
 import gc
 import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +15,12 @@ import torch
 from moeverify import interpreter
 from moeverify.architectures import architecture
 from moeverify.errors import UsageError
+from moeverify.execution.captures import read_capture
 from moeverify.execution.exceptions import OutOfMemory, is_out_of_memory, needs_gpu, summary
+from moeverify.execution.extras import Extras
 from moeverify.execution.loading import LoadedKernel, load_kernel
 from moeverify.execution.phases import Phase, users_code
+from moeverify.execution.post_mortem import post_mortem
 from moeverify.execution.sequences import run_sequence
 from moeverify.execution.target import GIB, Target
 from moeverify.execution.timing import time_kernel
@@ -23,7 +28,12 @@ from moeverify.execution.torch_defaults import defaults_of
 from moeverify.execution.trial import Trial
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
+from moeverify.results.bundle import Bundle
 from moeverify.results.kernel_info import KernelInfo
+from moeverify.verdict.judge import judge
+
+# Told of each finding while its tensors still exist. A debugger is one.
+failure_watchers: list[Callable[[Finding, Trial | None], None]] = []
 
 
 def describe(spec: str, target: dict[str, Any]) -> dict[str, Any]:
@@ -35,13 +45,32 @@ def describe(spec: str, target: dict[str, Any]) -> dict[str, Any]:
         return asdict(KernelInfo(spec, load_failure=[finding.status, finding.message]))
 
 
-def check(spec: str, case_id: str, target: dict[str, Any], timed: bool, ask_peers: bool) -> dict[str, Any]:
+def check(spec: str, case_id: str, target: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:
     """The fields of a result that only the child knows, and what the worker should do next."""
-    found = _outcome(spec, case_id, Target.from_json(target), timed, ask_peers)
+    found = _outcome(spec, case_id, Target.from_json(target), Extras(**extras))
     if torch.cuda.is_initialized() and not found["process_is_spent"] and torch.cuda.memory_reserved() > GIB // 4:
         gc.collect()
         torch.cuda.empty_cache()  # The worker is about to give up its share of the memory.
     return found
+
+
+def is_blind(spec: str, case_id: str, target: dict[str, Any]) -> bool:
+    """Whether the case could give a sound kernel no verdict."""
+    trial = new_trial(spec, case_id, Target.from_json(target))
+    problem = trial.draw()
+    form = problem.output_form(trial.kernel.parameters)
+    try:
+        return any(judge(zeros, form, trial.expected(problem), None).blind for zeros in form.zeros())
+    except Finding:
+        return True
+
+
+def new_trial(spec: str, case_id: str, target: Target, capture: str | None = None) -> Trial:
+    kernel = _load(spec, target)
+    if capture is None:
+        return Trial(kernel, parse_case(case_id), target)
+    given = read_capture(Bundle.open(Path(capture)), target.device).given()
+    return Trial(kernel, given.problem.case, target, given)
 
 
 def warm_up(target: dict[str, Any]) -> None:
@@ -78,23 +107,31 @@ def _load(spec: str, target: Target) -> LoadedKernel:
         raise Finding(Status.ERROR, f"failed to load: {summary(error)}") from None
 
 
-def _outcome(spec: str, case_id: str, target: Target, timed: bool, ask_peers: bool) -> dict[str, Any]:
+def _outcome(spec: str, case_id: str, target: Target, extras: Extras) -> dict[str, Any]:
     found: dict[str, Any] = {"status": Status.PASSED, "out_of_memory": False}
     trial = None
     try:
-        trial = Trial(_load(spec, target), parse_case(case_id), target)
-        found["timing"] = _verify(trial, timed)
+        trial = new_trial(spec, case_id, target, extras.capture)
+        found["timing"] = _verify(trial, extras.timed)
     except Exception as error:
         finding = _finding(error)
-        found.update(status=finding.status, message=finding.message, out_of_memory=isinstance(finding, OutOfMemory))
+        message = f"{finding.call}: {finding.message}" if finding.call else finding.message
+        found.update(status=finding.status, message=message, call=finding.call)
+        found["out_of_memory"] = isinstance(finding, OutOfMemory)
+        for watcher in failure_watchers:
+            watcher(finding, trial)
     found["process_is_spent"] = found["status"] in (Status.MEMORY, Status.INVALID)
     if trial is None:
         return found
+    if extras.ask_peers and found["status"] in (Status.MISMATCH, Status.MEMORY):
+        found["accepted_by_peers"] = trial.peer_verdicts()
+    if extras.causes is not None:
+        _explain(trial, extras.causes, found)
     if not trial.process_is_spent and (poisoned := _device_failure()):
         cause = found.get("message") if found["status"] is Status.ERROR else poisoned
-        found.update(status=Status.CRASHED, message=f"it left the GPU unusable; {cause}", process_is_spent=True)
-    if ask_peers and found["status"] in (Status.MISMATCH, Status.MEMORY):
-        found["accepted_by_peers"] = trial.peer_verdicts()
+        found.update(
+            status=Status.CRASHED, message=f"it left the GPU unusable; {cause}", call="", process_is_spent=True
+        )
     return {
         **found,
         "process_is_spent": found["process_is_spent"] or trial.process_is_spent,
@@ -108,16 +145,31 @@ def _outcome(spec: str, case_id: str, target: Target, timed: bool, ask_peers: bo
 def _verify(trial: Trial, timed: bool) -> dict[str, Any] | None:
     problem = trial.draw()
     run_sequence(trial, problem)
-    if trial.is_blind and trial.numerics.is_relaxed:
+    if trial.given:
+        trial.notes |= dict.fromkeys(trial.given.remarks(trial.is_blind))
+    elif trial.is_blind and trial.numerics.is_relaxed:
         raise Finding(Status.UNSUPPORTED, "under the declared numerics, this case cannot tell the answer from zeros")
-    if trial.is_blind:
+    elif trial.is_blind:
         raise Finding(Status.INVALID, "this case cannot tell the answer from zeros; try another seed or data=exact")
     return asdict(time_kernel(trial, problem)) if timed else None
+
+
+def _explain(trial: Trial, causes: Sequence[str], found: dict[str, Any]) -> None:
+    try:
+        explanation = post_mortem(trial, causes)
+    except Exception as error:  # The verdict stands without it.
+        trial.notes.setdefault(f"The failure could not be explained: {_finding(error).message}")
+        return
+    if explanation:
+        found["explanation"] = asdict(explanation)
+        found["message"] = explanation.appended_to(found["message"])
 
 
 def _finding(error: Exception) -> Finding:
     if isinstance(error, Finding):
         return error
+    if isinstance(error, UsageError):
+        return Finding(Status.INVALID, str(error))
     if is_out_of_memory(error):
         return OutOfMemory(error)
     return Finding(Status.INVALID, f"the harness failed:\n{''.join(traceback.format_exception(error, limit=-4))}")

@@ -16,6 +16,8 @@ class Conditions:
     timeout: float | None = None
     emulated: bool = False
     calibration: str | None = None
+    # Use the interpreter even if there is a GPU.
+    interpret: bool = False
 
     def __post_init__(self) -> None:
         if self.arch is not None:

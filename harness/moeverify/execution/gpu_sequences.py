@@ -51,7 +51,7 @@ def graph(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
 
     def replay(on: Problem[Any], label: str) -> None:
         _replay(trial, captured, staged, on, setting, label)
-        trial.judge(Call(label, output, first.observer, set()), on)
+        trial.judge(Call(label, output, first.observer, set(), setting), on)
 
     replay(trial.draw(seed=case.seed ^ 1), "graph replay with other routing")
     trial.run(trial.draw(T=3 * case.T + 40, seed=case.seed ^ 2), Poison.JUNK, setting, "larger call after capture")
@@ -61,9 +61,10 @@ def graph(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
         for size in first.arena_sizes
         for _ in range(_CANARIES_PER_SIZE * (size <= _MOST_CANARY_BYTES))
     ]
-    replay(problem, "graph replay after a larger eager call")
+    label = "graph replay after a larger eager call"
+    replay(problem, label)
     if canaries and (torch.cat(canaries) != 0xFF).any():
-        raise Finding(Status.MEMORY, "graph replay after a larger eager call: wrote to a workspace that had been freed")
+        raise Finding(Status.MEMORY, "wrote to a workspace that had been freed", label)
 
 
 _NOT_CAPTURED = object()
@@ -81,4 +82,4 @@ def _replay(
     with trial.running(label, setting, trial.observer(staged, setting)):
         captured.replay()
     if damage := staged.damage():
-        raise Finding(Status.MEMORY, f"{label}: {damage}")
+        raise Finding(Status.MEMORY, damage, label)

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import inspect
+import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from moeverify.declaration import Declaration
-from moeverify.errors import UsageError, unknown
+from moeverify.errors import UsageError, did_you_mean, missing_file, unknown
 from moeverify.results.kernel_info import KernelInfo
 
 BUILT_IN_PACKAGE = "moeverify_kernels"
@@ -26,6 +27,10 @@ class LoadedKernel:
     parameters: dict[str, inspect.Parameter]
     declaration: Declaration
     source: str | None
+
+    @staticmethod
+    def of(spec: str, function: Callable[..., object], source: str | None = None) -> "LoadedKernel":
+        return LoadedKernel(spec, function, _parameters(spec, function), Declaration.of(function), source)
 
     def info(self) -> KernelInfo:
         declared = self.declaration
@@ -56,6 +61,8 @@ def load_kernel(spec: str) -> LoadedKernel:
     if location:
         found: Any = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
     else:
+        if name.endswith(".py") or "." in name:
+            raise UsageError(f"{spec!r} names no function; write {spec}:name")
         found = import_module(BUILT_IN_PACKAGE)
         if name not in found.__all__:
             error = unknown("built-in kernel", name, found.__all__)
@@ -66,7 +73,7 @@ def load_kernel(spec: str) -> LoadedKernel:
             functions = [key for key, value in vars(found).items() if callable(value) and not key.startswith("_")]
             raise unknown(f"kernel in {location}:", part, functions)
         found = getattr(found, part)
-    return LoadedKernel(spec, found, _parameters(spec, found), Declaration.of(found), source)
+    return LoadedKernel.of(spec, found, source)
 
 
 def _parameters(spec: str, function: Any) -> dict[str, inspect.Parameter]:
@@ -92,14 +99,18 @@ def _import_module(name: str) -> ModuleType:
         return import_module(name)
     except ModuleNotFoundError as error:
         if error.name and f"{name}.".startswith(f"{error.name}."):
-            raise UsageError(f"there is no module {error.name!r} for {sys.executable}, or in {Path.cwd()}") from None
+            parent, dot, missing = error.name.rpartition(".")
+            siblings = pkgutil.iter_modules(getattr(sys.modules.get(parent), "__path__", []) if parent else None)
+            guess = did_you_mean(missing, [module.name for module in siblings], prefix=parent + dot)
+            place = f"for {sys.executable}, or in {Path.cwd()}"
+            raise UsageError(f"there is no module {error.name!r} {place}.{guess}") from None
         raise
 
 
 def _import_file(given: Path) -> ModuleType:
     path = given.expanduser().resolve()
     if not path.is_file():
-        raise unknown("kernel file", str(given), sorted(str(sibling) for sibling in given.parent.glob("*.py")))
+        raise missing_file("kernel file", given)
     root = path.parent
     while (root / "__init__.py").exists():
         root = root.parent

@@ -19,7 +19,12 @@ def repro_command(case: Case, spec: str, formats: str, conditions: Conditions, a
         command += ["--timeout", f"{conditions.timeout:g}"]
     if conditions.calibration is not None:
         command += ["--calibration", conditions.calibration]
-    return shlex.join(command)
+    return shlex.join(command + ["--interpret"] * conditions.interpret)
+
+
+def pytest_command(case: Case, spec: str, formats: str) -> str:
+    options = ("--moe-case", case.id, "--moe-kernel", spec, "--moe-arch", formats)
+    return shlex.join(["pytest", "--pyargs", "moeverify_suites", *options])
 
 
 @cache

@@ -1,6 +1,7 @@
 """The arguments that one kernel names for one problem, placed in hostile memory."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from moeverify.cases.case import FAR_LAYOUTS, STRIDED_LAYOUTS, Case
 from moeverify.cases.hashing import stable_hash
 from moeverify.execution.loading import LoadedKernel
-from moeverify.operands.placement import Placed
+from moeverify.operands.placement import Geometry, Placed
 from moeverify.operands.poison import Poison, as_bits
 from moeverify.operands.sorted_routes import aligned_arrays, packed_arrays
 from moeverify.ops.problem import Problem
@@ -53,10 +54,11 @@ def input_hashes(arguments: dict[str, Any]) -> dict[str, str]:
 
 
 class Staged:
-    def __init__(self, case: Case, arguments: dict[str, Any], poison: Poison) -> None:
+    def __init__(self, case: Case, arguments: dict[str, Any], poison: Poison, given: Mapping[str, Geometry]) -> None:
+        """A tensor in `given` is laid out as it says, and any other as the case does."""
         self.poison = poison
         self.placed = {
-            name: Placed(value, _layout_of(case, name), _variety(case, name), poison)
+            name: Placed(value, given.get(name) or _layout_of(case, name), _variety(case, name), poison)
             for name, value in arguments.items()
             if isinstance(value, Tensor)
         }
@@ -66,6 +68,10 @@ class Staged:
         """Put the tensors of another problem of the same shape in the same buffers."""
         for name, placed in self.placed.items():
             placed.refill(arguments[name])
+
+    def views(self) -> dict[str, Tensor]:
+        tensors = {name: placed.tensor for name, placed in self.placed.items()}
+        return {name: view for name, view in tensors.items() if view.storage_offset() or not view.is_contiguous()}
 
     def damage(self) -> str | None:
         flags = torch.stack([placed.damage() for placed in self.placed.values()]).tolist() if self.placed else []

@@ -23,16 +23,20 @@ def survey() -> dict[str, Any]:
         cores=_cores(),
         memory=_memory(),
         gpus=[describe_gpu(torch.cuda.get_device_properties(i), s) for i, s in enumerate(selectors)],
-        versions={
-            "moeverify": __version__,
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            "triton": triton_version(),
-            "cuda": torch.version.cuda,
-            "hip": torch.version.hip,
-        },
+        versions=versions(),
     )
     return asdict(machine)
+
+
+def versions() -> dict[str, str | None]:
+    return {
+        "moeverify": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "triton": triton_version(),
+        "cuda": torch.version.cuda,
+        "hip": torch.version.hip,
+    }
 
 
 def visible_selectors(environment: Mapping[str, str], is_rocm: bool, count: int) -> list[str]:

@@ -58,6 +58,10 @@ class Target:
         return self.evidence == "interpreted"
 
     @property
+    def device(self) -> str:
+        return "cpu" if self.is_interpreted else "cuda:0"
+
+    @property
     def remarks(self) -> list[str]:
         """On what the bounds rest."""
         model = self.accumulator

@@ -11,6 +11,7 @@ from moeverify.architectures import architecture
 from moeverify.cases.case import Case
 from moeverify.execution.allocator import Allocation, HostileAllocator
 from moeverify.execution.exceptions import finding_for_exception
+from moeverify.execution.given import Given
 from moeverify.execution.loading import LoadedKernel
 from moeverify.execution.phases import Phase, users_code
 from moeverify.execution.staging import Staged, arguments_for, input_hashes
@@ -18,6 +19,7 @@ from moeverify.execution.target import Target
 from moeverify.execution.torch_defaults import defaults_of
 from moeverify.interpreter.observer import Observer, observing
 from moeverify.operands.poison import Poison
+from moeverify.operands.sorted_rows import SortedRows
 from moeverify.ops.problem import Problem, draw_problem
 from moeverify.outcome import Accuracy, Finding, Status
 from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece
@@ -25,9 +27,6 @@ from moeverify.verdict.judge import differing_elements, judge
 from moeverify.verdict.output import Output
 from moeverify.verdict.peers import PeerMetrics, paired_with_reference
 from moeverify.verdict.summation import Numerics
-
-# The RMS and bias layer needs independent errors and narrow intervals.
-_STATISTICAL_DATA = ("normal", "positive", "cancel")
 
 
 @dataclass(frozen=True)
@@ -44,17 +43,21 @@ class Call:
     output: Output
     observer: Observer
     arena_sizes: set[int]
+    setting: Setting
+    # None if staging the problem and calling the kernel would not give this output again.
+    poison: Poison | None = None
 
     def with_output(self, change: Callable[[Output], Output]) -> "Call":
-        return replace(self, output=change(self.output))
+        return replace(self, output=change(self.output), poison=None)
 
 
 class Trial:
     """One kernel on one case. A step that finds a fault raises a Finding."""
 
-    def __init__(self, kernel: LoadedKernel, case: Case, target: Target) -> None:
-        self.kernel, self.case, self.target = kernel, case, target
-        self.device = torch.device("cpu") if target.is_interpreted else torch.device("cuda", 0)
+    def __init__(self, kernel: LoadedKernel, case: Case, target: Target, given: Given | None = None) -> None:
+        """With `given`, those tensors stand in for the case's own."""
+        self.kernel, self.case, self.target, self.given = kernel, case, target, given
+        self.device = torch.device(target.device)
         self.numerics = Numerics(
             target.accumulator,
             architecture(target.arch).tf32_by_default,
@@ -68,11 +71,17 @@ class Trial:
         self.input_hashes: dict[str, str] = {}
         self.is_blind = False
         self.process_is_spent = False
+        # The call whose output was wrong, its problem, and the other problem that was called before it.
+        self.rejected: tuple[Call, Problem[Any]] | None = None
+        self.earlier: Problem[Any] | None = None
+        self._passed: Problem[Any] | None = None
         self._allocations: list[Allocation] = []
         self._latest: tuple[Output, Problem[Any]] | None = None
         self._expectations: dict[Problem[Any], list[Piece]] = {}
 
     def draw(self, **changes: Any) -> Problem[Any]:
+        if self.given:
+            return self.given.problem
         return draw_problem(
             self.case.but(**changes), self.device, getattr(torch, architecture(self.target.formats).fp8)
         )
@@ -83,9 +92,17 @@ class Trial:
             with self.running("its `supports` function", Setting(0, 0), Observer()):
                 if not supports(presented):
                     raise Finding(Status.UNSUPPORTED, "outside the cases that the kernel declares")
-        arguments = arguments_for(self.kernel, problem, poison)
+        arguments = self.arguments(problem, poison)
         self.input_hashes = self.input_hashes or input_hashes(arguments)
-        return Staged(self.case, arguments, poison)
+        return Staged(self.case, arguments, poison, self.given.geometries if self.given else {})
+
+    def arguments(self, problem: Problem[Any], poison: Poison) -> dict[str, Any]:
+        arguments = arguments_for(self.kernel, problem, poison)
+        return self.given.in_place_of(arguments, self.kernel.parameters) if self.given else arguments
+
+    def sorted_rows(self, problem: Problem[Any]) -> SortedRows | None:
+        case, arguments = problem.presented_to(self.kernel.parameters).case, self.arguments(problem, Poison.NAN)
+        return SortedRows.of(arguments, case.T, case.top_k, arguments.get("block_size_m", case.block_size_m))
 
     def call(self, problem: Problem[Any], staged: Staged, setting: Setting, label: str, hostile: bool = True) -> Call:
         """Without `hostile`, the kernel allocates as it does in production."""
@@ -100,10 +117,10 @@ class Trial:
                 output = output.map(torch.clone)
         label, self._latest = self._labelled(label, setting, observer), (output, problem)
         if damage := staged.damage() or allocator.stray_write():
-            raise Finding(Status.MEMORY, _with_hazard(f"{label}: {damage}", observer))
+            raise Finding(Status.MEMORY, _with_hazard(damage, observer), label)
         self._allocations = allocator.held
         self.called_settings.setdefault(setting)
-        return Call(label, output, observer, allocator.arena_sizes)
+        return Call(label, output, observer, allocator.arena_sizes, setting, staged.poison)
 
     def run(self, problem: Problem[Any], poison: Poison, setting: Setting, label: str) -> Call:
         """Stage, call and judge."""
@@ -130,23 +147,22 @@ class Trial:
         except BaseException as error:
             finding = finding_for_exception(error, self.target.is_interpreted)
             if finding.status.is_failure:
-                finding.message = _with_hazard(
-                    f"{self._labelled(label, setting, observer)}: {finding.message}", observer
-                )
+                finding.message = _with_hazard(finding.message, observer)
+                finding.call = self._labelled(label, setting, observer)
             raise finding from None
         finally:
             self.launches |= observer.launches
 
     def judge(self, call: Call, problem: Problem[Any]) -> None:
         self._latest = call.output, problem
-        is_random = problem.case.data in _STATISTICAL_DATA
-        correlated = problem.correlated_elements(self.numerics) if is_random else None
-        verdict = judge(call.output, problem.output_form(self.kernel.parameters), self._expected(problem), correlated)
+        correlated = problem.correlated_elements(self.numerics) if problem.is_random else None
+        verdict = judge(call.output, problem.output_form(self.kernel.parameters), self.expected(problem), correlated)
         self.accuracy = verdict.accuracy.worse(self.accuracy)
         if verdict.complaint:
             status = Status.MEMORY if call.observer.hazards else Status.MISMATCH
-            message = f"{call.label}: {verdict.complaint}{self._hint(call, problem)}"
-            raise Finding(status, _with_hazard(message, call.observer))
+            self.rejected, self.earlier = (call, problem), None if self._passed is problem else self._passed
+            raise Finding(status, _with_hazard(verdict.complaint, call.observer), call.label)
+        self._passed = problem
         self.is_blind |= verdict.blind and problem.case == self.case
         for hazard in call.observer.hazards:
             self.notes.setdefault(f"With no effect on the output, {hazard}")
@@ -156,38 +172,23 @@ class Trial:
         if call.output.has_bits_of(earlier.output):
             return
         self.judge(call, problem)
-        if must_agree and (count := differing_elements(call.output, earlier.output, self._expected(problem))):
+        if must_agree and (count := differing_elements(call.output, earlier.output, self.expected(problem))):
             why = "the kernel declares determinism" if self.kernel.declaration.deterministic else "the data is exact"
-            raise Finding(
-                Status.MISMATCH,
-                f"{call.label}: {count} elements differ from the {earlier.label}, though {why}",
-            )
+            raise Finding(Status.MISMATCH, f"{count} elements differ from the first call, though {why}", call.label)
 
     def peer_verdicts(self) -> dict[str, bool]:
         """Of the latest call's output, if it gave one."""
         if self._latest is None:
             return {}
         output, problem = self._latest
-        metrics = PeerMetrics.of(lambda: paired_with_reference(output, self._expected(problem)))
+        metrics = PeerMetrics.of(lambda: paired_with_reference(output, self.expected(problem)))
         return metrics.accepted_by(by_cosine=problem.peers_use_cosine)
 
     @property
     def must_repeat(self) -> bool:
         return bool(self.kernel.declaration.deterministic) or (self.case.is_exact and not self.numerics.is_relaxed)
 
-    def _hint(self, call: Call, problem: Problem[Any]) -> str:
-        """On exact data, whether the commonest relaxation would account for a wrong output."""
-        if not problem.case.is_exact or self.numerics.accumulates_in_output:
-            return ""
-        pieces = problem.expected(replace(self.numerics, accumulates_in_output=True))
-        if judge(call.output, problem.output_form(self.kernel.parameters), pieces, None).complaint:
-            return ""
-        return (
-            "\nThe errors are of rounding size, as from accumulation in the output dtype. "
-            'A kernel that does that on purpose can declare accumulate="output".'
-        )
-
-    def _expected(self, problem: Problem[Any]) -> Iterable[Piece]:
+    def expected(self, problem: Problem[Any]) -> Iterable[Piece]:
         if problem.case.cost().output_bytes > PIECE_ELEMENTS:
             return problem.expected(self.numerics)
         if problem not in self._expectations:

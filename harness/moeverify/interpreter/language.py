@@ -34,6 +34,10 @@ def _patch_language_once() -> None:
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+    # Methods such as x.floor() forward to the unpatched function, because they are not marked as builtins.
+    for name, method in list(vars(tl.tensor).items()):
+        if name[0] != "_" and hasattr(method, "__signature__") and name in vars(tl.math):
+            setattr(tl.tensor, name, lambda *args, _name=name, **kwargs: getattr(tl.math, _name)(*args, **kwargs))
 
     @wraps_attribute(tl.dtype, "to_ir")
     def to_ir(original: Any, self: Any, builder: Any) -> Any:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from moeverify.architectures import architecture
+from moeverify.reports.failures import table_lines
 from moeverify.reports.summary import Table
-from moeverify.reports.terminal import table_lines
 from moeverify.results.calibration import Calibration
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from moeverify.reports.summary import Table, caveats, environment, sections, simplest_first
+from moeverify.reports.failures import group_heading, group_lines
+from moeverify.reports.summary import Table, caveats, environment, failure_lists, sections
 from moeverify.reports.text import markdown_block, markdown_text
 from moeverify.results.run import Run
 
@@ -21,14 +22,13 @@ def _blocks(run: Run) -> Iterator[str]:
         yield f"## {markdown_text(section.title)}\n\nThese cases {section.meaning}."
         for table in section.tables:
             yield from _table(table)
-    for title, results in (("Failed shapes", run.failures), ("Cases with no verdict", run.invalid)):
-        if results:
-            yield f"## {title} ({len(results)})"
-            for result in simplest_first(results)[:_MOST_LISTED]:
-                yield f"**{result.status}**: {markdown_text(result.kernel)}"
-                yield markdown_block(f"{result.case}\n{result.message}\n{result.repro or ''}".rstrip())
-        if len(results) > _MOST_LISTED:
-            yield f"report.html has the other {len(results) - _MOST_LISTED}."
+    for title, groups in failure_lists(run).items():
+        yield f"## {title}"
+        for group in groups[:_MOST_LISTED]:
+            yield f"**{markdown_text(group_heading(group))}**"
+            yield markdown_block("\n".join(group_lines(group)))
+        if len(groups) > _MOST_LISTED:
+            yield f"report.html has the other {len(groups) - _MOST_LISTED} groups."
     yield "## Environment"
     yield "\n".join(f"- {name}: {markdown_text(value)}" for name, value in environment(run))
 

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
+from moeverify.reports.text import counted
+from moeverify.results.grouping import Group, groups_of
 from moeverify.results.result import Result
 from moeverify.results.run import Run
 
@@ -49,6 +51,13 @@ def caveats(run: Run) -> list[str]:
     return [f"{kernel.name}: {caveat}" for op, kernel in run.kernels.items() for caveat in kernel.caveats(op)]
 
 
+def failure_lists(run: Run) -> dict[str, list[Group]]:
+    """By their headings."""
+    lists = (("Failed shapes", run.failures), ("Cases with no verdict", run.invalid))
+    grouped = ((title, len(results), groups_of(results)) for title, results in lists if results)
+    return {f"{title} ({count}), in {counted(len(groups), 'group')}": groups for title, count, groups in grouped}
+
+
 def environment(run: Run) -> list[tuple[str, str]]:
     gpus = Counter(f"{gpu.name} ({gpu.arch}, {gpu.compute_units} CUs)" for gpu in run.machine.gpus)
     return [
@@ -64,13 +73,6 @@ def environment(run: Run) -> list[tuple[str, str]]:
             ", ".join(f"{name} {version}" for name, version in run.machine.versions.items() if version),
         ),
     ]
-
-
-def simplest_first(results: Iterable[Result]) -> list[Result]:
-    def size(result: Result) -> tuple[int, int, str]:
-        return result.case.count(","), parse_case(result.case).cost().flops, result.case
-
-    return sorted(results, key=size)
 
 
 def timings(results: Iterable[Result]) -> Table:

@@ -11,6 +11,10 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def markdown_text(text: object) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", " ".join(printable(text).split()))
 

@@ -4,6 +4,10 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from moeverify.outcome import Accuracy, Status
+from moeverify.results.explanation import Explanation
+
+# In place of evidence, for an output that a user computed.
+GIVEN = "given"
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,9 @@ class Result:
     status: Status
     message: str = ""
     repro: str | None = None
+    # Which call failed. The message begins with it.
+    call: str = ""
+    explanation: Explanation | None = None
     seconds: float = 0.0
     accuracy: Accuracy | None = None
     timing: Timing | None = None
@@ -40,8 +47,12 @@ class Result:
     # On request: whether other projects' rules would have accepted the output that failed.
     accepted_by_peers: dict[str, bool] = field(default_factory=dict)
 
+    @property
+    def cause(self) -> str | None:
+        return self.explanation.cause if self.explanation else None
+
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "status": self.status.value}
+        return {**asdict(self), "status": self.status.value, "cause": self.cause}
 
     @staticmethod
     def from_json(row: dict[str, Any]) -> "Result":
@@ -49,4 +60,6 @@ class Result:
         for name, convert in (("accuracy", Accuracy), ("timing", Timing)):
             if name in known:
                 known[name] = convert(**known[name])
+        if "explanation" in known:
+            known["explanation"] = Explanation.from_json(known["explanation"])
         return Result(**{**known, "status": Status(row["status"])})

@@ -8,6 +8,7 @@ from typing import Any
 from moeverify.errors import UsageError
 from moeverify.execution.checker import describe_kernel, survey_machine
 from moeverify.execution.conditions import Conditions
+from moeverify.execution.leases import pinning
 from moeverify.execution.sandbox import Sandbox
 from moeverify.execution.target import Target
 from moeverify.ops import case_type, op_names
@@ -43,7 +44,7 @@ class Planner:
 
     def __init__(self, conditions: Conditions) -> None:
         self.conditions = conditions
-        self._sandbox = Sandbox()
+        self._sandbox = Sandbox(pinning(None) if conditions.interpret else None)
         try:
             self.machine = survey_machine(self._sandbox)
             self.target = Target.all_on(self.machine, conditions)[0]
@@ -72,7 +73,7 @@ class Planner:
         if stray := [case for case in selection.named_cases() if case.op not in kernels]:
             raise UsageError(f"{stray[0]} is not a case of {' or '.join(kernels)}")
         items = [case.id for case in selection.cases(kernels)]
-        return Plan(self.machine, self.conditions, kernels, items, [*self.target.remarks, *selection.table.remarks])
+        return Plan(self.machine, self.conditions, kernels, items, [*self.target.remarks, *selection.remarks])
 
     def _describe(self, spec: str) -> KernelInfo:
         return describe_kernel(self._sandbox, spec, self.target, self.conditions.timeout)

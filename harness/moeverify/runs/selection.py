@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from moeverify.errors import UsageError
 from moeverify.ops import case_type, parse_case
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.runs.catalogue import DEFAULT_SUITE, suite_cases
+from moeverify.tables.regressions import Regressions, read_regressions
 from moeverify.tables.shapes import Shapes, read_shapes
 
 
@@ -24,6 +25,18 @@ class Selection:
     case_ids: Sequence[str] = ()
     shapes: Path | None = None
     shard: str | None = None
+    saved: Regressions | None = None
+
+    def with_saved(self, path: Path | None) -> "Selection":
+        """The regression file joins any suite or table. It joins single cases only if it was named too."""
+        is_only_cases = self.case_ids and not (self.suite or self.shapes)
+        return self if is_only_cases and path is None else replace(self, saved=read_regressions(path))
+
+    @property
+    def remarks(self) -> list[str]:
+        if not (self.saved and self.saved.cases):
+            return self.table.remarks
+        return [*self.table.remarks, f"The cases saved in {self.saved.path} are included."]
 
     def check(self) -> None:
         """Find every mistake that can be found without starting a process."""
@@ -50,7 +63,8 @@ class Selection:
 
     def cases(self, kernels: Mapping[str, KernelInfo | None]) -> list[Case]:
         """A suite's cases are fitted to each op's kernel. A case that the user named is never changed."""
-        chosen = [case for case in [*self.named_cases(), *self.table.cases] if case.op in kernels]
+        saved = self.saved.cases if self.saved else []
+        chosen = [case for case in [*saved, *self.named_cases(), *self.table.cases] if case.op in kernels]
         if self.suite or not (self.case_ids or self.shapes):
             for op, kernel in kernels.items():
                 suite = suite_cases(self.suite or DEFAULT_SUITE, op)

@@ -39,7 +39,11 @@ def _plan(config: pytest.Config) -> Plan:
     if _PLAN not in config.stash:
         option = config.option
         try:
-            selection = Selection(option.moe_op, option.moe_suite, option.moe_case, option.moe_shapes, option.moe_shard)
+            # A test's node id holds its case's id, which need not be in any suite.
+            tests = [item_of(str(argument)) for argument in config.args if "::test_kernel[" in str(argument)]
+            cases = [*option.moe_case, *tests]
+            selection = Selection(option.moe_op, option.moe_suite, cases, option.moe_shapes, option.moe_shard)
+            selection = selection.with_saved(option.moe_regressions)
             conditions = Conditions(option.moe_arch, option.moe_timeout, option.moe_emulated, option.moe_calibration)
             config.stash[_PLAN] = make_plan(option.moe_kernel, selection, conditions)
         except UsageError as error:

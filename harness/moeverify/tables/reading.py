@@ -1,6 +1,5 @@
 """A CSV table as people save it, read into rows of text."""
 
-import codecs
 import csv
 import io
 import re
@@ -10,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moeverify.errors import UsageError
+from moeverify.tables.text import text_of
 
-MOST_BYTES = 1 << 24
 MOST_ROWS = 50_000
 
 _DELIMITERS = ",;\t|"
@@ -40,7 +39,7 @@ class TextRow:
 def read_text_rows(path: Path, known: Collection[str], required: Collection[str]) -> list[TextRow]:
     """A header is a line that names the required columns. In joined tables, each holds until the next."""
     spellings = {_squashed(name): name for name in known}
-    lines = io.StringIO(_text_of(path), newline=None).readlines()
+    lines = io.StringIO(text_of(path), newline=None).readlines()
     start, delimiter = _find_header(path, lines, required)
     marks = {_squashed(name) for name in required}
     header = Header(0, {})
@@ -56,24 +55,6 @@ def read_text_rows(path: Path, known: Collection[str], required: Collection[str]
         if len(rows) > MOST_ROWS:
             raise UsageError(f"{path} has more rows than the limit of {MOST_ROWS:,} for a table")
     return rows
-
-
-def _text_of(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MOST_BYTES:
-        raise UsageError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB for a table")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UsageError(f"{path} is a workbook or an archive; save the table as CSV")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8-sig")
-    # Only titles and comments can hold anything but ASCII, so a legacy code page does no harm.
-    return data.decode(encoding, errors="replace").replace("\ufeff", "").replace("\x1a", "")
 
 
 def _find_header(path: Path, lines: list[str], required: Collection[str]) -> tuple[int, str]:

@@ -1,0 +1,1 @@
+"""Making bundles, and judging the tensors that users give."""

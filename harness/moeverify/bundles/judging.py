@@ -1,0 +1,100 @@
+"""The verdict on an output that a user's own program computed."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moeverify.architectures import ASSUMED, architecture
+from moeverify.declaration import Declaration
+from moeverify.errors import UsageError, did_you_mean
+from moeverify.execution.captures import read_capture
+from moeverify.execution.given import Given, op_of
+from moeverify.execution.survey import describe_gpu
+from moeverify.explaining.explain import explain
+from moeverify.ops.hypothesis import Scene
+from moeverify.outcome import Finding, Status
+from moeverify.real_tensors import Verdict
+from moeverify.reports.failures import detail_lines
+from moeverify.results.bundle import Bundle
+from moeverify.results.kernel_info import known_parameters
+from moeverify.results.result import GIVEN, Result
+from moeverify.verdict.judge import judge
+from moeverify.verdict.summation import Numerics
+
+_CASE = "the given tensors"
+
+
+def verify(output: object, arguments: dict[str, Any], declared: dict[str, Any], arch: str | None) -> Verdict:
+    declaration = Declaration(**declared)
+    known = known_parameters(op_of(arguments, declaration.op))
+    for name in arguments:
+        if name not in known:
+            raise UsageError(f"unknown argument {name!r}.{did_you_mean(name, known)} Known: {', '.join(known)}")
+    with torch.no_grad(), torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+        result = judged(output, arguments, declaration, arch or arch_of(arguments), "your kernel")
+    return Verdict(result.status.value, result.cause, result.message, "\n".join(detail_lines(result)))
+
+
+def judge_capture(path: str, target: dict[str, Any]) -> dict[str, Any]:
+    """A task for a child."""
+    try:
+        bundle = Bundle.open(Path(path))
+        manifest = bundle.manifest
+        captured = read_capture(bundle, "cpu" if target["evidence"] == "interpreted" else "cuda")
+        if not captured.output:
+            captured.given()
+            raise UsageError(
+                f"the call in {path} never returned a tensor; name the kernel with --kernel to call it again"
+            )
+        declaration = Declaration.of(type("Declared", (), {"moeverify": {**manifest.numerics, "op": captured.op}}))
+        output = captured.output[0] if len(captured.output) == 1 else captured.output
+        return judged(output, captured.arguments, declaration, manifest.arch, manifest.kernel).to_json()
+    except UsageError as error:
+        return {"usage_error": str(error)}
+    except Finding as finding:
+        return {"usage_error": finding.message}
+
+
+def arch_of(arguments: Mapping[str, Any]) -> str | None:
+    device = next((value.device for value in arguments.values() if isinstance(value, Tensor) and value.is_cuda), None)
+    return None if device is None else describe_gpu(torch.cuda.get_device_properties(device), "").arch
+
+
+def judged(output: object, values: dict[str, Any], declared: Declaration, arch: str | None, kernel: str) -> Result:
+    op, model = op_of(values, declared.op), arch and architecture(arch)
+    numerics = Numerics(ASSUMED, tf32=True) if not model else Numerics(model.accumulator, model.tf32_by_default)
+    numerics = replace(
+        numerics, accumulates_in_output=declared.accumulate == "output", extra_roundings=declared.extra_roundings
+    )
+    result = Result(_CASE, op, kernel, arch or "any architecture", "", GIVEN, Status.PASSED)
+    try:
+        return _judged(result, output, Given.of(values, op), numerics)
+    except Finding as finding:
+        return replace(result, status=finding.status, message=finding.message)
+
+
+def _judged(result: Result, returned: object, given: Given, numerics: Numerics) -> Result:
+    problem, values = given.problem, given.arguments.values
+    form = problem.output_form(values)
+    output, expected = form.read(returned), partial(problem.expected, numerics)
+    verdict = judge(output, form, expected(), problem.correlated_elements(numerics) if problem.is_random else None)
+    result = replace(result, accuracy=verdict.accuracy, notes=list(given.remarks(verdict.blind)))
+    if verdict.complaint is None:
+        return result
+    views = {
+        name: v for name, v in values.items() if isinstance(v, Tensor) and v.storage_offset() + (not v.is_contiguous())
+    }
+    scene = Scene(problem, numerics, form, output, given.arguments.sorted_rows(problem.case), views=lambda: views)
+    explanation = explain(scene, expected)
+    return replace(
+        result,
+        status=Status.MISMATCH,
+        message=explanation.appended_to(verdict.complaint),
+        explanation=explanation,
+        notes=[*result.notes, f"A generated case of the same shape: {problem.case}"],
+    )

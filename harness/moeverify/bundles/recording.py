@@ -1,0 +1,146 @@
+"""The calls that a case makes, with their arguments and the allowed outputs, in a form that needs no harness."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moeverify import interpreter
+from moeverify.architectures import architecture
+from moeverify.cases.case import GPU_SEQUENCES
+from moeverify.execution.captures import as_safetensors, dtype_name
+from moeverify.execution.checking import new_trial
+from moeverify.execution.loading import LoadedKernel
+from moeverify.execution.sequences import run_sequence
+from moeverify.execution.staging import Staged, input_hashes
+from moeverify.execution.target import Target
+from moeverify.execution.trial import Call, Setting, Trial
+from moeverify.interpreter.observer import Observer, observing
+from moeverify.operands.poison import Poison, as_bits
+from moeverify.ops import parse_case
+from moeverify.ops.problem import Problem
+from moeverify.verdict.dense import in_full
+from moeverify.verdict.output import Output, OutputForm
+
+Calls = list[dict[str, Any]]
+
+
+class _Recording:
+    def __init__(self) -> None:
+        self.calls: Calls = []
+        self.tensors: dict[str, Tensor] = {}
+
+    def add(self, trial: Trial) -> None:
+        case = trial.case.but(sequence="refill") if trial.case.sequence in GPU_SEQUENCES else trial.case
+        rehearsal = _Rehearsal(self, trial.kernel, case, trial.target, trial.given)
+        run_sequence(rehearsal, rehearsal.draw())
+
+    def key_of(self, name: str, tensor: Tensor) -> str:
+        """Most calls repeat the tensors of the one before."""
+        for key, kept in self.tensors.items():
+            is_alike = key.endswith(f".{name}") and (kept.shape, kept.dtype) == (tensor.shape, tensor.dtype)
+            if is_alike and torch.equal(as_bits(kept), as_bits(tensor)):
+                return key
+        key = f"{len(self.calls)}.{name}"
+        self.tensors[key] = as_bits(tensor).clone(memory_format=torch.contiguous_format).view(tensor.dtype)
+        return key
+
+
+class _Rehearsal(Trial):
+    """Goes through a sequence without calling the kernel."""
+
+    def __init__(self, recording: _Recording, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._recording = recording
+        self._staged: Staged | None = None
+
+    def call(self, problem: Problem[Any], staged: Staged, setting: Setting, label: str, hostile: bool = True) -> Call:
+        form, key_of = problem.output_form(self.kernel.parameters), self._recording.key_of
+        arguments = {
+            name: {
+                "tensor": key_of(name, value),
+                "dtype": dtype_name(value.dtype),
+                "strides": value.stride(),
+                "offset": value.storage_offset(),
+                "poison": staged.poison.byte(value.dtype),
+            }
+            if isinstance(value, Tensor)
+            else value
+            for name, value in staged.arguments.items()
+        }
+        allowed = {
+            dtype_name(zeros.values.dtype): {
+                name: key_of(f"{dtype_name(zeros.values.dtype)}.{name}", tensor)
+                for name, tensor in self._allowed(zeros, form, problem).items()
+            }
+            for zeros in form.zeros()
+        }
+        self._recording.calls.append(
+            {
+                "label": label,
+                "config": setting.config if self.kernel.declaration.configs else None,
+                "autotune": setting.pick is None,
+                "same_buffers": staged is self._staged,
+                "poison": staged.poison.byte(torch.uint8),
+                "arguments": arguments,
+                "allowed": allowed,
+            }
+        )
+        self._staged = staged
+        return Call(label, next(form.zeros()), Observer(), set(), setting)
+
+    def judge(self, call: Call, problem: Problem[Any]) -> None:
+        pass
+
+    def _allowed(self, zeros: Output, form: OutputForm, problem: Problem[Any]) -> dict[str, Tensor]:
+        dense = in_full(zeros, form, self.expected(problem))
+        del dense["wrong"]
+        if zeros.scales is not None:  # Either permitted scale may be chosen.
+            other = in_full(replace(zeros, scales=zeros.scales + 254), form, self.expected(problem))
+            dense |= {"low": dense["low"].minimum(other["low"]), "high": dense["high"].maximum(other["high"])}
+        return dense
+
+
+def write_recording(spec: str, case_ids: list[str], capture: str | None, target: dict[str, Any], path: str) -> Calls:
+    """A task for a child."""
+    recording = _Recording()
+    for case_id in case_ids:
+        recording.add(new_trial(spec, case_id, Target.from_json(target), capture))
+    Path(path).write_bytes(as_safetensors(recording.tensors))
+    return recording.calls
+
+
+def hash_inputs(spec: str, case_id: str, capture: str | None, target: dict[str, Any]) -> dict[str, str]:
+    """A task for a child."""
+    trial = new_trial(spec, case_id, Target.from_json(target), capture)
+    return input_hashes(trial.arguments(trial.draw(), Poison.NAN))
+
+
+# The standalone script calls the rest, from the bundle's own copy of the harness.
+
+
+def regenerate(
+    kernel: Callable[..., object], manifest: dict[str, Any], on_gpu: bool
+) -> tuple[Calls, dict[str, Tensor]]:
+    target = Target.from_json(manifest["environment"]["target"])
+    target = replace(target, evidence="device" if on_gpu else "interpreted")
+    recording = _Recording()
+    for case_id in (*manifest["after"], manifest["case"]):
+        recording.add(Trial(LoadedKernel.of(manifest["kernel"], kernel), parse_case(case_id), target))
+    return recording.calls, recording.tensors
+
+
+def interpreter_watch(formats: str) -> Callable[[dict[str, Any]], AbstractContextManager[None]]:
+    """Repair Triton's interpreter. Within the context that this gives, it checks each access to the arguments."""
+    if problems := interpreter.start(architecture(formats)):
+        raise ImportError("; ".join(problems))
+
+    def watch(arguments: dict[str, Any]) -> AbstractContextManager[None]:
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        return observing(Observer(operands={t.untyped_storage().data_ptr(): (name, t) for name, t in tensors.items()}))
+
+    return watch

@@ -1,0 +1,47 @@
+"""Running a child's tasks in this very process, under a debugger. A crash or a hang is then the user's to see."""
+
+import json
+import os
+import pdb
+import traceback
+from bdb import BdbQuit
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any
+
+from moeverify.execution.blame import is_users_file
+from moeverify.execution.phases import Phase
+from moeverify.execution.sandbox import Sandbox
+from moeverify.outcome import Finding
+
+
+class Foreground(Sandbox):
+    """It must be made before torch is imported, because that fixes which GPUs are visible."""
+
+    def run(self, task: str, limits: Mapping[Phase, float] | None = None, **arguments: Any) -> Any:
+        os.environ.update(self._environment)
+        resolve_name("moeverify.execution.checking:failure_watchers")[:] = [_debug]
+        return json.loads(json.dumps(resolve_name(task)(**arguments)))
+
+
+def _debug(finding: Finding, trial: Any) -> None:
+    if not finding.status.is_failure:
+        return
+    print(f"{finding.status}: {finding.message}")
+    # The innermost exception that passed through the user's code has the frames that matter.
+    error: BaseException | None = finding
+    chain = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    if any(isinstance(error, BdbQuit) for error in chain):
+        return
+    for error in reversed(chain):
+        if any(is_users_file(frame.filename) for frame in traceback.extract_tb(error.__traceback__)):
+            pdb.post_mortem(error.__traceback__)
+            return
+    if trial is not None and (names := resolve_name("moeverify.execution.post_mortem:debugger_names")(trial)):
+        print(
+            f"In scope: {', '.join(names)}. `p kernel(**arguments)` calls it again, and `debug` in place of `p` steps."
+        )
+        pdb.run("None", names)

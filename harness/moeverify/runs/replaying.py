@@ -1,0 +1,90 @@
+"""From what a user typed, an id or a bundle, to a case that is ready to be checked alone."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from moeverify.errors import UsageError
+from moeverify.execution.checker import Checker
+from moeverify.execution.conditions import Conditions
+from moeverify.execution.replay import Replay
+from moeverify.execution.sandbox import Sandbox
+from moeverify.ops import op_names, parse_case
+from moeverify.outcome import Status
+from moeverify.results.bundle import Bundle
+from moeverify.results.result import Result
+from moeverify.runs.catalogue import built_in_kernel
+from moeverify.runs.planning import Planner, make_plan
+from moeverify.runs.selection import Selection
+
+
+def bundle_named(subject: str) -> Bundle | None:
+    """None if it is meant as an id."""
+    looks_like_path = subject.endswith(".zip") or "/" in subject or ("." in subject and "=" not in subject)
+    if subject in op_names() or not (looks_like_path or os.path.exists(subject)):  # noqa: PTH110
+        return None
+    bundle = Bundle.open(Path(subject))
+    bundle.check_files()
+    return bundle
+
+
+@contextmanager
+def replaying(
+    subject: str | Bundle,
+    spec: str | None,
+    after: Sequence[str],
+    conditions: Conditions,
+    sandbox: type[Sandbox] = Sandbox,
+) -> Iterator[Replay]:
+    bundle = subject if isinstance(subject, Bundle) else None
+    if bundle:
+        manifest = bundle.manifest
+        if manifest.case is None:
+            raise UsageError(judged_capture(bundle, conditions).message)
+        if spec is None and manifest.kernel != built_in_kernel(parse_case(manifest.case).op):
+            raise UsageError(
+                f"{bundle.path} was made with {manifest.kernel!r}. A bundle never runs code that you have not named, "
+                "so name the kernel with --kernel"
+            )
+        subject, after = manifest.case, after or manifest.after
+        conditions = replace(conditions, arch=conditions.arch or manifest.formats or manifest.arch)
+    selection = Selection(case_ids=[*after, str(subject)])
+    plan = make_plan(spec, selection, conditions)
+    *earlier, case = selection.named_cases()
+    if stray := [other for other in earlier if other.op != case.op]:
+        raise UsageError(f"--after {stray[0]} is not a case of {case.op}")
+    with closing(Checker(plan.machine, conditions, sandbox)) as checker:
+        yield Replay(checker, plan.machine, conditions, plan.kernels[case.op], case, earlier, bundle)
+
+
+def judged_capture(bundle: Bundle, conditions: Conditions) -> Result:
+    """Of the output that was captured. No kernel is run."""
+    with closing(Planner(conditions)) as planner, closing(Checker(planner.machine, conditions)) as checker:
+        reply = checker.run("moeverify.bundles.judging:judge_capture", path=str(bundle.path))
+    if "usage_error" in reply:
+        raise UsageError(reply["usage_error"])
+    return Result.from_json(reply)
+
+
+def in_interpreter(replay: Replay) -> Result:
+    """The same case, under the same number formats, on the CPU."""
+    conditions = replace(replay.conditions, arch=replay.checker.target.formats, calibration=None, interpret=True)
+    with closing(Checker(replace(replay.machine, gpus=[]), conditions)) as checker:
+        return checker.replay(checker.describe(replay.kernel.spec), replay.case, replay.after)
+
+
+def interpreter_remark(result: Result, found_on: str | None = None) -> str | None:
+    """What a replay on the CPU does not show, if it did not fail."""
+    if result.evidence != "interpreted" or result.status.is_failure:
+        return None
+    if result.status is not Status.PASSED:
+        return "The interpreter gave no verdict on this case."
+    opening = (
+        f"The failure that was found on {found_on} does" if found_on else "If this failed on a GPU, that failure does"
+    )
+    return (
+        f"{opening} not show in the interpreter. That does not clear the kernel: the interpreter has no compiler, "
+        "matrix cores, streams or concurrent programs."
+    )

@@ -1,0 +1,1 @@
+"""From a failing case to the smallest that fails alike, and to the fields that matter."""

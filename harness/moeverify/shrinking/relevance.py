@@ -1,0 +1,101 @@
+"""Which fields matter to a failure, from trials that change one at a time."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from moeverify.cases.case import FAR_LAYOUTS, Case
+from moeverify.cases.domains import Choice, Size
+from moeverify.shrinking.search import changed, simplest, size_names
+
+# Sizes that suit any tile, and the ladder that is climbed if such a size passes.
+_ROUND = {"T": 128, "E": 16, "top_k": 4}
+_ROUND_DIMENSION = 256
+_LADDER = sorted({factor << bits for factor in (2, 3) for bits in range(20)})
+# Fields with so many values are varied only if the shrunk case needed another than the simplest.
+_COSTLY = ("routing", "layout", "strided", "sequence", "extra", "seed")
+
+
+class Relevance:
+    """A condition is stated only if every failure that was seen meets it, and breaking it gave a pass."""
+
+    def __init__(self, smallest: Case, fails: Callable[[Case], bool | None], failures: Collection[Case]) -> None:
+        self._smallest, self._fails, self._failures = smallest, fails, failures
+        self._contexts = [smallest]
+
+    def conditions(self) -> Iterator[str]:
+        case = self._smallest
+        # With so few elements a case may pass by luck, so a pass must also hold with more room.
+        sizes = {name: max(getattr(case, name), getattr(type(case), name)) for name in size_names(case)}
+        dimensions = {name: sizes[name] for name in case.dimensions()}
+        for roomy in filter(None, (changed(case, **sizes), changed(case, **dimensions))):
+            if roomy != case and self._fails(roomy):
+                self._contexts.append(roomy)
+                break
+        needed_first = sorted(case.domains(), key=lambda name: getattr(case, name) == simplest(case, name))
+        for name in needed_first:
+            domain = case.domains()[name]
+            yield from self._of_size(name, domain) if isinstance(domain, Size) else self._of_choice(name)
+
+    def _passes(self, name: str, value: Any) -> bool:
+        outcomes = []
+        for context in self._contexts:
+            variant = changed(context, **{name: value})
+            # If top_k or E had to give way, a pass says nothing about the other.
+            if variant is not None and (name not in ("E", "top_k") or _differs_only_in(name, variant, context)):
+                outcomes.append(self._fails(variant))
+                if outcomes[-1]:
+                    return False
+        return False in outcomes
+
+    def _failing(self, name: str) -> set[Any]:
+        return {getattr(case, name) for case in self._failures}
+
+    def _of_size(self, name: str, domain: Size) -> Iterator[str]:
+        value, step = getattr(self._smallest, name), domain.step
+        if value > step and self._passes(name, value - step) and min(self._failing(name)) == value:
+            yield f"{name} > {value - step}"
+        unit = _ROUND.get(name, _ROUND_DIMENSION)
+        round_size = (value // unit + 1) * unit
+        if value % unit == 0 < value or not self._passes(name, round_size):
+            return
+        ladder = [value + step, *(size for size in _LADDER if value < size <= 2 * round_size and size % step == 0)]
+        passing = {round_size, *(size for size in ladder if self._passes(name, size))}
+        failing = self._failing(name)
+        if min(passing) > max(failing):
+            if min(passing) == max(failing) + step:
+                yield f"{name} = {value}" if len(failing) == 1 else f"{name} < {min(passing)}"
+                return
+            if len(passing) > 2:
+                yield f"{name} < {min(passing)}"
+                return
+        tile = min(size & -size for size in passing)
+        if tile > step and all(size % tile for size in failing):
+            yield f"{name} is not a multiple of {tile}"
+
+    def _of_choice(self, name: str) -> Iterator[str]:
+        case, domain = self._smallest, self._smallest.domains()[name]
+        value, goal = getattr(case, name), simplest(case, name)
+        if name == "seed" or (name in _COSTLY and value == goal):
+            return
+        values = domain.levels or (domain.choices if isinstance(domain, Choice) else ())
+        tried = [other for other in dict.fromkeys((goal, *values)) if other != value]
+        tried = [other for other in tried if other not in FAR_LAYOUTS and (name, other) != ("strided", "all")]
+        passed = [other for other in tried if self._passes(name, other)]
+        failing = self._failing(name) - ({"all"} if name == "strided" else set())
+        if not (passing := [other for other in passed if other not in failing]):
+            return
+        if len(failing) <= len(passing):
+            shown = [other for other in dict.fromkeys((value, *values, *failing)) if other in failing]
+            yield f"{name} is {_either(map(domain.format, shown))}"
+        else:
+            yield f"{name} is not {_either(map(domain.format, passing))}"
+
+
+def _differs_only_in(name: str, variant: Case, context: Case) -> bool:
+    other = "top_k" if name == "E" else "E"
+    return bool(getattr(variant, other) == getattr(context, other))
+
+
+def _either(words: Iterator[str]) -> str:
+    *most, last = words
+    return f"{', '.join(most)} or {last}" if most else last

@@ -1,0 +1,117 @@
+"""A whole shrink: measure how reliably the case fails, search, confirm, and find what matters."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from moeverify.cases.case import Case
+from moeverify.execution.replay import Replay
+from moeverify.outcome import Status
+from moeverify.results.result import Result
+from moeverify.shrinking.relevance import Relevance
+from moeverify.shrinking.search import Search
+from moeverify.shrinking.trials import OutOfTime, Rate, Trials
+
+# Shares of the budget. What the search leaves goes to finding the fields that matter.
+_FOR_SEARCH, _FOR_A_RATE = 0.8, 0.15
+_MOST_FIRST_TRIES = 20
+_RUNS_TO_TRUST = 3
+
+
+@dataclass
+class Shrunk:
+    """It is up to date at every moment, so that an interruption loses nothing."""
+
+    first: Result
+    case: Case
+    after: list[Case]
+    result: Result
+    trials: int = 0
+    # Of the smallest case, in fresh processes.
+    rate: Rate | None = None
+    is_complete: bool = False
+    conditions: list[str] = field(default_factory=list)
+    conditions_are_complete: bool = False
+
+
+def first_failure(replay: Replay, seconds: float) -> tuple[Result, int]:
+    """The case's result, and how many runs it took. A pass is tried again, in case the failure is flaky."""
+    runs, until = 0, time.monotonic() + seconds * _FOR_A_RATE
+    while True:
+        replay.checker.sandbox.replace_child()
+        result, runs = replay.result(), runs + 1
+        if result.status is not Status.PASSED or runs == _MOST_FIRST_TRIES or time.monotonic() > until:
+            return result, runs
+
+
+def shrink(replay: Replay, shrunk: Shrunk, runs: int, seconds: float, improved: Callable[[Case], None]) -> None:
+    """`runs` is how many it took to get the first failure."""
+    began, trials = time.monotonic(), Trials(replay, shrunk.first)
+
+    def note(case: Case) -> None:
+        shrunk.case, shrunk.result, shrunk.after = case, trials.failed[case], list(trials.after)
+        improved(case)
+
+    try:
+        trials.tries = Rate(1, runs).tries
+        if replay.after:
+            note(trials.without_earlier_cases() or replay.case)
+            replay = replace(replay, case=shrunk.case, after=shrunk.after)
+        trials.deadline = began + seconds * _FOR_SEARCH
+        while not _searched_and_confirmed(replay, shrunk, trials, note, seconds):
+            pass
+        trials.deadline = began + seconds
+        with suppress(OutOfTime):
+            for condition in Relevance(shrunk.case, trials.fails, trials.failed).conditions():
+                shrunk.conditions.append(condition)
+            shrunk.conditions_are_complete = True
+        _explain(replay, shrunk)
+    finally:
+        shrunk.trials = trials.count
+
+
+def _searched_and_confirmed(
+    replay: Replay, shrunk: Shrunk, trials: Trials, note: Callable[[Case], None], seconds: float
+) -> bool:
+    """False if the search was misled, by a kernel's state or by flakiness, and must go again."""
+    search = Search(shrunk.case, lambda case: bool(trials.fails(case)) and trials.is_fair(case), note)
+    shrunk.is_complete = False
+    with suppress(OutOfTime):
+        # Which configs of an autotuner a case tries depends on its id, unless it tries them all.
+        if "autotuned to" in shrunk.first.call and search.best.sequence == "repeat":
+            search.attempt(sequence="configs")
+            search.run(pinned=["sequence"])
+        search.run()
+        shrunk.is_complete = True
+    is_slow = shrunk.first.status is Status.TIMEOUT or not replay.checker.target.is_interpreted
+    shrunk.rate = rate = trials.rate(shrunk.case, 1 + (not is_slow) * _RUNS_TO_TRUST, seconds * _FOR_A_RATE)
+    if not rate.failures and shrunk.case != replay.case:
+        was_isolated, trials.is_isolated = trials.is_isolated, True
+        shrunk.case, shrunk.result = replay.case, trials.failed[replay.case]
+        shrunk.rate, shrunk.is_complete = None, False
+        trials.failed = {replay.case: shrunk.result}
+        trials.forget_passes()
+        return was_isolated
+    if rate.tries > trials.tries == 1:
+        trials.tries = rate.tries
+        trials.forget_passes()
+        return not shrunk.is_complete
+    return True
+
+
+def _explain(replay: Replay, shrunk: Shrunk) -> None:
+    """The trials tested one cause at most. A small case may leave others open, but the first settled which."""
+    if shrunk.first.explanation is None:
+        return
+    replay.checker.sandbox.replace_child()
+    result = replay.checker.replay(replay.kernel, shrunk.case, shrunk.after)
+    if result.explanation is None:
+        return
+    fits, cause = result.explanation.fits, shrunk.first.cause
+    if cause and cause in fits:
+        assert shrunk.first.explanation is not None
+        bare = result.message.removesuffix(result.explanation.appended_to(""))
+        settled = replace(result.explanation, cause=cause, fits={cause: shrunk.first.explanation.fits[cause]})
+        result = replace(result, explanation=settled, message=settled.appended_to(bare))
+    shrunk.result = result

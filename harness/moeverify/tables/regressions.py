@@ -1,0 +1,92 @@
+"""The regression file: case ids that every run includes, one to a line."""
+
+import os
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from moeverify.cases.case import Case
+from moeverify.errors import UsageError, missing_file
+from moeverify.ops import parse_case
+from moeverify.tables.text import encoding_of, text_of
+
+FORMAT_VERSION = 1
+DEFAULT_NAME = "moeverify-regressions.txt"
+
+_HEADER = f"# moeverify regressions, format {FORMAT_VERSION}. Every run includes these cases."
+_VERSION = re.compile(r"#\s*moeverify regressions,\s*format\s*([0-9]{1,9})", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Regressions:
+    path: Path
+    cases: list[Case]
+
+
+def regression_path(given: Path | None) -> Path:
+    """The nearest from here up that pyproject.toml names or that has the default name. Else a new one at the root."""
+    if given is not None:
+        return given
+    folders = [Path.cwd(), *Path.cwd().parents]
+    root = next((folder for folder in folders if (folder / ".git").exists()), None)
+    for folder in folders[: folders.index(root) + 1] if root else folders[:1]:
+        configured = _configured(folder / "pyproject.toml")
+        if configured or (folder / DEFAULT_NAME).exists():
+            return Path(os.path.relpath(configured or folder / DEFAULT_NAME))
+    return Path(os.path.relpath((root or Path.cwd()) / DEFAULT_NAME))
+
+
+def read_regressions(given: Path | None) -> Regressions:
+    path = regression_path(given)
+    if not path.exists():
+        if given is not None:
+            raise missing_file("regression file", path)
+        return Regressions(path, [])
+    cases = []
+    for number, line in enumerate(text_of(path).splitlines(), start=1):
+        if (version := _VERSION.search(line)) and int(version[1]) > FORMAT_VERSION:
+            raise UsageError(f"{path} has format version {version[1]}; this moeverify reads up to {FORMAT_VERSION}")
+        if case_id := " ".join(line.partition("#")[0].split()):
+            try:
+                cases.append(parse_case(case_id))
+            except UsageError as error:
+                raise UsageError(f"{path}, line {number}: {error}") from None
+    return Regressions(path, list(dict.fromkeys(cases)))
+
+
+def save_regression(path: Path, case: Case, note: str) -> bool:
+    """False if the file has it already. What is there stays as it is, and so do its encoding and line ends."""
+    lock = path.with_name(f".{path.name}.lock")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock), path.open("a+b") as file:
+            if case in read_regressions(path).cases:
+                return False
+            text, comment = text_of(path), " ".join(note.split())
+            lines = [*[_HEADER] * (not text.strip()), f"{case.id}  # {comment}" if comment else case.id, ""]
+            end = "\r\n" if "\r\n" in text else "\n"
+            file.seek(0)
+            encoding = encoding_of(file.read(2))
+            start = end * bool(text and not text.endswith(("\n", "\r")))
+            file.write((start + end.join(lines)).encode(encoding, errors="backslashreplace"))
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if lock.is_file():
+            lock.unlink(missing_ok=True)
+    return True
+
+
+def _configured(pyproject: Path) -> Path | None:
+    if not pyproject.is_file() or "moeverify" not in (text := text_of(pyproject)):
+        return None
+    try:
+        name = tomllib.loads(text).get("tool", {}).get("moeverify", {}).get("regressions")
+    except (tomllib.TOMLDecodeError, AttributeError) as error:
+        raise UsageError(f"cannot read {pyproject}: {error}") from None
+    if not isinstance(name, str | None):
+        raise UsageError(f"{pyproject}: tool.moeverify.regressions must be a path in quotes")
+    return pyproject.parent / name if name else None
