@@ -53,7 +53,7 @@ class Scorecard:
 
     @property
     def exit_status(self) -> int:
-        if self._missed() or any(map(self._failures, self._sound())):
+        if self._missed() or self._misnamed() or any(map(self._failures, self._sound())):
             return 1
         return 2 if self._pending or self._invalid() or not self._results else 0
 
@@ -66,6 +66,8 @@ class Scorecard:
         for result in (*false_alarms, *self._invalid()):
             yield from result_lines(result)
         yield from (f"MISSED {specimen.name}: {specimen.description}" for specimen in self._missed())
+        for specimen, result in self._misnamed():
+            yield f"MISNAMED {specimen.name} as {result.cause}: it {specimen.description}"
         if self._left_out:
             yield f"Left out, because they need a GPU: {', '.join(specimen.name for specimen in self._left_out)}"
         if self._pending:
@@ -77,6 +79,9 @@ class Scorecard:
             + " and ".join(f"the rule of {peer} accepts {passed_by[peer]}" for peer in _PEERS)
             + "."
         )
+        values = [result for result in caught if result.status is Status.MISMATCH]
+        named, wrongly = sum(bool(result.cause) for result in values), len(self._misnamed())
+        yield f"Of {len(values)} value faults, {named - wrongly} got the right cause and {wrongly} a wrong one."
         checked = sum(len(self._results[specimen]) for specimen in self._sound())
         yield f"{len(false_alarms)} false alarms in {checked} cases on {len(self._sound())} sound kernels."
 
@@ -86,10 +91,9 @@ class Scorecard:
             for result in self._failures(specimen):
                 peers = result.accepted_by_peers
                 said = (("accepts" if peers[peer] else "rejects") if peers else "-" for peer in _PEERS)
-                rows.append(
-                    (specimen.name, specimen.fault_class or "", result.status, result.evidence, *said, result.case)
-                )
-        columns = ("faulty kernel", "class", "caught as", "evidence", *_PEERS, "by case")
+                caught = (result.status, result.cause or "", result.evidence)
+                rows.append((specimen.name, specimen.fault_class or "", *caught, *said, result.case))
+        columns = ("faulty kernel", "class", "caught as", "cause named", "evidence", *_PEERS, "by case")
         return Table("", columns, rows, "A dash: the call gave no output to which a peer's rule could be applied.")
 
     def _sound_table(self) -> Table:
@@ -117,6 +121,10 @@ class Scorecard:
 
     def _missed(self) -> list[Specimen]:
         return [specimen for specimen in self._faulty() if self._results[specimen] and not self._failures(specimen)]
+
+    def _misnamed(self) -> list[tuple[Specimen, Result]]:
+        caught = ((specimen, result) for specimen in self._faulty() for result in self._failures(specimen))
+        return [(specimen, result) for specimen, result in caught if result.cause not in (None, specimen.cause)]
 
     def _invalid(self) -> list[Result]:
         return [result for results in self._results.values() for result in results if result.status is Status.INVALID]

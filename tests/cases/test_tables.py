@@ -68,7 +68,7 @@ def test_other_quantisations_are_counted_not_dropped_silently(tmp_path):
         (CLEAN.replace("2048,256,8", "65536,65536,512"), "line 2: stage1 takes 2176 GiB, beyond the limit of 1024"),
         pytest.param(CLEAN + "1,32,32,1,1\n" * 50_000, "more rows than the limit of 50,000", id="many rows"),
         pytest.param(CLEAN + "\n" * (1 << 24), "larger than the limit of 16 MiB", id="many bytes"),
-        (b"PK\x03\x04", "save the table as CSV"),
+        (b"PK\x03\x04", "save it as CSV"),
     ],
 )
 def test_what_cannot_be_read_is_located(tmp_path, data, cause):

@@ -163,7 +163,7 @@ def test_an_option_that_is_not_named_is_not_claimed(check):
         ("plain:wants_unknown", "unknown wgrad argument 'inputs'. Did you mean 'input'. Known: grad, input"),
         ("plain:mixes_layouts", "mixes two routing layouts, with sorted_token_ids and sorted_expert_ids"),
         ("plain:suond", "Did you mean 'sound'"),
-        ("plian:sound", "unknown kernel file"),
+        ("plian:sound", "there is no kernel file .* Did you mean .*plain.py"),
         ("moe_wgard", "Did you mean 'moe_wgrad'"),
         ("accesses:_copy", "name the Python function that launches it"),
     ],

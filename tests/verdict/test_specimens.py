@@ -16,6 +16,15 @@ from moeverify.runs.selection import Selection
 from moeverify_suites.scorecard import SPECIMENS, Scorecard
 from moeverify_suites.specimens.catalogue import FAULTY, SOUND
 
+# Their witnesses fit several causes or none, or show too little of the fault.
+UNNAMED = (
+    "wgrad_multiplies_nan_by_zero_gate",
+    "stage1_overflows_in_sigmoid",
+    "stage1_rounds_preactivation_to_bf16",
+    "stage1_shortens_swiglu_alpha",
+    "stage2_pads_scale_rows_to_eight",
+)
+
 standard = cache(lambda op: suite_cases("standard", op))
 
 
@@ -57,7 +66,11 @@ def test_a_fault_is_caught_by_a_case_of_the_default_suite(specimen, checker_for,
     with monkeypatch.context() as patch:
         if checker.target.is_interpreted:  # It must also be caught under the widest bounds of any GPU.
             patch.setattr(checker, "target", replace(checker.target, arch="sm_90", accumulator=ASSUMED))
-        assert checker.check(kernel, witness).status.is_failure
+        result = checker.check(kernel, witness)
+    assert result.status.is_failure
+    assert not [note for note in result.notes if "could not be explained" in note]
+    assert result.cause in (specimen.cause, None)
+    assert result.cause or result.status != "mismatch" or specimen.name in UNNAMED or specimen.needs_gpu
 
 
 @each(SOUND)

@@ -21,7 +21,8 @@ def selftest(
 ) -> None:
     """Check the harness itself, on kernels that are known to be faulty or sound.
 
-    Exit status: 0 if it judged them all rightly, 1 if it missed a fault or failed a sound kernel, 2 if incomplete.
+    Exit status: 0 if it judged them all rightly, 1 if it missed or misnamed a fault or failed a sound kernel,
+    2 if incomplete.
     """
     from moeverify.cli.progress import progress
     from moeverify.execution.conditions import Conditions

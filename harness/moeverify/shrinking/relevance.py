@@ -5,7 +5,7 @@ from typing import Any
 
 from moeverify.cases.case import FAR_LAYOUTS, Case
 from moeverify.cases.domains import Choice, Size
-from moeverify.shrinking.search import changed, simplest, size_names
+from moeverify.shrinking.search import changed, rungs_below, simplest, size_names
 
 # Sizes that suit any tile, and the ladder that is climbed if such a size passes.
 _ROUND = {"T": 128, "E": 16, "top_k": 4}
@@ -31,6 +31,12 @@ class Relevance:
             if roomy != case and self._fails(roomy):
                 self._contexts.append(roomy)
                 break
+        # Another field may only have moved a size to the fault's edge, as padding does to a depth.
+        for name in case.dimensions():
+            domain = case.domains()[name]
+            assert isinstance(domain, Size)
+            if domain.step > 1 and self._fails(longer := case.but(**{name: getattr(case, name) + domain.step})):
+                self._contexts.append(longer)
         needed_first = sorted(case.domains(), key=lambda name: getattr(case, name) == simplest(case, name))
         for name in needed_first:
             domain = case.domains()[name]
@@ -52,8 +58,13 @@ class Relevance:
 
     def _of_size(self, name: str, domain: Size) -> Iterator[str]:
         value, step = getattr(self._smallest, name), domain.step
-        if value > step and self._passes(name, value - step) and min(self._failing(name)) == value:
-            yield f"{name} > {value - step}"
+        # The search took a pass at face value, but here it must hold in every context.
+        for size in rungs_below(self._smallest, name):
+            if not self._passes(name, size) and size in self._failing(name):
+                break
+        least = min(self._failing(name))
+        if least > step and self._passes(name, least - step):
+            yield f"{name} > {least - step}"
         unit = _ROUND.get(name, _ROUND_DIMENSION)
         round_size = (value // unit + 1) * unit
         if value % unit == 0 < value or not self._passes(name, round_size):
@@ -78,7 +89,8 @@ class Relevance:
         if name == "seed" or (name in _COSTLY and value == goal):
             return
         values = domain.levels or (domain.choices if isinstance(domain, Choice) else ())
-        tried = [other for other in dict.fromkeys((goal, *values)) if other != value]
+        # The other sequences contain the plain one, or differ from it by the luck of an autotuner's picks.
+        tried = [other for other in dict.fromkeys((goal, *values * (name != "sequence"))) if other != value]
         tried = [other for other in tried if other not in FAR_LAYOUTS and (name, other) != ("strided", "all")]
         passed = [other for other in tried if self._passes(name, other)]
         failing = self._failing(name) - ({"all"} if name == "strided" else set())

@@ -46,6 +46,7 @@ class Search:
     def run(self, pinned: Collection[str] = ()) -> None:
         names = [name for name in self.best.domains() if name not in (*size_names(self.best), *pinned)]
         self._leap(names)
+        self.attempt(**dict.fromkeys(("T", "E"), 1))
         thorough = True
         while True:
             before = self.best
@@ -101,7 +102,7 @@ class Search:
         domain, value = self.best.domains()[name], getattr(self.best, name)
         assert isinstance(domain, Size)
         step = domain.step
-        rungs = [size for size in _rungs(domain) if size < value]
+        rungs = rungs_below(self.best, name)
         if not thorough:
             rungs = [size for size in dict.fromkeys([*rungs[:3], value - step]) if domain.least <= size < value]
         passes = domain.least - step
@@ -125,7 +126,18 @@ class Search:
             for size in sizes if value > cap else sizes[:1]:
                 if any(self.attempt(**{name: size, field: draw}) for field, draw in _OTHER_DRAWS):
                     return True
-        return False
+        # Sparse data may have had no term in the part of a shorter sum that the kernel gets wrong.
+        return self.best.data == "exact" and any(
+            self.attempt(**{name: size, "data": "rounding"})
+            for name in self.best.dimensions()
+            for size in rungs_below(self.best, name)
+        )
+
+
+def rungs_below(case: Case, name: str) -> list[int]:
+    domain = case.domains()[name]
+    assert isinstance(domain, Size)
+    return [size for size in _rungs(domain) if size < getattr(case, name)]
 
 
 def _rungs(domain: Size) -> list[int]:

@@ -110,8 +110,7 @@ def _explain(replay: Replay, shrunk: Shrunk) -> None:
         return
     fits, cause = result.explanation.fits, shrunk.first.cause
     if cause and cause in fits:
-        assert shrunk.first.explanation is not None
         bare = result.message.removesuffix(result.explanation.appended_to(""))
-        settled = replace(result.explanation, cause=cause, fits={cause: shrunk.first.explanation.fits[cause]})
+        settled = replace(result.explanation, cause=cause, fits={cause: fits[cause]})
         result = replace(result, explanation=settled, message=settled.appended_to(bare))
     shrunk.result = result

@@ -13,7 +13,7 @@ from moeverify.outcome import Status
 from moeverify.results.grouping import symptom
 from moeverify.results.result import Result
 
-_LEAST_HANG_SECONDS = 2.0
+_LEAST_HANG_SECONDS = 1.0
 _MOST_TRIES = 20
 # The chance of taking a flaky failure for a pass.
 _MISS_CHANCE = 0.05

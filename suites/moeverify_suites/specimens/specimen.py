@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from moeverify.causes import Cause
+
 
 @dataclass(frozen=True)
 class Specimen:
@@ -14,6 +16,10 @@ class Specimen:
     fault_class: str | None = None
     # The id of a case of the standard suite that catches it.
     witness: str | None = None
+    # What an explanation should name, if the fault gives wrong values.
+    cause: Cause | None = None
+    # If the fault needs more than 8 tokens or 4 experts, the fields' values at which it begins.
+    threshold: str | None = None
     # The fault cannot show on a CPU, or only in the interpreter is it certain to show.
     needs_gpu: bool = False
     needs_interpreter: bool = False

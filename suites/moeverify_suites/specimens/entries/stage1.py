@@ -1,5 +1,6 @@
 """The faulty stage 1 kernels."""
 
+from moeverify.causes import Cause
 from moeverify_suites.specimens.specimen import Specimen
 
 SPECIMENS = [
@@ -31,6 +32,7 @@ SPECIMENS = [
         "looks for the up projection right after the unpadded gate rows",
         "sentinels and padding",
         "stage1:inter_dim_pad=32",
+        Cause.GATE_AND_UP,
     ),
     Specimen(
         "faulty.torch_routing:stage1_stops_at_first_dropped_slot",
@@ -38,6 +40,7 @@ SPECIMENS = [
         "writes nothing for the routes that follow a dropped one",
         "unwritten output",
         "stage1:routing=single,data=exact",
+        Cause.UNWRITTEN,
     ),
     Specimen(
         "faulty.torch_routing:stage1_segfaults_on_empty_batch",
@@ -52,6 +55,7 @@ SPECIMENS = [
         "takes the high nibble for the even FP4 element",
         "number formats",
         "stage1:data=normal",
+        Cause.SWAPPED_NIBBLES,
     ),
     Specimen(
         "faulty.triton_stages:stage1_decodes_to_fp16",
@@ -59,6 +63,7 @@ SPECIMENS = [
         "decodes scaled operands to fp16, whose range is too small",
         "number formats",
         "stage1:data=rounding",
+        Cause.NARROW_INTERMEDIATE,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_scales_fn_to_240",
@@ -66,6 +71,7 @@ SPECIMENS = [
         "chooses scales for FNUZ's largest value when it writes FN",
         "number formats",
         "stage1:data=normal",
+        Cause.SCALE_RULE,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_scales_fnuz_to_224",
@@ -73,6 +79,7 @@ SPECIMENS = [
         "takes 224 for FNUZ's largest value",
         "number formats",
         "stage1:data=normal",
+        Cause.SCALE_RULE,
         arch="gfx942",
     ),
     Specimen(
@@ -81,6 +88,7 @@ SPECIMENS = [
         "keeps the sign of a zero, which in FNUZ makes it NaN",
         "number formats",
         "stage1:data=normal",
+        Cause.SPECIAL_VALUES,
         arch="gfx942",
     ),
     Specimen(
@@ -89,6 +97,7 @@ SPECIMENS = [
         "takes every activation scale to be 1",
         "scale layout",
         "stage1:data=normal",
+        Cause.WRONG_SCALES,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_shares_scales_between_row_pairs",
@@ -96,6 +105,7 @@ SPECIMENS = [
         "gives each odd weight row the scales of the row before it",
         "scale layout",
         "stage1:data=normal",
+        Cause.WRONG_SCALES,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_rounds_scales_down",
@@ -103,6 +113,7 @@ SPECIMENS = [
         "uses the OCP scale rule in place of RoundUp",
         "rounding and range",
         "stage1:data=normal",
+        Cause.SCALE_RULE,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_rounds_scales_to_even",
@@ -110,6 +121,7 @@ SPECIMENS = [
         "uses the Even scale rule in place of RoundUp",
         "rounding and range",
         "stage1:data=normal",
+        Cause.SCALE_RULE,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_floors_block_maximum",
@@ -117,6 +129,7 @@ SPECIMENS = [
         "takes a block's largest magnitude to be at least 1e-10",
         "rounding and range",
         "stage1:data=wide",
+        Cause.SCALE_RULE,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_gives_zero_blocks_nan_scale",
@@ -124,6 +137,7 @@ SPECIMENS = [
         "gives a block of zeros the scale code 255",
         "rounding and range",
         "stage1:doweight=1",
+        Cause.SPECIAL_VALUES,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_rounds_fp8_ties_away",
@@ -131,6 +145,7 @@ SPECIMENS = [
         "rounds FP8 ties away from zero",
         "rounding and range",
         "stage1:data=exact",
+        Cause.TIES_AWAY,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_truncates_to_fp8",
@@ -138,6 +153,7 @@ SPECIMENS = [
         "rounds FP8 elements toward zero",
         "rounding and range",
         "stage1:data=normal",
+        Cause.TRUNCATION,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_flushes_fp8_subnormals",
@@ -145,6 +161,7 @@ SPECIMENS = [
         "writes subnormal FP8 elements as zero",
         "rounding and range",
         "stage1:data=normal",
+        Cause.SPECIAL_VALUES,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_overflows_in_sigmoid",
@@ -152,6 +169,7 @@ SPECIMENS = [
         "computes sigmoid as exp(x) / (1 + exp(x)), which is NaN for large x",
         "rounding and range",
         "stage1:data=exact",
+        Cause.SPECIAL_VALUES,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_rounds_preactivation_to_bf16",
@@ -159,6 +177,7 @@ SPECIMENS = [
         "rounds to bf16 before the activation",
         "rounding and range",
         "stage1:data=rounding",
+        Cause.NARROW_INTERMEDIATE,
     ),
     Specimen(
         "faulty.triton_stages:stage1_loads_scale_tail_unmasked",
@@ -166,6 +185,7 @@ SPECIMENS = [
         "loads the weight scales of the last K tile without a mask",
         "k tail",
         "stage1:T=9,E=7,top_k=6,D=416,I=160,data=rounding,layout=odd",
+        Cause.READS_POISON,
     ),
     Specimen(
         "faulty.triton_stages:stage1_assumes_two_k_tiles",
@@ -188,6 +208,7 @@ SPECIMENS = [
         "takes gate and up rows to alternate",
         "gating and epilogue",
         "stage1:data=normal",
+        Cause.GATE_AND_UP,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_gates_the_bias",
@@ -195,6 +216,7 @@ SPECIMENS = [
         "adds the bias before the gate is applied",
         "gating and epilogue",
         "stage1:T=21,bias=1,doweight=1,data=rounding,layout=offset",
+        Cause.WRONG_BIAS,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_ignores_limit",
@@ -202,6 +224,7 @@ SPECIMENS = [
         "names swiglu_limit and does not use it",
         "gating and epilogue",
         "stage1:swiglu_limit=1.5",
+        Cause.OPTION_IGNORED,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_ignores_linear_beta",
@@ -209,6 +232,7 @@ SPECIMENS = [
         "names situ_linear_beta and always uses its default",
         "gating and epilogue",
         "stage1:activation=situv2,situ_linear_beta=3",
+        Cause.OPTION_IGNORED,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_clamps_gate_from_below",
@@ -216,6 +240,7 @@ SPECIMENS = [
         "clamps the gate projection on both sides",
         "gating and epilogue",
         "stage1:activation=swiglu",
+        Cause.WRONG_ACTIVATION,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_approximates_gelu_by_tanh",
@@ -223,6 +248,7 @@ SPECIMENS = [
         "uses the tanh approximation of gelu",
         "gating and epilogue",
         "stage1:activation=gelu",
+        Cause.WRONG_ACTIVATION,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_shortens_swiglu_alpha",
@@ -230,6 +256,7 @@ SPECIMENS = [
         "uses 1.7 for swiglu's 1.702",
         "gating and epilogue",
         "stage1:T=40,D=32,activation=swiglu,requantize=0,data=fine",
+        Cause.WRONG_ACTIVATION,
     ),
     Specimen(
         "faulty.torch_stage1:stage1_rounds_sigmoid_to_fp16",
@@ -237,6 +264,7 @@ SPECIMENS = [
         "has a sigmoid with only fp16's precision",
         "gating and epilogue",
         "stage1:T=40,D=32,requantize=0,data=fine",
+        Cause.NARROW_INTERMEDIATE,
     ),
     Specimen(
         "faulty.torch_routing:stage1_scans_512_experts",
@@ -244,6 +272,8 @@ SPECIMENS = [
         "finds no routes for experts from 512 on",
         "routing",
         "stage1:T=12,E=513,D=32,I=32,data=exact,block_size_m=16",
+        Cause.UNWRITTEN,
+        threshold="E=513",
     ),
     Specimen(
         "faulty.torch_state:stage1_caches_weights_by_address",
@@ -251,5 +281,6 @@ SPECIMENS = [
         "reuses a copy of the weights when they are at the same address",
         "call sequence and graph replay",
         "stage1:data=exact,sequence=refill",
+        Cause.STALE_INPUT,
     ),
 ]

@@ -1,5 +1,6 @@
 """The faulty stage 2 kernels."""
 
+from moeverify.causes import Cause
 from moeverify_suites.specimens.specimen import Specimen
 
 SPECIMENS = [
@@ -32,6 +33,8 @@ SPECIMENS = [
         "sums only a token's first eight routes",
         "index overflow and launch limits",
         "stage2:T=24,E=16,top_k=16,I=32,data=rounding",
+        Cause.ROUTES_LOST,
+        threshold="E=9",
     ),
     Specimen(
         "faulty.triton_stages:stage2_sums_padded_columns",
@@ -39,6 +42,7 @@ SPECIMENS = [
         "sums the padded columns, which stage 1 never wrote",
         "sentinels and padding",
         "stage2:inter_dim_pad=32",
+        Cause.PADDING_SUMMED,
     ),
     Specimen(
         "faulty.torch_routing:stage2_raises_when_no_route_is_live",
@@ -53,6 +57,7 @@ SPECIMENS = [
         "lets id -1 index the last expert",
         "expert-parallel and invalid ids",
         "stage2:routing=single,data=exact",
+        Cause.DROPPED_ROUTES_USED,
     ),
     Specimen(
         "faulty.triton_stages:stage2_sums_dropped_slots",
@@ -60,6 +65,7 @@ SPECIMENS = [
         "sums workspace rows of dropped routes, which nothing wrote",
         "expert-parallel and invalid ids",
         "stage2:routing=single,data=exact",
+        Cause.UNWRITTEN,
     ),
     Specimen(
         "faulty.torch_routing:stage2_clamps_large_ids",
@@ -67,6 +73,7 @@ SPECIMENS = [
         "accepts ids of E and beyond, but sends them to the last expert",
         "expert-parallel and invalid ids",
         "stage2:data=exact,extra=large_ids",
+        Cause.DROPPED_ROUTES_USED,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_ignores_expert_stride",
@@ -74,6 +81,7 @@ SPECIMENS = [
         "derives the stride between experts from the stride between rows",
         "strides and views",
         "stage2:T=9,E=7,top_k=6,D=288,I=416,data=rounding,layout=odd",
+        Cause.STRIDES_IGNORED,
     ),
     Specimen(
         "faulty.triton_stages:stage2_has_one_bad_declared_config",
@@ -81,6 +89,7 @@ SPECIMENS = [
         "declares three configs, of which one drops the K tail",
         "autotune and tile config",
         "stage2:T=9,E=7,top_k=6,D=288,I=416,data=rounding,layout=odd",
+        Cause.K_TAIL,
     ),
     Specimen(
         "faulty.triton_stages:stage2_reduces_on_default_stream",
@@ -96,6 +105,7 @@ SPECIMENS = [
         "decodes FNUZ bytes as FN",
         "number formats",
         "stage2:data=normal",
+        Cause.CONSTANT_FACTOR,
         arch="gfx942",
     ),
     Specimen(
@@ -104,6 +114,7 @@ SPECIMENS = [
         "takes FN's NaN codes for NaN in FNUZ too",
         "number formats",
         "stage2:data=normal",
+        Cause.SPECIAL_VALUES,
         arch="gfx942",
     ),
     Specimen(
@@ -112,6 +123,7 @@ SPECIMENS = [
         "decodes subnormal activations as zero",
         "number formats",
         "stage2:data=exact",
+        Cause.SPECIAL_VALUES,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_decodes_scales_by_shift",
@@ -119,6 +131,7 @@ SPECIMENS = [
         "accepts scale codes 0 and 255, but decodes them as zero and infinity",
         "number formats",
         "stage2:extra=scale_extremes",
+        Cause.SPECIAL_VALUES,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_pads_scale_rows_to_eight",
@@ -126,6 +139,7 @@ SPECIMENS = [
         "takes long rows of weight scales to be padded to a multiple of eight",
         "scale layout",
         "stage2:T=9,E=7,top_k=6,D=288,I=416,data=rounding,layout=odd",
+        Cause.WRONG_SCALES,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_stores_routes_in_fp16",
@@ -133,6 +147,7 @@ SPECIMENS = [
         "keeps each route in fp16",
         "rounding and range",
         "stage2:data=wide",
+        Cause.NARROW_INTERMEDIATE,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_truncates_routes",
@@ -140,6 +155,7 @@ SPECIMENS = [
         "rounds each route toward zero in bf16",
         "rounding and range",
         "stage2:T=40,top_k=1,I=32,data=fine",
+        Cause.TRUNCATION,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_rounds_ties_away",
@@ -147,6 +163,7 @@ SPECIMENS = [
         "rounds ties in the output away from zero",
         "rounding and range",
         "stage2:data=rounding",
+        Cause.TIES_AWAY,
     ),
     Specimen(
         "faulty.triton_stages:stage2_drops_k_tail",
@@ -154,6 +171,7 @@ SPECIMENS = [
         "leaves out a last K tile that is not full",
         "k tail",
         "stage2:T=9,E=7,top_k=6,D=288,I=416,data=rounding,layout=odd",
+        Cause.K_TAIL,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_gates_twice",
@@ -161,6 +179,7 @@ SPECIMENS = [
         "applies each gate twice",
         "gating and epilogue",
         "stage2:data=normal",
+        Cause.GATES_TWICE,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_adds_bias_outside_gate",
@@ -168,6 +187,7 @@ SPECIMENS = [
         "adds the bias after the gate is applied",
         "gating and epilogue",
         "stage2:bias=1",
+        Cause.WRONG_BIAS,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_rounds_gate_to_bf16",
@@ -175,6 +195,7 @@ SPECIMENS = [
         "rounds each gate to bf16",
         "gating and epilogue",
         "stage2:data=positive",
+        Cause.NARROW_INTERMEDIATE,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_rounds_bias_to_bf16",
@@ -182,6 +203,7 @@ SPECIMENS = [
         "rounds the bias to bf16",
         "gating and epilogue",
         "stage2:T=40,top_k=1,I=32,bias=1,data=fine",
+        Cause.NARROW_INTERMEDIATE,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_rounds_before_gating",
@@ -189,6 +211,7 @@ SPECIMENS = [
         "rounds each route to bf16 before its gate is applied",
         "gating and epilogue",
         "stage2:data=positive",
+        Cause.NARROW_INTERMEDIATE,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_sums_routes_in_bf16",
@@ -196,6 +219,7 @@ SPECIMENS = [
         "adds a token's routes in bf16 without declaring it",
         "accumulation precision",
         "stage2:T=9,E=7,top_k=6,D=288,I=416,data=rounding,layout=odd",
+        Cause.NARROW_ACCUMULATION,
     ),
     Specimen(
         "faulty.torch_stage2:stage2_rounds_long_sums_midway",
@@ -203,6 +227,7 @@ SPECIMENS = [
         "rounds its running sum to bf16 after every 1,024 terms",
         "accumulation precision",
         "stage2:T=8,E=2,top_k=1,D=32,I=4128,routing=single,data=rounding",
+        Cause.NARROW_ACCUMULATION,
     ),
     Specimen(
         "faulty.torch_routing:stage2_loses_duplicate_routes",
@@ -210,6 +235,7 @@ SPECIMENS = [
         "accepts duplicate ids, but keeps one route for each token and expert",
         "routing",
         "stage2:data=exact,extra=duplicate_ids",
+        Cause.ROUTES_LOST,
     ),
     Specimen(
         "faulty.torch_routing:stage2_overwrites_dropped_ids",

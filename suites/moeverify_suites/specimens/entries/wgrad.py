@@ -1,5 +1,6 @@
 """The faulty wgrad kernels."""
 
+from moeverify.causes import Cause
 from moeverify_suites.specimens.specimen import Specimen
 
 SPECIMENS = [
@@ -31,6 +32,8 @@ SPECIMENS = [
         "drops an expert's routes after the first 1,024",
         "index overflow and launch limits",
         "wgrad:T=1100,E=2,top_k=1,N=32,K=32,gated=0,routing=hot,data=rounding",
+        Cause.ROUTES_LOST,
+        threshold="T=1025",
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_multiplies_padding_by_zero",
@@ -38,6 +41,7 @@ SPECIMENS = [
         "loads padding rows and relies on their gate of zero",
         "sentinels and padding",
         "wgrad:data=exact",
+        Cause.READS_POISON,
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_knows_one_sentinel",
@@ -45,6 +49,7 @@ SPECIMENS = [
         "takes only the id T * top_k for padding",
         "sentinels and padding",
         "wgrad:data=exact,sentinel=above",
+        Cause.READS_POISON,
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_reads_into_next_block",
@@ -52,6 +57,7 @@ SPECIMENS = [
         "reads whole tiles of rows, even where the sort block is shorter",
         "sentinels and padding",
         "wgrad:data=exact,block_size_m=16",
+        Cause.OTHER_BLOCKS_SUMMED,
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_runs_block_past_total",
@@ -59,6 +65,7 @@ SPECIMENS = [
         "also runs the block that begins at the padded total",
         "sentinels and padding",
         "wgrad:data=exact",
+        Cause.OTHER_BLOCKS_SUMMED,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_multiplies_nan_by_zero_gate",
@@ -66,6 +73,7 @@ SPECIMENS = [
         "accepts NaN under a zero gate, but multiplies by the gate",
         "sentinels and padding",
         "wgrad:data=exact,extra=nan_under_zero_gate",
+        Cause.SPECIAL_VALUES,
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_adds_to_dirty_memory",
@@ -73,6 +81,7 @@ SPECIMENS = [
         "adds atomically to a buffer that it did not zero",
         "unwritten output",
         "wgrad:data=exact",
+        Cause.UNWRITTEN,
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_skips_empty_experts",
@@ -80,6 +89,7 @@ SPECIMENS = [
         "leaves the gradient of an expert without routes unwritten",
         "empty experts and batches",
         "wgrad:routing=single,data=exact",
+        Cause.UNWRITTEN,
     ),
     Specimen(
         "faulty.torch_routing:wgrad_renumbers_busy_experts",
@@ -87,6 +97,7 @@ SPECIMENS = [
         "numbers the experts as though the empty ones did not exist",
         "empty experts and batches",
         "wgrad:routing=single,data=exact",
+        Cause.WRONG_EXPERT,
     ),
     Specimen(
         "faulty.torch_routing:wgrad_hangs_on_empty_expert",
@@ -101,6 +112,7 @@ SPECIMENS = [
         "takes blocks of expert -1 for blocks of expert 0",
         "expert-parallel and invalid ids",
         "wgrad:routing=offrank,data=exact",
+        Cause.DROPPED_ROUTES_USED,
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_assumes_no_spare_blocks",
@@ -116,6 +128,7 @@ SPECIMENS = [
         "takes the columns of input to be adjacent",
         "strides and views",
         "wgrad:T=21,grad_per_route=1,input_per_route=1,data=rounding,layout=stepped",
+        Cause.STRIDES_IGNORED,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_ignores_row_stride",
@@ -123,6 +136,7 @@ SPECIMENS = [
         "takes rows of adjacent elements to be adjacent themselves",
         "strides and views",
         "wgrad:T=9,E=7,top_k=6,N=200,K=161,data=rounding,layout=odd",
+        Cause.STRIDES_IGNORED,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_ignores_storage_offset",
@@ -130,6 +144,7 @@ SPECIMENS = [
         "reads a view from the start of its storage",
         "strides and views",
         "wgrad:T=9,E=7,top_k=6,N=200,K=161,data=rounding,layout=odd",
+        Cause.STRIDES_IGNORED,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_ignores_gate_strides",
@@ -137,6 +152,7 @@ SPECIMENS = [
         "takes the gates to be contiguous",
         "strides and views",
         "wgrad:T=9,E=7,top_k=6,N=200,K=161,data=rounding,layout=odd",
+        Cause.STRIDES_IGNORED,
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_autotunes_without_reset",
@@ -144,6 +160,7 @@ SPECIMENS = [
         "lets its autotuning trials add to the result",
         "autotune and tile config",
         "wgrad:data=exact,sequence=cold",
+        Cause.CONSTANT_FACTOR,
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_has_one_bad_autotune_config",
@@ -151,6 +168,7 @@ SPECIMENS = [
         "has one config in five that is wrong for the smallest sort block",
         "autotune and tile config",
         "wgrad:data=exact,block_size_m=16",
+        Cause.OTHER_BLOCKS_SUMMED,
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_adds_without_atomics",
@@ -158,6 +176,7 @@ SPECIMENS = [
         "has several programs read, add to and store the same tile",
         "races and streams",
         "wgrad:data=exact,block_size_m=16",
+        threshold="T=17",
         needs_interpreter=True,
     ),
     Specimen(
@@ -166,6 +185,7 @@ SPECIMENS = [
         "rounds dW toward zero",
         "rounding and range",
         "wgrad:data=rounding",
+        Cause.TRUNCATION,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_rounds_ties_away",
@@ -173,6 +193,7 @@ SPECIMENS = [
         "rounds ties in dW away from zero",
         "rounding and range",
         "wgrad:data=rounding",
+        Cause.TIES_AWAY,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_rounds_output_twice",
@@ -180,6 +201,7 @@ SPECIMENS = [
         "rounds to fp16's precision on the way to bf16",
         "rounding and range",
         "wgrad:data=rounding",
+        Cause.NARROW_INTERMEDIATE,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_truncates_gated_operand",
@@ -187,6 +209,7 @@ SPECIMENS = [
         "truncates the gated operand, which stays within every bound and shows only as bias",
         "rounding and range",
         "wgrad:T=1100,E=8,N=32,K=32,data=positive",
+        Cause.TRUNCATION,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_truncates_gate_and_gated_operand",
@@ -194,6 +217,7 @@ SPECIMENS = [
         "truncates both the gate and the gated operand",
         "rounding and range",
         "wgrad:T=1100,E=8,N=32,K=32,data=positive",
+        Cause.TRUNCATION,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_multiplies_fp32_in_bf16",
@@ -201,6 +225,7 @@ SPECIMENS = [
         "rounds fp32 operands to bf16",
         "rounding and range",
         "wgrad:T=2,dtype=fp32,gated=0",
+        Cause.NARROW_INTERMEDIATE,
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_misses_tiles_of_last_group",
@@ -208,6 +233,7 @@ SPECIMENS = [
         "walks a short last group of tiles as though it were full",
         "tile mapping and stray writes",
         "wgrad:T=9,E=2,top_k=1,N=1160,K=136,data=exact",
+        Cause.UNWRITTEN,
     ),
     Specimen(
         "faulty.triton_wgrad:wgrad_stores_one_row_too_many",
@@ -222,6 +248,7 @@ SPECIMENS = [
         "names the gates and does not apply them",
         "gating and epilogue",
         "wgrad:data=exact",
+        Cause.GATES_IGNORED,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_uses_first_gate_of_token",
@@ -229,6 +256,7 @@ SPECIMENS = [
         "applies a token's first gate to all of its routes",
         "gating and epilogue",
         "wgrad:data=exact",
+        Cause.WRONG_GATES,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_drops_negative_gates",
@@ -236,6 +264,7 @@ SPECIMENS = [
         "takes a negative gate for zero",
         "gating and epilogue",
         "wgrad:data=exact",
+        Cause.WRONG_GATES,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_cuts_every_gate_to_bf16",
@@ -243,6 +272,7 @@ SPECIMENS = [
         "truncates the gates to bf16, whatever the dtype",
         "gating and epilogue",
         "wgrad:T=2,dtype=fp16",
+        Cause.TRUNCATION,
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_gains_one_percent",
@@ -250,6 +280,7 @@ SPECIMENS = [
         "returns 1.01 times the answer",
         "gating and epilogue",
         "wgrad:data=exact",
+        Cause.CONSTANT_FACTOR,
     ),
     Specimen(
         "faulty.atomic_design:wgrad_atomic_design",
@@ -257,6 +288,8 @@ SPECIMENS = [
         "aiter's design: each sort block's product is rounded to the output dtype and added in it",
         "accumulation precision",
         "wgrad:T=1100,E=2,top_k=1,N=32,K=32,gated=0,routing=hot,data=rounding",
+        Cause.NARROW_ACCUMULATION,
+        threshold="T=17",
     ),
     Specimen(
         "faulty.torch_wgrad:wgrad_rounds_split_k_partials",
@@ -264,6 +297,8 @@ SPECIMENS = [
         "rounds the sum of every 256 routes to the output dtype",
         "accumulation precision",
         "wgrad:T=1100,E=2,top_k=1,N=32,K=32,gated=0,routing=hot,data=rounding",
+        Cause.NARROW_ACCUMULATION,
+        threshold="T=257",
     ),
     Specimen(
         "faulty.torch_routing:wgrad_holds_ids_in_one_byte",
@@ -271,6 +306,8 @@ SPECIMENS = [
         "keeps only the low byte of an expert id",
         "routing",
         "wgrad:T=12,E=257,N=32,K=32,data=exact,block_size_m=16",
+        Cause.WRONG_EXPERT,
+        threshold="E=257",
     ),
     Specimen(
         "faulty.torch_state:wgrad_caches_routing_by_address",
@@ -278,6 +315,7 @@ SPECIMENS = [
         "reuses its grouping when topk_ids is at the same address",
         "call sequence and graph replay",
         "wgrad:data=exact,sequence=refill",
+        Cause.STALE_INPUT,
     ),
     Specimen(
         "faulty.torch_state:wgrad_sizes_route_table_on_first_call",
@@ -285,6 +323,7 @@ SPECIMENS = [
         "routes no more tokens than its first call had",
         "call sequence and graph replay",
         "wgrad:data=exact,sequence=grow",
+        Cause.ROUTES_LOST,
     ),
     Specimen(
         "faulty.torch_state:wgrad_bakes_routing_into_graph",
@@ -292,6 +331,7 @@ SPECIMENS = [
         "reads the routing on the host, so a graph keeps that of its capture",
         "call sequence and graph replay",
         "wgrad:data=exact,sequence=graph",
+        Cause.STALE_INPUT,
         needs_gpu=True,
     ),
 ]
