@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import closing
@@ -56,7 +57,7 @@ def cpu_checker(machine):
 @pytest.fixture(scope="session")
 def subject():
     """The spec of a kernel in tests/subjects, from `file:name`."""
-    return lambda name: str(SUBJECTS / name.replace(":", ".py:")) if ":" in name else name
+    return lambda name: str(SUBJECTS / name.replace(":", ".py:")) if re.match(r"\w+:", name) else name
 
 
 @pytest.fixture

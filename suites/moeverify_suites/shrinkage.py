@@ -66,7 +66,7 @@ def measure(specimen: Specimen, machine: Machine) -> Measured:
         result = checker.check(checker.describe(specimen.spec), parse_case(specimen.witness))
     replayed, began = _run(result.repro), time.monotonic()
     shrunk = _run(shrink_command(result))
-    found = re.search(r"fails only when (.*)\.", shrunk.stdout)
+    found = re.search(r"this way only when (.*)\.", shrunk.stdout)
     smallest = parse_case(shrunk.stdout.splitlines()[-1])
     return Measured(
         specimen, result, replayed.returncode == 1, smallest, time.monotonic() - began, found[1] if found else ""

@@ -117,7 +117,7 @@ def _report(smallest: "Replay", shrunk: "Shrunk", seconds: float, stopped: bool)
         yield f"It is flaky: it failed {rate.failures} of {rate.runs} runs, each in a fresh process."
     if shrunk.conditions:
         unfinished = "" if shrunk.conditions_are_complete else " Some fields were not tried."
-        yield f"In these trials it fails only when {' and '.join(shrunk.conditions)}.{unfinished}"
+        yield f"In these trials it fails this way only when {' and '.join(shrunk.conditions)}.{unfinished}"
     elif shrunk.conditions_are_complete:
         yield "In these trials no one field decides whether it fails."
 

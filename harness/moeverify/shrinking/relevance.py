@@ -24,23 +24,29 @@ class Relevance:
 
     def conditions(self) -> Iterator[str]:
         case = self._smallest
-        # With so few elements a case may pass by luck, so a pass must also hold with more room.
+        self._contexts += self._neighbours()
+        needed_first = sorted(case.domains(), key=lambda name: getattr(case, name) == simplest(case, name))
+        for name in needed_first:
+            domain = case.domains()[name]
+            yield from self._of_size(name, domain) if isinstance(domain, Size) else self._of_choice(name)
+
+    def _neighbours(self) -> Iterator[Case]:
+        """A small case may pass by luck, so a pass must also hold with more room, and with other draws."""
+        case = self._smallest
         sizes = {name: max(getattr(case, name), getattr(type(case), name)) for name in size_names(case)}
         dimensions = {name: sizes[name] for name in case.dimensions()}
-        for roomy in filter(None, (changed(case, **sizes), changed(case, **dimensions))):
-            if roomy != case and self._fails(roomy):
-                self._contexts.append(roomy)
+        for room in (sizes, dimensions):
+            roomy = changed(case, **room, seed=case.seed ^ 1), changed(case, **room)
+            if found := next((other for other in roomy if other and other != case and self._fails(other)), None):
+                yield found
                 break
         # Another field may only have moved a size to the fault's edge, as padding does to a depth.
         for name in case.dimensions():
             domain = case.domains()[name]
             assert isinstance(domain, Size)
-            if domain.step > 1 and self._fails(longer := case.but(**{name: getattr(case, name) + domain.step})):
-                self._contexts.append(longer)
-        needed_first = sorted(case.domains(), key=lambda name: getattr(case, name) == simplest(case, name))
-        for name in needed_first:
-            domain = case.domains()[name]
-            yield from self._of_size(name, domain) if isinstance(domain, Size) else self._of_choice(name)
+            longer = changed(case, **{name: getattr(case, name) + domain.step})
+            if domain.step > 1 and longer and self._fails(longer):
+                yield longer
 
     def _passes(self, name: str, value: Any) -> bool:
         outcomes = []
@@ -49,9 +55,9 @@ class Relevance:
             # If top_k or E had to give way, a pass says nothing about the other.
             if variant is not None and (name not in ("E", "top_k") or _differs_only_in(name, variant, context)):
                 outcomes.append(self._fails(variant))
-                if outcomes[-1]:
+                if outcomes[-1] is not False:
                     return False
-        return False in outcomes
+        return bool(outcomes)
 
     def _failing(self, name: str) -> set[Any]:
         return {getattr(case, name) for case in self._failures}

@@ -27,6 +27,11 @@ def changed(case: Case, **changes: Any) -> Case | None:
     return found if found.is_meaningful() or not case.is_meaningful() else None
 
 
+def widened(case: Case, width: int) -> Case:
+    """With no dimension below `width`."""
+    return changed(case, **{name: width for name in case.dimensions() if getattr(case, name) < width}) or case
+
+
 def size_names(case: Case) -> list[str]:
     return ["T", "E", "top_k", *case.dimensions()]
 

@@ -10,13 +10,14 @@ from moeverify.execution.replay import Replay
 from moeverify.outcome import Status
 from moeverify.results.result import Result
 from moeverify.shrinking.relevance import Relevance
-from moeverify.shrinking.search import Search
+from moeverify.shrinking.search import Search, widened
 from moeverify.shrinking.trials import OutOfTime, Rate, Trials
 
 # Shares of the budget. What the search leaves goes to finding the fields that matter.
 _FOR_SEARCH, _FOR_A_RATE = 0.8, 0.15
 _MOST_FIRST_TRIES = 20
 _RUNS_TO_TRUST = 3
+_WIDTHS = (1, 4, 8, 16, 32)
 
 
 @dataclass
@@ -62,11 +63,11 @@ def shrink(replay: Replay, shrunk: Shrunk, runs: int, seconds: float, improved: 
         while not _searched_and_confirmed(replay, shrunk, trials, note, seconds):
             pass
         trials.deadline = began + seconds
+        _explain(replay, shrunk, trials)
         with suppress(OutOfTime):
             for condition in Relevance(shrunk.case, trials.fails, trials.failed).conditions():
                 shrunk.conditions.append(condition)
             shrunk.conditions_are_complete = True
-        _explain(replay, shrunk)
     finally:
         shrunk.trials = trials.count
 
@@ -100,17 +101,26 @@ def _searched_and_confirmed(
     return True
 
 
-def _explain(replay: Replay, shrunk: Shrunk) -> None:
-    """The trials tested one cause at most. A small case may leave others open, but the first settled which."""
+def _explain(replay: Replay, shrunk: Shrunk, trials: Trials) -> None:
+    """The trials tested one cause at most. So few elements may fit others too, and then a few more are kept."""
+    cause = shrunk.first.cause
     if shrunk.first.explanation is None:
         return
-    replay.checker.sandbox.replace_child()
-    result = replay.checker.replay(replay.kernel, shrunk.case, shrunk.after)
-    if result.explanation is None:
-        return
-    fits, cause = result.explanation.fits, shrunk.first.cause
-    if cause and cause in fits:
-        bare = result.message.removesuffix(result.explanation.appended_to(""))
-        settled = replace(result.explanation, cause=cause, fits={cause: fits[cause]})
-        result = replace(result, explanation=settled, message=settled.appended_to(bare))
-    shrunk.result = result
+    for case in dict.fromkeys(widened(shrunk.case, width) for width in _WIDTHS):
+        replay.checker.sandbox.replace_child()
+        result = replay.checker.replay(replay.kernel, case, shrunk.after)
+        if result.explanation and result.cause == cause and case != shrunk.case:
+            shrunk.case, shrunk.result, trials.failed[case] = case, result, result
+        elif result.explanation and case == shrunk.case:
+            shrunk.result = _settled(result, cause)
+        if not cause or result.cause == cause or time.monotonic() > trials.deadline:
+            return
+
+
+def _settled(result: Result, cause: str | None) -> Result:
+    """Of the causes that a small case leaves open, the first failure has shown which it is."""
+    if not (result.explanation and cause and cause in result.explanation.fits):
+        return result
+    bare = result.message.removesuffix(result.explanation.appended_to(""))
+    settled = replace(result.explanation, cause=cause, fits={cause: result.explanation.fits[cause]})
+    return replace(result, explanation=settled, message=settled.appended_to(bare))

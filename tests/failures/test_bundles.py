@@ -1,0 +1,57 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from safetensors.torch import load
+
+# The script must not lean on an installed moeverify, or on its libraries.
+ALONE = """
+import runpy, sys
+sys.path[:] = [entry for entry in sys.path if not entry.endswith(("harness", "references", "suites"))]
+sys.modules.update(dict.fromkeys(["safetensors", "hypothesis", "pytest", "typer", "pandas", "filelock", "jinja2"]))
+sys.argv[:] = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+KERNEL = """
+import os, torch, triton, triton.language as tl
+
+@triton.jit
+def outer(grad, input, ids, gates, dw, routes, top_k, N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr):
+    n, k, total = tl.arange(0, N)[:, None], tl.arange(0, K)[None, :], tl.zeros((N, K), tl.float32)
+    for route in range(routes):
+        gate = (tl.load(gates + route) if GATED else 1.0) * (tl.load(ids + route) == tl.program_id(0))
+        row = route // top_k
+        total += gate * tl.load(grad + row * N + n).to(tl.float32) * tl.load(input + row * K + k).to(tl.float32)
+    tl.store(dw + (tl.program_id(0) * N + n) * K + k, total)
+
+def wgrad(grad, input, topk_ids, topk_weights, top_k, weight_shape):
+    dw, (experts, n, k) = grad.new_empty(weight_shape), weight_shape
+    outer[(experts,)](grad, input, topk_ids, topk_weights, dw, topk_ids.numel(), top_k, n, k, "MENDED" in os.environ)
+    return dw
+"""
+
+
+@pytest.mark.parametrize("tensors", ["--tensors", "--no-tensors"])
+def test_a_bundles_script_stands_alone(moeverify, tensors):
+    folder = moeverify.folder
+    (folder / "mine.py").write_text(KERNEL)
+    made = moeverify("bundle", "wgrad:T=5,N=16,K=16", "--kernel", "mine.py:wgrad", tensors, "--out", "b.zip")
+    assert (made.returncode, "Its reproduce.py fails here too" in made.stdout) == (1, True)
+    with zipfile.ZipFile(folder / "b.zip") as archive:
+        archive.extractall(folder / "b")
+    manifest = json.loads((folder / "b" / "bundle.json").read_text())
+    assert manifest["input_hashes"].keys() == {"grad", "input", "topk_ids", "topk_weights"}
+    assert (manifest["result"]["cause"], "torch" in manifest["environment"]["versions"]) == ("gates ignored", True)
+    if tensors == "--tensors":
+        assert load((folder / "b" / "tensors.safetensors").read_bytes())["0.grad"].shape == (5, 16)
+
+    command, environment = [sys.executable, "-c", ALONE, "b/reproduce.py"], {**os.environ, "MENDED": "1"}
+    mended = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert (mended.returncode, mended.stdout.splitlines()[-1]) == (0, "PASSED")
+    assert "not repaired" not in mended.stdout
+    if tensors == "--no-tensors":
+        assert "cause: gates ignored" in moeverify("repro", "b", "--kernel", "mine.py:wgrad").stdout
+        assert "never overwrites" in moeverify("bundle", "wgrad:", "--out", "b.zip").stderr

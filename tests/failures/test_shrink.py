@@ -1,0 +1,125 @@
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from moeverify.execution.checker import Checker
+from moeverify.execution.conditions import Conditions
+from moeverify.execution.replay import Replay
+from moeverify.ops import parse_case
+from moeverify.shrinking.search import Search
+from moeverify.shrinking.shrink import Shrunk, first_failure, shrink
+from moeverify.shrinking.trials import Rate
+from moeverify_suites.scorecard import SPECIMENS
+
+
+@pytest.fixture
+def shrunk(machine, subject):
+    def shrunk(name, case_id, after=(), timeout=None, seconds=600):
+        conditions = Conditions(timeout=timeout)
+        with closing(Checker(machine, conditions)) as checker:
+            case, earlier = parse_case(case_id), list(map(parse_case, after))
+            replay = Replay(checker, machine, conditions, checker.describe(subject(name)), case, earlier)
+            first, runs = first_failure(replay, 600)
+            found = Shrunk(first, case, earlier, first)
+            shrink(replay, found, runs, seconds, lambda case: None)
+        return found
+
+    return shrunk
+
+
+@pytest.mark.parametrize(
+    ("fails", "smallest"),
+    [
+        (lambda case: case.T > 1024, "T=1025,E=1,N=1,K=1"),
+        (lambda case: case.E > 256 and case.K % 64, "T=0,E=257,top_k=1,N=1,K=1"),
+        (lambda case: case.T * case.top_k > 40 and case.top_k > 5, "T=7,E=6,top_k=6,N=1,K=1"),
+        (
+            lambda case: case.T and case.K > 128 and case.K % 128 and case.dtype == "fp16",
+            "T=1,E=1,N=1,K=129,dtype=fp16",
+        ),
+        (lambda case: case.T and case.layout == "odd" and case.strided in ("all", "input"), None),
+    ],
+)
+def test_the_search_finds_where_a_fault_begins(fails, smallest):
+    start = parse_case("wgrad:T=8192,E=384,top_k=6,N=7168,K=2050,dtype=fp16,routing=skewed,layout=odd,seed=5")
+    search = Search(start, fails, lambda case: None)
+    search.run()
+    assert search.best == parse_case(f"wgrad:{smallest or 'T=1,E=1,N=1,K=1,layout=odd,strided=input'},data=exact")
+
+
+def test_it_says_which_fields_matter(shrunk):
+    found = shrunk("conditional:drops_tail_of_later_slots", "wgrad:T=150,E=21,top_k=6,K=161,routing=skewed,layout=odd")
+    assert found.case == parse_case(f"wgrad:T=1,E=2,top_k=2,N={found.case.N},K=65,data=exact")
+    assert set(found.conditions) == {"top_k > 1", "K > 64", "K is not a multiple of 64"}
+
+
+def test_the_shrunk_case_is_wide_enough_to_show_its_cause_alone(shrunk, check):
+    spec = SPECIMENS["stage2_reads_fp8_subnormals_as_zero"].spec
+    found = shrunk(spec, "stage2:data=exact")
+    assert (found.case.T, 1 < found.case.D <= 32) == (1, True)
+    assert check(spec, found.case.id).cause == "special values"
+
+
+def test_a_crash_stays_a_crash(shrunk):
+    found = shrunk("conditional:crashes_from_five_tokens", "wgrad:T=150")
+    assert (found.case.T, found.result.status, found.conditions) == (5, "crashed", ["T > 4"])
+
+
+def test_a_hang_shrinks(shrunk):
+    found = shrunk("conditional:hangs_on_fp16", "wgrad:T=1,E=1,N=1,K=3,data=exact,dtype=fp16", timeout=2, seconds=12)
+    assert (found.case.K, found.case.dtype, found.result.status) == (1, "fp16", "timeout")
+
+
+def test_earlier_cases_are_kept_if_the_failure_needs_them(shrunk):
+    found = shrunk("plain:remembers_its_first_shape", "wgrad:E=3,data=exact", after=["wgrad:E=5", "wgrad:E=6"])
+    assert (found.case.E, found.after) == (1, [parse_case("wgrad:E=5")])
+    assert "--after" in found.result.repro
+
+
+def test_out_of_time_it_keeps_a_case_that_fails(shrunk):
+    found = shrunk("conditional:is_slow_and_wrong", "wgrad:T=150", seconds=1)
+    assert not found.is_complete
+    assert found.result.status == "mismatch"
+
+
+@pytest.mark.parametrize(("failures", "runs", "tries"), [(4, 4, 1), (1, 2, 5), (1, 4, 11), (1, 20, 20)])
+def test_a_pass_is_believed_once_a_flaky_failure_would_have_shown(failures, runs, tries):
+    assert Rate(failures, runs).tries == tries
+
+
+def test_a_flaky_failure_is_retried_and_its_rate_reported(moeverify, subject):
+    run = moeverify("shrink", "wgrad:T=150,E=21", "--kernel", subject("conditional:is_flaky"), "--budget", 300)
+    rate = re.search(r"It is flaky: it failed (\d+) of (\d+) runs", run.stdout)
+    assert 0 < int(rate[1]) < int(rate[2])
+    assert parse_case(run.stdout.splitlines()[-1]).T <= 8
+    assert "only when" not in run.stdout
+
+
+def test_ctrl_c_keeps_the_best_so_far(moeverify, subject):
+    command = [*moeverify.program, "shrink", "wgrad:T=150", "--kernel", subject("conditional:is_slow_and_wrong")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        progress = next(line for line in process.stderr if line.startswith("fails alike"))
+        process.send_signal(signal.SIGINT)
+        output = process.stdout.read()
+    assert "Interrupted after" in output
+    assert parse_case(output.splitlines()[-1]).T <= parse_case(progress.split()[-1]).T < 150
+    assert process.returncode == 1
+
+
+def test_a_saved_case_is_in_later_runs_and_its_pytest_command_fails(moeverify, subject):
+    kernel = subject("plain:ignores_gates")
+    run = moeverify("shrink", "wgrad:", "--kernel", kernel, "--save")
+    smallest = run.stdout.splitlines()[-1]
+    assert "cause: gates ignored" in run.stdout
+    assert smallest in moeverify("list", "--suite", "smoke").stdout.splitlines()
+    printed = next(shlex.split(line)[2:] for line in run.stdout.splitlines() if "$ pytest" in line)
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "pytest", "-p", "moeverify.plugin", *printed]
+    tested = subprocess.run(command, cwd=moeverify.folder, env=environment, capture_output=True, text=True)
+    assert " 1 failed in " in tested.stdout
