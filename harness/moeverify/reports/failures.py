@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from textwrap import indent
 
-from moeverify.reports.summary import Table
+from moeverify.reports.table import Table
 from moeverify.reports.text import counted, printable
 from moeverify.results.explanation import Explanation
 from moeverify.results.grouping import Group

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from moeverify.reports.failures import group_heading, group_lines
-from moeverify.reports.summary import Table, caveats, environment, failure_lists, sections
+from moeverify.reports.summary import caveats, environment, failure_lists, sections
+from moeverify.reports.table import Table
 from moeverify.reports.text import markdown_block, markdown_text
 from moeverify.results.run import Run
 

@@ -1,13 +1,15 @@
 """The tables that every form of the report shows."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
+from moeverify.reports.table import Table
 from moeverify.reports.text import counted
+from moeverify.reports.timings import timings
 from moeverify.results.grouping import Group, groups_of
 from moeverify.results.result import Result
 from moeverify.results.run import Run
@@ -19,14 +21,6 @@ _EVIDENCE = {
 }
 
 Key = TypeVar("Key", str, tuple[str, ...])
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    explanation: str = ""
 
 
 @dataclass(frozen=True)
@@ -73,19 +67,6 @@ def environment(run: Run) -> list[tuple[str, str]]:
             ", ".join(f"{name} {version}" for name, version in run.machine.versions.items() if version),
         ),
     ]
-
-
-def timings(results: Iterable[Result]) -> Table:
-    rows = []
-    baselines: dict[str, None] = {}
-    for result in results:
-        if timing := result.timing:
-            other = timing.baseline_microseconds
-            compared = (f"{other:.1f}", f"{other / timing.microseconds:.2f}") if other else ("-", "-")
-            rows.append((result.case, f"{timing.microseconds:.1f}", f"{timing.tflops:.1f}", *compared))
-            baselines[f"{result.op}: {timing.baseline}."] = None
-    columns = ("case", "time, us", "TFLOP/s", "PyTorch, us", "speed-up")
-    return Table("Timing", columns, rows, f"Medians, with a cold cache. The PyTorch baselines: {' '.join(baselines)}")
 
 
 def _statuses(results: list[Result]) -> Table:
