@@ -1,6 +1,6 @@
 """What a kernel may state about itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar, overload
 
@@ -12,6 +12,7 @@ OPT_INS = ("large_ids", "duplicate_ids", "nan_under_zero_gate", "scale_extremes"
 _ATTRIBUTE = "moeverify"
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Candidates = Sequence[object] | Callable[[Any], Iterable[object]]
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Declaration:
     accepts: Sequence[str] = ()
     supports: Callable[[Any], bool] | None = None
     configs: Sequence[object] = ()
+    candidates: Candidates = ()
 
     def __post_init__(self) -> None:
         if self.accumulate not in ("fp32", "output"):
@@ -34,6 +36,8 @@ class Declaration:
         for name in ("accepts", "configs"):
             if not isinstance(getattr(self, name), list | tuple):
                 raise UsageError(f"{name} must be a list, not {getattr(self, name)!r}")
+        if not (callable(self.candidates) or isinstance(self.candidates, list | tuple)):
+            raise UsageError(f"candidates must be a list, or a function from a case to one, not {self.candidates!r}")
         for name in self.accepts:
             if name not in OPT_INS:
                 raise unknown("entry of accepts", str(name), OPT_INS)
@@ -62,6 +66,7 @@ def kernel(
     accepts: Sequence[str] = (),
     supports: Callable[[Any], bool] | None = None,
     configs: Sequence[object] = (),
+    candidates: Candidates = (),
 ) -> Callable[[Function], Function]: ...
 
 
@@ -76,6 +81,8 @@ def kernel(op: Any = None, **stated: Any) -> Any:
         and "scale_extremes".
     supports: given a case, whether to run it. The others are reported as unsupported.
     configs: each is passed in turn as the argument `config`.
+    candidates: what `moeverify tune` searches in place of `configs`: a list of configs that JSON can hold, or a
+        function from a case to such a list. No other command uses them.
     """
     function = op if callable(op) else None
 

@@ -6,7 +6,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -44,9 +44,14 @@ class LoadedKernel:
             deterministic=bool(declared.deterministic),
             accepts=list(declared.accepts),
             configs=len(declared.configs),
+            has_candidates=bool(declared.candidates),
             has_supports=declared.supports is not None,
             source_hash=self.source and hashlib.sha256(Path(self.source).read_bytes()).hexdigest()[:16],
         )
+
+    def under(self, config: object) -> "LoadedKernel":
+        """The same kernel, as if it declared only this config."""
+        return replace(self, declaration=replace(self.declaration, configs=(config,)))
 
     def __call__(self, arguments: dict[str, Any]) -> object:
         positional = {n: p for n, p in self.parameters.items() if p.kind is p.POSITIONAL_ONLY}

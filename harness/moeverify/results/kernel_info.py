@@ -33,6 +33,7 @@ class KernelInfo:
     deterministic: bool = False
     accepts: list[str] = field(default_factory=list)
     configs: int = 0
+    has_candidates: bool = False
     has_supports: bool = False
     # Of the file that its spec names.
     source_hash: str | None = None
@@ -49,11 +50,13 @@ class KernelInfo:
         known = known_parameters(op)
         for name in self.required:
             if name == "config" and not self.configs:
-                raise UsageError(f"{self.name} requires `config`, but declares none: use moeverify.kernel(configs=...)")
+                advice = "give it a default" if self.has_candidates else "use moeverify.kernel(configs=...)"
+                raise UsageError(f"{self.name} requires `config`, but declares none: {advice}")
             if name not in known:
                 raise UsageError(f"{self.name} requires an {unknown(f'{op} argument', name, known)}")
-        if self.configs and "config" not in self.parameters:
-            raise UsageError(f"{self.name} declares configs, but has no parameter `config`")
+        if (self.configs or self.has_candidates) and "config" not in self.parameters:
+            declared = "configs" if self.configs else "candidates"
+            raise UsageError(f"{self.name} declares {declared}, but has no parameter `config`")
         aligned, packed = (self._named(layout) for layout in (ALIGNED_LAYOUT, PACKED_LAYOUT))
         if aligned and packed:
             raise UsageError(
