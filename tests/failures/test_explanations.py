@@ -21,12 +21,12 @@ def explained(checker):
 
 
 def test_errors_are_located_by_tile(check):
-    found = check("conditional:drops_tail_of_later_slots", "wgrad:K=161").explanation
+    found = check("conditional:drops_tail_of_later_slots", "wgrad:K=161,data=exact").explanation
     assert found.cause == "K tail dropped"
     assert found.places["k"] == "128-160 (33 of 161); tile 1 of width 128, the last and partial one"
-    assert (found.worst[0].actual, float(found.worst[0].bound_share) > 1) == ("0", True)
+    assert (found.worst[0].actual, 256 <= float(found.worst[0].bound_share) <= 512) == ("0", True)
     assert {row[:50] for row in found.heat_map.cells} == {"." * 50}
-    assert all(row[51:].isdigit() for row in found.heat_map.cells)
+    assert all(row[51:].replace(".", "").isdigit() for row in found.heat_map.cells)
 
 
 def test_errors_are_located_by_slot_and_by_expert(explained):

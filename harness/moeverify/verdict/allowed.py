@@ -68,7 +68,9 @@ def compare_plain(estimate: Estimate, values: Tensor, fmt: FloatFormat, storing:
     actual = values.double()
     estimate = _maybe_flushed(estimate)
     low, high = storing.rounding(estimate.low, fmt), storing.rounding(estimate.high, fmt)
-    return Comparison(estimate, actual, low, high, spacing(actual.nan_to_num(0, 0, 0), fmt) / 2)
+    # By the spacing at zero, a wrong zero would outweigh every other error.
+    size = torch.where(actual == 0, estimate.value, actual).nan_to_num(0, 0, 0)
+    return Comparison(estimate, actual, low, high, spacing(size, fmt) / 2)
 
 
 def compare_mx(
