@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from moeverify.errors import unknown
 from moeverify.outcome import Status
 from moeverify.reports.failures import result_lines, table_lines
-from moeverify.reports.summary import Table
+from moeverify.reports.table import Table
 from moeverify.results.result import Result
 from moeverify.runs.catalogue import DEFAULT_SUITE, suite_cases
 from moeverify_suites.specimens.catalogue import FAULTY, SOUND

@@ -19,7 +19,7 @@ def test_kernel(
     moeverify_record: Callable[[Result], None],
 ) -> None:
     case = parse_case(moeverify_item)
-    result = moeverify_checker.check(moeverify_plan.kernels[case.op], case, timed=moeverify_plan.timed)
+    result = moeverify_checker.check(moeverify_plan.kernels[case.op], case)
     moeverify_record(result)
     if result.status is Status.UNSUPPORTED:
         pytest.skip(result.message)

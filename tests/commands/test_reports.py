@@ -13,8 +13,9 @@ from moeverify.reports.terminal import closing_lines
 from moeverify.results.folder import RunFolder, load_run
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
-from moeverify.results.result import Result, Timing
+from moeverify.results.result import Result
 from moeverify.results.run import Run
+from moeverify.results.timing import Timing
 
 HOSTILE = "<script>x</script> | [a](http://b) ``` \x1b[2J\x00\n# title"
 
@@ -57,7 +58,7 @@ def test_the_report_labels_its_figures(run):
     assert text.startswith("# moeverify: FAILED: 1 passed, 1 mismatch, 1 unsupported, 1 not run\n")
     assert "## sm_90, device, with the formats of gfx942" in text
     assert "| wgrad | normal | 1 | 0.5 | 0.25 | 0.125 | 0.001 |" in text
-    assert "| wgrad:T=1 | 10.0 | 100.0 | 25.0 | 2.50 |" in text
+    assert "| 10.0 | - | 100.0 | - | - | 25.0 | 2.50 | eager |" in text
 
 
 def test_a_folder_gives_its_run_back_and_has_one_writer(run, tmp_path):

@@ -1,30 +1,54 @@
 """moeverify bench"""
 
-from dataclasses import replace
+from contextlib import closing
+from typing import Annotated
+
+import typer
 
 from moeverify.cli import options
-from moeverify.errors import UsageError
+
+Kernels = Annotated[
+    list[str] | None,
+    typer.Option("--kernel", metavar="SPEC", help="A kernel, named as for `run`. Repeat it to time several together."),
+]
+Routings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--routing", metavar="ROUTING", help="May be repeated. By default uniform and skewed, or a case's own."
+    ),
+]
+Seconds = Annotated[
+    float, typer.Option("--seconds", metavar="SECONDS", help="The budget for sampling one kernel on one case.")
+]
 
 
 def bench(
     op: options.Ops = None,
-    kernel: options.Kernel = None,
+    kernel: Kernels = None,
     case: options.Cases = None,
     shapes: options.Shapes = None,
+    routing: Routings = None,
+    seconds: Seconds = 1,
     arch: options.Arch = None,
     timeout: options.Timeout = None,
     out: options.Out = None,
     calibration: options.Calibration = None,
 ) -> None:
-    """Verify kernels on model shapes, and time those that pass beside PyTorch. Needs a GPU."""
-    from moeverify.cli.conduct import conduct
+    """Verify kernels on model shapes, and time those that pass beside each other and PyTorch. Needs a GPU.
+
+    Exit status as for `run`.
+    """
+    from moeverify.cli.conduct import conduct_benchmark
     from moeverify.execution.conditions import Conditions
-    from moeverify.runs.planning import make_plan
-    from moeverify.runs.recording import Recorder
+    from moeverify.execution.timer import Pace, timed_gpu
+    from moeverify.runs.benchmark import Benchmark
+    from moeverify.runs.planning import Planner
     from moeverify.runs.selection import Selection
 
-    selection = Selection(op or (), None if case or shapes else "bench", case or (), shapes)
-    plan = make_plan(kernel, selection, Conditions(arch, timeout, calibration=calibration))
-    if not plan.machine.gpus:
-        raise UsageError("bench needs a GPU: the interpreter's times say nothing of a kernel. Try `moeverify doctor`")
-    conduct(replace(plan, timed=True), Recorder(plan, out), len(plan.machine.gpus))
+    pace, selection = Pace(seconds), Selection(op or (), None if case or shapes else "bench", case or (), shapes)
+    selection.check()
+    with closing(Planner(Conditions(arch, timeout, calibration=calibration))) as planner:
+        benchmark = Benchmark.of(planner, kernel or (), selection.implied_ops(), pace)
+        plan = benchmark.plan(planner, selection, routing or ())
+    timed_gpu(plan.machine, "bench")
+    conduct_benchmark(plan, benchmark, out)

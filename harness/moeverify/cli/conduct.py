@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
 import typer
 
 from moeverify.cli.progress import progress
+from moeverify.outcome import Finding
 from moeverify.reports.terminal import closing_lines
 from moeverify.reports.text import printable
 from moeverify.results.result import Result
+from moeverify.runs.benchmark import Benchmark
 from moeverify.runs.planning import Plan
 from moeverify.runs.recording import Recorder
 from moeverify.runs.scheduling import Stop, carry_out
@@ -29,6 +32,29 @@ def conduct(plan: Plan, recorder: Recorder, workers: int | None, exit_first: boo
 
         carry_out(remaining, "test_kernels", workers, record)
     raise typer.Exit(recorder.run.exit_status)
+
+
+def conduct_benchmark(plan: Plan, benchmark: Benchmark, out: Path | None) -> NoReturn:
+    recorder = Recorder(plan, out)
+    run = recorder.run
+    run.rivals = {op: list(named.values())[1:] for op, named in benchmark.kernels.items()}
+    with finishing(recorder), progress(len(plan.items), "cases") as advance:
+        try:
+            benchmark = benchmark.with_ceilings(plan)
+            run.ceilings = benchmark.pace.ceilings
+            run.remarks.append(f"This device's ceilings: {run.ceilings}.")
+        except Finding as finding:
+            run.remarks.append(f"This device's ceilings could not be measured: {finding.message}")
+        recorder.folder.save_header(run)
+
+        def record(item: str, results: list[Result]) -> None:
+            for result in results:
+                recorder.add(result)
+            advance(1, any(result.status.is_failure for result in results))
+
+        # A second worker at a GPU would only wait for it, and take the host's cores from the one that is timing.
+        carry_out(plan, "benchmarking", len(plan.machine.gpus), record, benchmark.to_json())
+    raise typer.Exit(run.exit_status)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
-"""The one way in which a case is checked: for pytest, the command line and the benchmark alike."""
+"""The one way in which a case is checked: for pytest, the command line, the benchmark and the tuner alike."""
 
 import math
+import shlex
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from moeverify.execution.conditions import Conditions
 from moeverify.execution.extras import EXPLAINED, VERDICT_ONLY, Extras
 from moeverify.execution.leases import Lease, pinning
 from moeverify.execution.phases import Phase
-from moeverify.execution.repro import repro_command
+from moeverify.execution.repro import program, repro_command
 from moeverify.execution.sandbox import Death, Sandbox
 from moeverify.execution.target import Target
 from moeverify.ops import parse_case
@@ -64,7 +65,8 @@ class Checker:
         warm_up = ("moeverify.execution.checking:warm_up", {"target": asdict(self.target)})
         self.sandbox = sandbox(pinning(gpu), warm_up)
         self._conditions = conditions
-        self._hangs: Counter[str] = Counter()
+        # By spec and config.
+        self._hangs: Counter[tuple[str, str | None]] = Counter()
         self._failed_alone: Counter[tuple[str, Status]] = Counter()
 
     def close(self) -> None:
@@ -75,12 +77,12 @@ class Checker:
     def describe(self, spec: str) -> KernelInfo:
         return describe_kernel(self.sandbox, spec, self.target, self._conditions.timeout)
 
-    def check(self, kernel: KernelInfo, case: Case, timed: bool = False, ask_peers: bool = False) -> Result:
-        """Always returns, whatever the kernel does. With `timed`, a kernel that passes is also timed."""
+    def check(self, kernel: KernelInfo, case: Case, ask_peers: bool = False) -> Result:
+        """Always returns, whatever the kernel does."""
         began = time.monotonic()
         fresh = case.sequence in FRESH_PROCESS_SEQUENCES
         served = [] if fresh else list(self.sandbox.history)
-        result = self._result(kernel, case, Extras(timed, ask_peers))
+        result = self._result(kernel, case, Extras(ask_peers=ask_peers))
         after: list[Case] = []
         may_need_history = result.status.is_failure and result.status is not Status.TIMEOUT
         if may_need_history and (earlier := _cases_in(served, kernel)):
@@ -107,6 +109,25 @@ class Checker:
             return self.sandbox.run(task, target=asdict(self.target), **arguments)
         except Death as death:
             raise UsageError(finding_for(death).message) from None
+
+    def alone(self, task: str, **arguments: Any) -> Any:
+        """A task that may run a user's code, with the GPU to itself. A death is raised as a Finding."""
+        try:
+            with self.reserved(math.inf):
+                return self.sandbox.run(
+                    task, _limits(self._conditions.timeout), target=asdict(self.target), **arguments
+                )
+        except Death as death:
+            raise finding_for(death) from None
+
+    def command(self, name: str, kernel: KernelInfo, case: Case, *more: str) -> str:
+        """For a failure that `repro` would not show."""
+        timeout, calibration = self._conditions.timeout, self._conditions.calibration
+        options = [
+            *(("--timeout", f"{timeout:g}") if timeout else ()),
+            *(("--calibration", calibration) if calibration else ()),
+        ]
+        return shlex.join([*program(), name, "--case", case.id, "--kernel", kernel.spec, *more, *options])
 
     def _traced(
         self, kernel: KernelInfo, case: Case, failure: Result, earlier: list[Case]
@@ -141,17 +162,17 @@ class Checker:
         if case.sequence in FRESH_PROCESS_SEQUENCES:
             self.sandbox.replace_child()
         try:
-            found = self._attempt(kernel, case, extras, alone=extras.timed)
+            found = self._attempt(kernel, case, extras, alone=False)
             # Other cases may have held the memory that this one lacked.
             return self._attempt(kernel, case, extras, alone=True) if found["out_of_memory"] else found
         except Death as death:
-            raise self._blamed(kernel, death) from None
+            raise self._blamed(kernel, extras.config, death) from None
 
     def _attempt(self, kernel: KernelInfo, case: Case, extras: Extras, alone: bool) -> dict[str, Any]:
         with self.reserved(math.inf if alone else self.target.memory_needed(case)):
             found: dict[str, Any] = self.sandbox.run(
                 "moeverify.execution.checking:check",
-                _limits(extras.seconds or self._seconds_per_call(kernel)),
+                _limits(extras.seconds or self._seconds_per_call(kernel, extras.config)),
                 spec=kernel.spec,
                 case_id=case.id,
                 target=asdict(self.target),
@@ -164,17 +185,17 @@ class Checker:
     def reserved(self, memory: float) -> AbstractContextManager[None]:
         return self._lease.memory(memory) if self._lease else nullcontext()
 
-    def _seconds_per_call(self, kernel: KernelInfo) -> float | None:
+    def _seconds_per_call(self, kernel: KernelInfo, config: str | None) -> float | None:
         """A kernel that has hung has failed already, so its other cases need not wait as long."""
-        hangs = self._hangs[kernel.spec]
+        hangs = self._hangs[kernel.spec, config]
         if self._conditions.timeout is not None or not hangs:
             return self._conditions.timeout
         least = _LEAST_SECONDS_AFTER_HANGS[min(hangs, len(_LEAST_SECONDS_AFTER_HANGS)) - 1]
         return min(DEFAULT_SECONDS, max(least, math.ceil(5 * self.sandbox.longest_call)))
 
-    def _blamed(self, kernel: KernelInfo, death: Death) -> Finding:
+    def _blamed(self, kernel: KernelInfo, config: str | None, death: Death) -> Finding:
         finding = finding_for(death)
-        self._hangs[kernel.spec] += finding.status is Status.TIMEOUT
+        self._hangs[kernel.spec, config] += finding.status is Status.TIMEOUT
         return finding
 
 

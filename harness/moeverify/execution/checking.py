@@ -16,14 +16,14 @@ from moeverify import interpreter
 from moeverify.architectures import architecture
 from moeverify.errors import UsageError
 from moeverify.execution.captures import read_capture
-from moeverify.execution.exceptions import OutOfMemory, is_out_of_memory, needs_gpu, summary
+from moeverify.execution.exceptions import OutOfMemory, finding_for_exception, is_out_of_memory, needs_gpu, summary
 from moeverify.execution.extras import Extras
 from moeverify.execution.loading import LoadedKernel, load_kernel
 from moeverify.execution.phases import Phase, users_code
 from moeverify.execution.post_mortem import post_mortem
+from moeverify.execution.search_space import candidates_for, configured, declared_configs
 from moeverify.execution.sequences import run_sequence
 from moeverify.execution.target import GIB, Target
-from moeverify.execution.timing import time_kernel
 from moeverify.execution.torch_defaults import defaults_of
 from moeverify.execution.trial import Trial
 from moeverify.ops import parse_case
@@ -38,7 +38,7 @@ failure_watchers: list[Callable[[Finding, Trial | None], None]] = []
 
 def describe(spec: str, target: dict[str, Any]) -> dict[str, Any]:
     try:
-        return asdict(_load(spec, Target.from_json(target)).info())
+        return asdict(loaded(spec, Target.from_json(target)).info())
     except UsageError as error:
         return {"usage_error": str(error)}
     except Finding as finding:
@@ -65,8 +65,24 @@ def is_blind(spec: str, case_id: str, target: dict[str, Any]) -> bool:
         return True
 
 
-def new_trial(spec: str, case_id: str, target: Target, capture: str | None = None) -> Trial:
-    kernel = _load(spec, target)
+def configs(spec: str, target: dict[str, Any]) -> list[str]:
+    return list(declared_configs(loaded(spec, Target.from_json(target))))
+
+
+def candidates(spec: str, case_id: str, target: dict[str, Any]) -> dict[str, Any]:
+    try:
+        kernel = loaded(spec, Target.from_json(target))
+        with users_code(Phase.CALLING), defaults_of(spec):
+            return {"configs": candidates_for(kernel, parse_case(case_id))}
+    except UsageError as error:
+        return {"usage_error": str(error)}
+    except Exception as error:
+        finding = finding_for_exception(error, interpreted=False)
+        return {"finding": [finding.status, finding.message]}
+
+
+def new_trial(spec: str, case_id: str, target: Target, capture: str | None = None, config: str | None = None) -> Trial:
+    kernel = configured(loaded(spec, target), config)
     if capture is None:
         return Trial(kernel, parse_case(case_id), target)
     given = read_capture(Bundle.open(Path(capture)), target.device).given()
@@ -91,7 +107,7 @@ def _triton_problems(formats: str, interpreted: bool) -> list[str]:
     return problems
 
 
-def _load(spec: str, target: Target) -> LoadedKernel:
+def loaded(spec: str, target: Target) -> LoadedKernel:
     if problems := _triton_problems(target.formats, target.is_interpreted):
         raise Finding(Status.INVALID, f"no verdict, because Triton failed its start-up probes: {'; '.join(problems)}")
     try:
@@ -111,10 +127,10 @@ def _outcome(spec: str, case_id: str, target: Target, extras: Extras) -> dict[st
     found: dict[str, Any] = {"status": Status.PASSED, "out_of_memory": False}
     trial = None
     try:
-        trial = new_trial(spec, case_id, target, extras.capture)
-        found["timing"] = _verify(trial, extras.timed)
+        trial = new_trial(spec, case_id, target, extras.capture, extras.config)
+        _verify(trial)
     except Exception as error:
-        finding = _finding(error)
+        finding = finding_of(error)
         message = f"{finding.call}: {finding.message}" if finding.call else finding.message
         found.update(status=finding.status, message=message, call=finding.call)
         found["out_of_memory"] = isinstance(finding, OutOfMemory)
@@ -142,7 +158,7 @@ def _outcome(spec: str, case_id: str, target: Target, extras: Extras) -> dict[st
     }
 
 
-def _verify(trial: Trial, timed: bool) -> dict[str, Any] | None:
+def _verify(trial: Trial) -> None:
     problem = trial.draw()
     run_sequence(trial, problem)
     if trial.given:
@@ -151,21 +167,20 @@ def _verify(trial: Trial, timed: bool) -> dict[str, Any] | None:
         raise Finding(Status.UNSUPPORTED, "under the declared numerics, this case cannot tell the answer from zeros")
     elif trial.is_blind:
         raise Finding(Status.INVALID, "this case cannot tell the answer from zeros; try another seed or data=exact")
-    return asdict(time_kernel(trial, problem)) if timed else None
 
 
 def _explain(trial: Trial, causes: Sequence[str], found: dict[str, Any]) -> None:
     try:
         explanation = post_mortem(trial, causes)
     except Exception as error:  # The verdict stands without it.
-        trial.notes.setdefault(f"The failure could not be explained: {_finding(error).message}")
+        trial.notes.setdefault(f"The failure could not be explained: {finding_of(error).message}")
         return
     if explanation:
         found["explanation"] = asdict(explanation)
         found["message"] = explanation.appended_to(found["message"])
 
 
-def _finding(error: Exception) -> Finding:
+def finding_of(error: Exception) -> Finding:
     if isinstance(error, Finding):
         return error
     if isinstance(error, UsageError):

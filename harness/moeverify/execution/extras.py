@@ -8,7 +8,6 @@ from moeverify.causes import Cause
 
 @dataclass(frozen=True)
 class Extras:
-    timed: bool = False
     ask_peers: bool = False
     # The causes to test a wrong output against. With None it is not explained at all.
     causes: Sequence[str] | None = tuple(Cause)
@@ -16,6 +15,8 @@ class Extras:
     capture: str | None = None
     # The deadline for each call, if not the run's.
     seconds: float | None = None
+    # As JSON: the one config to try, in place of those that the kernel declares.
+    config: str | None = None
 
 
 EXPLAINED = Extras()

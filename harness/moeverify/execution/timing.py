@@ -1,66 +1,133 @@
-"""Timing a kernel that has just passed, beside its PyTorch baseline."""
+"""The tasks in which a child times kernels side by side, and measures the device."""
 
-import statistics
-from collections.abc import Callable, Sequence
+import gc
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import asdict
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
+from moeverify.execution.checking import finding_of, loaded
 from moeverify.execution.exceptions import summary
-from moeverify.execution.trial import Setting, Trial
-from moeverify.interpreter.observer import Observer, observing
+from moeverify.execution.lanes import KernelLane, Lane, Uncapturable
+from moeverify.execution.sampling import Stopwatch, sample
+from moeverify.execution.search_space import configured
+from moeverify.execution.staging import Staged
+from moeverify.execution.target import Target
+from moeverify.execution.timer import BASELINE, Entrant, Pace
+from moeverify.execution.trial import Trial
+from moeverify.execution.work import Work
 from moeverify.operands.poison import Poison
+from moeverify.ops import parse_case
 from moeverify.ops.problem import Problem
-from moeverify.results.result import Timing
+from moeverify.outcome import Finding
+from moeverify.results.rounds import interval, is_stable, typical
+from moeverify.results.timing import EAGER, Timing
+from moeverify.verdict.output import Output
 
-# Twice the largest last-level cache, AMD's 256 MiB.
-_FLUSH_BYTES = 1 << 29
-_WARM_UP_ROUNDS = 2
-_ROUNDS = 20
-# Keeps the device busy until the host has queued the whole call, so that launch overhead is not timed.
-_HEAD_START_CYCLES = 2_000_000
-
-
-def time_kernel(trial: Trial, problem: Problem[Any]) -> Timing:
-    """The time is that of the fastest among the configs that have passed."""
-    staged = trial.stage(problem, Poison.NAN)
-    settings = list(trial.called_settings)
-    description, baselines = _baseline(problem)
-
-    def kernel_under(setting: Setting) -> Callable[[], object]:
-        def run() -> object:
-            with observing(Observer(setting.pick)):
-                return trial.invoke(staged, setting)
-
-        return run
-
-    with trial.running("timed call", settings[0], Observer()):
-        medians = median_microseconds([*map(kernel_under, settings), *baselines])
-    baseline = medians[-1] if baselines else None
-    return Timing(min(medians[: len(settings)]), problem.case.cost().flops, description, baseline)
+# Destroying a half-captured graph may abort the process before it has replied.
+_failed_captures: list[Uncapturable] = []
 
 
-def median_microseconds(functions: Sequence[Callable[[], object]]) -> list[float]:
-    """Rounds are interleaved, so that drift in the clocks affects all alike. Each call meets a cold cache."""
-    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-    rounds = []
-    for _ in range(_WARM_UP_ROUNDS + _ROUNDS):
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in functions]
-        for function, (start, end) in zip(functions, events, strict=True):
-            flush.zero_()
-            torch.cuda._sleep(_HEAD_START_CYCLES)
-            start.record()
-            function()
-            end.record()
-        torch.cuda.synchronize()
-        rounds.append([1000 * start.elapsed_time(end) for start, end in events])
-    return [statistics.median(samples) for samples in zip(*rounds[_WARM_UP_ROUNDS:], strict=True)]
+def ceilings(stopwatch: str, target: dict[str, Any]) -> dict[str, Any]:
+    return asdict(resolve_name(stopwatch)().ceilings())
 
 
-def _baseline(problem: Problem[Any]) -> tuple[str, list[Callable[[], object]]]:
+def race(
+    entrants: list[dict[str, Any]], eager: list[str], with_baseline: bool, pace: dict[str, Any], target: dict[str, Any]
+) -> dict[str, Any]:
+    """`eager` names the specs that are not to be captured. After any reply but timings, the process is spent."""
     try:
-        baseline = problem.baseline()
-        baseline.run()
-    except RuntimeError as error:  # Not every torch has a grouped product for every shape and device.
-        return f"none: {summary(error).splitlines()[0]}", []
-    return baseline.description, [baseline.run]
+        field = [Entrant(**entrant) for entrant in entrants]
+        timings = _timings(field, eager, with_baseline, Pace.from_json(pace), Target.from_json(target))
+    except Uncapturable as error:
+        _failed_captures.append(error)
+        return {"uncapturable": [error.owner, error.reason]}
+    except Exception as error:
+        finding = finding_of(error)
+        return {"finding": [finding.status, finding.message, finding.call]}
+    # A graph that is collected during a later capture would spoil it, and the memory is wanted back.
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    return {"timings": list(map(asdict, timings))}
+
+
+def _timings(
+    entrants: list[Entrant], eager: Collection[str], with_baseline: bool, pace: Pace, target: Target
+) -> list[Timing]:
+    stopwatch: Stopwatch = resolve_name(pace.stopwatch)()
+    kernels = _kernel_lanes(entrants, target, stopwatch)
+    # All are called before any is captured, so that a workspace which they share has stopped growing.
+    for kernel in kernels:
+        kernel.call()
+    description, baselines = _baseline(kernels[0].problem, stopwatch) if with_baseline else ("", [])
+    lanes = [*kernels, *baselines]
+    for lane in lanes:
+        if lane.owner not in eager:
+            lane.capture()
+    # Kernels differ in the numerics that they declare, so what has passed for one shows nothing of another.
+    passed: defaultdict[tuple[str, str], list[Output]] = defaultdict(list)
+
+    def verify(when: str) -> None:
+        for entrant, kernel in zip(entrants, kernels, strict=True):
+            kernel.verify(when, passed[entrant.spec, entrant.case_id])
+
+    verify("before timing")
+    rounds = sample([lane.batch for lane in lanes], stopwatch.now, pace.seconds)
+    verify("after timing")
+    baseline_rounds = rounds[-1] if baselines else []
+
+    def timing(entrant: Entrant, kernel: KernelLane, own: list[list[float]]) -> Timing:
+        work = Work.of(kernel.problem, kernel.output_bytes)
+        floor = pace.ceilings.floor(work.flops, work.useful_bytes, work.is_fp8) if pace.ceilings else (None, None)
+        return Timing(
+            microseconds=typical(own),
+            flops=work.flops,
+            baseline=description,
+            baseline_microseconds=typical(baseline_rounds) if baselines else None,
+            interval=interval(own),
+            is_stable=is_stable(own),
+            rounds=own,
+            baseline_rounds=baseline_rounds,
+            method=kernel.method,
+            baseline_method=baselines[0].method if baselines else EAGER,
+            useful_bytes=work.useful_bytes,
+            floor_microseconds=floor[0],
+            limited_by=floor[1],
+            config=entrant.config,
+        )
+
+    return list(map(timing, entrants, kernels, rounds))
+
+
+def _kernel_lanes(entrants: list[Entrant], target: Target, stopwatch: Stopwatch) -> list[KernelLane]:
+    """A case is drawn once, and staged once for all the configs of a kernel."""
+    problems: dict[str, Problem[Any]] = {}
+    staged: dict[tuple[str, str], Staged] = {}
+    lanes = []
+    for entrant in entrants:
+        spec, case_id = entrant.spec, entrant.case_id
+        trial = Trial(configured(loaded(spec, target), entrant.config), parse_case(case_id), target)
+        if case_id not in problems:
+            problems[case_id] = trial.draw()
+        if (spec, case_id) not in staged:
+            staged[spec, case_id] = trial.stage(problems[case_id], Poison.NAN)
+        lanes.append(KernelLane(trial, problems[case_id], staged[spec, case_id], stopwatch))
+    return lanes
+
+
+def _baseline(problem: Problem[Any], stopwatch: Stopwatch) -> tuple[str, list[Lane]]:
+    """Not every op has one, and not every torch has a grouped product for every shape and device."""
+    try:
+        if not (baseline := problem.baseline()):
+            return "none", []
+        lane = Lane(BASELINE, baseline.run, stopwatch)
+        lane.call()
+    except NotImplementedError:
+        return "none", []
+    except (RuntimeError, Finding) as error:
+        return f"none: {(error.message if isinstance(error, Finding) else summary(error)).splitlines()[0]}", []
+    return baseline.description, [lane]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from moeverify.architectures import architecture
 from moeverify.reports.failures import table_lines
-from moeverify.reports.summary import Table
+from moeverify.reports.table import Table
 from moeverify.results.calibration import Calibration
 
 

@@ -14,6 +14,7 @@ from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.result import Result
 from moeverify.results.run import Run
+from moeverify.results.timing import Ceilings
 
 FORMAT_VERSION = 1
 
@@ -49,8 +50,11 @@ class RunFolder:
         self.write("run.json", json.dumps(header, indent=1) + "\n")
 
     def append(self, result: Result) -> None:
-        with self._writing(), (self.path / "results.jsonl").open("a", encoding="utf-8") as file:
-            file.write(_line(result))
+        self.append_text("results.jsonl", _line(result))
+
+    def append_text(self, name: str, text: str) -> None:
+        with self._writing(), (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(text)
 
     def write(self, name: str, text: str) -> None:
         """Replace a file in one step, so that a kill leaves the old one or the new one."""
@@ -80,6 +84,8 @@ def load_run(path: Path) -> Run:
             raise UsageError(f"{path} has format version {version}; this moeverify reads up to {FORMAT_VERSION}")
         machine = Machine.from_json({**header.pop("hardware"), "versions": header.pop("versions")})
         kernels = {op: KernelInfo(**kernel) for op, kernel in header.pop("kernels").items()}
+        header["rivals"] = {op: [KernelInfo(**k) for k in others] for op, others in header.get("rivals", {}).items()}
+        header["ceilings"] = header.get("ceilings") and Ceilings(**header["ceilings"])
         return Run(**header, machine=machine, kernels=kernels, results=_results(path / "results.jsonl"))
     except UsageError:
         raise

@@ -5,23 +5,10 @@ from typing import Any
 
 from moeverify.outcome import Accuracy, Status
 from moeverify.results.explanation import Explanation
+from moeverify.results.timing import Timing
 
 # In place of evidence, for an output that a user computed.
 GIVEN = "given"
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Medians, in microseconds."""
-
-    microseconds: float
-    flops: int
-    baseline: str
-    baseline_microseconds: float | None
-
-    @property
-    def tflops(self) -> float:
-        return self.flops / self.microseconds / 1e6
 
 
 @dataclass(frozen=True)

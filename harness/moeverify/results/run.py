@@ -7,6 +7,7 @@ from moeverify.outcome import Status
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.result import Result
+from moeverify.results.timing import Ceilings
 
 
 @dataclass
@@ -22,6 +23,9 @@ class Run:
     remarks: list[str] = field(default_factory=list)
     finished: str | None = None
     results: list[Result] = field(default_factory=list)
+    # Of a benchmark: each op's other kernels, and what the device was measured to reach.
+    rivals: dict[str, list[KernelInfo]] = field(default_factory=dict)
+    ceilings: Ceilings | None = None
 
     @property
     def counts(self) -> Counter[Status]:

@@ -13,7 +13,7 @@ from moeverify.ops import parse_case
 from moeverify.outcome import Status
 from moeverify.results.result import Result
 from moeverify.runs.planning import Plan
-from moeverify.runs.worker import RESULT_PROPERTY, Worker
+from moeverify.runs.worker import BRIEF_KEY, RESULT_PROPERTY, Worker
 
 PLAN_KEY = "moeverify_plan"
 
@@ -24,16 +24,17 @@ Listener = Callable[[str, list[Result]], None]
 class Controller:
     controls_moeverify = True
 
-    def __init__(self, plan: Plan, listener: Listener) -> None:
-        self._plan, self._listener = plan, listener
+    def __init__(self, plan: Plan, listener: Listener, brief: object = None) -> None:
+        self._plan, self._listener, self._brief = plan, listener, brief
         self._pending = set(plan.items)
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        config.pluginmanager.register(Worker(self._plan))
+        config.pluginmanager.register(Worker(self._plan, self._brief))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[PLAN_KEY] = json.dumps(self._plan.to_json())
+        node.workerinput[BRIEF_KEY] = json.dumps(self._brief)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         item = item_of(report.nodeid)

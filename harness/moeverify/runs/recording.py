@@ -27,7 +27,7 @@ class Recorder:
     def __init__(self, plan: Plan, out: Path | None, resume: bool = False) -> None:
         if resume and out is None:
             raise UsageError("--resume needs the --out of the run to complete")
-        self.folder = RunFolder(out or _new_folder())
+        self.folder = RunFolder(out or new_folder())
         self.run = Run(_command(), _now(), _commit(), plan.machine, plan.kernels, list(plan.items), plan.remarks)
         try:
             if self.folder.holds_run:
@@ -74,7 +74,7 @@ def _resumed(earlier: Run, plan: Plan) -> Run:
     return replace(earlier, finished=None, results=[r for r in earlier.results if r.status is not Status.INVALID])
 
 
-def _new_folder() -> Path:
+def new_folder() -> Path:
     stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
     for attempt in count(1):
         path = RUNS / (stamp if attempt == 1 else f"{stamp}-{attempt}")

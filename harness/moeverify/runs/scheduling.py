@@ -23,7 +23,7 @@ class Stop(Exception):
     """Raised by a listener to end the run once the cases in progress have."""
 
 
-def carry_out(plan: Plan, module: str, workers: int | None, listener: Listener) -> bool:
+def carry_out(plan: Plan, module: str, workers: int | None, listener: Listener, brief: object = None) -> bool:
     """Run the test in `moeverify_suites.<module>` once for each of the plan's items. False if it was stopped."""
     if not plan.items:
         return True
@@ -57,7 +57,7 @@ def carry_out(plan: Plan, module: str, workers: int | None, listener: Listener) 
     isolation = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with patch.dict(os.environ, isolation), redirect_stdout(output):
-        status = pytest.main(arguments, plugins=[guard, Controller(plan, guard.listen)])
+        status = pytest.main(arguments, plugins=[guard, Controller(plan, guard.listen, brief)])
     if guard.error:
         raise guard.error
     if status not in _NORMAL_ENDS:

@@ -4,6 +4,7 @@ import json
 import platform
 from collections.abc import Callable
 from contextlib import closing
+from typing import Any
 
 import pytest
 
@@ -14,11 +15,12 @@ from moeverify.runs.planning import Plan
 
 ITEM_ARGUMENT = "moeverify_item"
 RESULT_PROPERTY = "moeverify_result"
+BRIEF_KEY = "moeverify_brief"
 
 
 class Worker:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, brief: object = None) -> None:
+        self._plan, self._brief = plan, brief
         self._checker: Checker | None = None
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -33,6 +35,12 @@ class Worker:
     @pytest.fixture
     def moeverify_plan(self) -> Plan:
         return self._plan
+
+    @pytest.fixture(scope="session")
+    def moeverify_brief(self, pytestconfig: pytest.Config) -> Any:
+        """Whatever else the command has to tell its tests, as JSON holds it."""
+        sent = getattr(pytestconfig, "workerinput", {}).get(BRIEF_KEY)
+        return json.loads(sent or json.dumps(self._brief))
 
     @pytest.fixture
     def moeverify_checker(self) -> Checker:
