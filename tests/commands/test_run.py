@@ -131,6 +131,7 @@ def test_an_interrupted_run_keeps_its_results_and_leaves_no_process(moeverify, s
         ("run --shapes absent.csv", "cannot read absent.csv"),
         ("run --no-such-flag", "No such option"),
         ("bench", "needs a GPU"),
+        ("tune", "needs a GPU"),
         ("calibrate", "needs a GPU"),
     ],
 )
@@ -166,11 +167,3 @@ def test_fuzz_keeps_one_case_for_a_failure(moeverify, subject):
     assert [row["status"] for row in moeverify.results()] == ["error"]
     assert "more cases failed as" in run.stdout
     assert "--seed 5" in run.stdout
-
-
-@pytest.mark.gpu
-def test_bench_times_only_what_passed(moeverify, subject):
-    for name, status in (("sound", 0), ("ignores_gates", 1)):
-        run = moeverify("bench", "--kernel", subject(f"plain:{name}"), "--case", "wgrad:", "--out", name)
-        assert run.returncode == status
-        assert (moeverify.results(name)[0]["timing"] is not None) == ("TFLOP/s" in run.stdout) == (status == 0)

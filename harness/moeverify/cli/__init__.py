@@ -5,7 +5,21 @@ import traceback
 
 import typer
 
-from moeverify.cli import bench, bundle, calibrate, configs, doctor, fuzz, listing, repro, run, save, selftest, shrink
+from moeverify.cli import (
+    bench,
+    bundle,
+    calibrate,
+    configs,
+    doctor,
+    fuzz,
+    listing,
+    repro,
+    run,
+    save,
+    selftest,
+    shrink,
+    tune,
+)
 from moeverify.errors import UsageError
 from moeverify.reports.text import printable
 
@@ -27,6 +41,7 @@ app.command()(fuzz.fuzz)
 app.command()(selftest.selftest)
 app.command()(calibrate.calibrate)
 app.command()(bench.bench)
+app.command()(tune.tune)
 app.command()(doctor.doctor)
 app.command()(configs.configs)
 

@@ -28,7 +28,9 @@ class Recorder:
         if resume and out is None:
             raise UsageError("--resume needs the --out of the run to complete")
         self.folder = RunFolder(out or new_folder())
-        self.run = Run(_command(), _now(), _commit(), plan.machine, plan.kernels, list(plan.items), plan.remarks)
+        self.run = Run(
+            command_line(), _now(), current_commit(), plan.machine, plan.kernels, list(plan.items), plan.remarks
+        )
         try:
             if self.folder.holds_run:
                 self.run = _resumed(load_run(self.folder.path), plan) if resume else self._refuse()
@@ -65,7 +67,7 @@ def _resumed(earlier: Run, plan: Plan) -> Run:
     differences = {
         "kernels": earlier.kernels != plan.kernels,
         "conditions": earlier.remarks != plan.remarks,
-        "commits": earlier.commit != _commit(),
+        "commits": earlier.commit != current_commit(),
         "cases": earlier.planned != plan.items,
         "architectures": any((r.arch, r.formats, r.evidence) not in labels for r in earlier.results),
     }
@@ -87,7 +89,7 @@ def new_folder() -> Path:
     raise AssertionError
 
 
-def _command() -> str:
+def command_line() -> str:
     program = Path(sys.argv[0])
     return shlex.join([program.parent.name if program.name == "__main__.py" else program.name, *sys.argv[1:]])
 
@@ -96,7 +98,7 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _commit() -> str | None:
+def current_commit() -> str | None:
     """Of the repository that the user is working in."""
     with suppress(OSError, subprocess.SubprocessError):
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

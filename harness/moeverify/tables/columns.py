@@ -14,6 +14,8 @@ QUANTISATION = ("dtype", "q_dtype_a", "q_dtype_w", "q_type")
 KEY = (*SIZES, "act_type", *QUANTISATION, "use_g1u1", "doweight_stage1")
 # Only some tables have these, and they then belong to the key.
 MORE_KEY = ("gate_mode", "shared_expert_id", "hidden_pad", "intermediate_pad")
+# What tells the rows of `moeverify tune` apart, which are each for one op.
+OWN_KEY = ("kernel_name", "case_id")
 GROUPED_TILING = (
     *("max_m", "tile_m", "tile_n", "tile_k", "tile_m2", "tile_n2", "tile_k2", "m_warp", "n_warp", "m_warp2", "n_warp2"),
     *("num_buffers", "num_buffer_stage2", "split_k1", "split_k2", "grouped_persistent_m", "persistent_workers"),
@@ -28,7 +30,7 @@ LAST_COLUMNS = ("run_1stage", "xbf16", "flat", "tflops", "bw", "_tag")
 # In the order of aiter's commonest header.
 COLUMNS = (
     *("gfx", "cu_num", *KEY, *MORE_KEY, *GROUPED_TILING, "block_m", "ksplit"),
-    *("us1", "kernelName1", "err1", "us2", "kernelName2", "err2", "us", *LAST_COLUMNS),
+    *("us1", "kernelName1", "err1", "us2", "kernelName2", "err2", "us", *LAST_COLUMNS, *OWN_KEY),
 )
 ACTIVATIONS = ("No", "Silu", "Gelu", "Swiglu", "Situv2")
 
@@ -69,7 +71,7 @@ def _member(text: str, owner: str, known: tuple[str, ...] = ()) -> str:
 def _architecture(text: str) -> str | None:
     if text == "0":  # What aiter fills in when it merges a table that lacks the column.
         return None
-    if not re.fullmatch(r"gfx[0-9a-f]{3,4}", text.lower()):
+    if not re.fullmatch(r"gfx[0-9a-f]{3,4}|sm_[0-9]{2,3}", text.lower()):
         raise ValueError(f"must be an architecture such as gfx950, not {text!r}")
     return text.lower()
 
@@ -92,4 +94,5 @@ _READERS: dict[str, Callable[[str], Value]] = {
     "flat": partial(_small_code, most=2),
     **dict.fromkeys(KERNELS, _kernel),
     "_tag": str.lower,
+    **dict.fromkeys(OWN_KEY, str),
 }

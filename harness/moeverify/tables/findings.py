@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
-from moeverify.tables.columns import ACTIVATIONS, FIGURES, GROUPED_TILING, KERNELS, KEY, MORE_KEY
+from moeverify.tables.columns import ACTIVATIONS, FIGURES, GROUPED_TILING, KERNELS, KEY, MORE_KEY, OWN_KEY
 from moeverify.tables.figures import impossible_figures
 from moeverify.tables.launches import launch_faults, shift_reaches_launch
 from moeverify.tables.rows import Row
@@ -50,7 +50,7 @@ def _shortness(row: Row) -> Iterator[Finding]:
 
 
 def _key(row: Row) -> Hashable:
-    looked_up_by = (row.values.get(name) for name in ("cu_num", *KEY, *MORE_KEY))
+    looked_up_by = (row.values.get(name) for name in ("cu_num", *KEY, *MORE_KEY, *OWN_KEY))
     return row.is_tuned, row.is_grouped, row.is_fallback, row.gfx, *looked_up_by
 
 

@@ -1,0 +1,73 @@
+"""moeverify tune"""
+
+import json
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moeverify.cli import options
+from moeverify.errors import UsageError
+
+Suite = Annotated[
+    str | None, typer.Option("--suite", metavar="SUITE", help="Whose shapes to tune: models (the default) or bench.")
+]
+Configs = Annotated[
+    list[str] | None,
+    typer.Option("--config", metavar="JSON", help="Try this in place of the kernel's. May be repeated."),
+]
+NoPlans = Annotated[bool, typer.Option("--no-plans", help="Search only configs, and not stage 2's plans as well.")]
+Table = Annotated[
+    Path | None, typer.Option("--table", metavar="FILE", help="The table to update. By default tuned.csv in --out.")
+]
+Seconds = Annotated[
+    float, typer.Option("--seconds", metavar="SECONDS", help="The budget for sampling one finalist on one shape.")
+]
+
+
+def tune(
+    op: options.Ops = None,
+    kernel: options.Kernel = None,
+    suite: Suite = None,
+    case: options.Cases = None,
+    shapes: options.Shapes = None,
+    config: Configs = None,
+    no_plans: NoPlans = False,
+    table: Table = None,
+    seconds: Seconds = 0.5,
+    timeout: options.Timeout = None,
+    workers: options.Workers = "auto",
+    out: options.Out = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Complete the tuning in --out.")] = False,
+    calibration: options.Calibration = None,
+) -> None:
+    """Find each shape's fastest config among those that pass, and write a tuned table. Needs a GPU.
+
+    Exit status: 0 if every shape has a winner, 1 if all of a shape's candidates failed, 2 if incomplete.
+    """
+    from moeverify.cli.conduct_tuning import conduct_tuning
+    from moeverify.execution.conditions import Conditions
+    from moeverify.execution.timer import Pace, timed_gpu
+    from moeverify.runs.benchmark import selected_cases
+    from moeverify.runs.planning import Plan, Planner
+    from moeverify.runs.selection import Selection
+    from moeverify.tuning.field import Search
+    from moeverify.tuning.tuner import Tuner
+
+    count, pace, configs = options.worker_number(workers), Pace(seconds), list(map(_config_text, config or ()))
+    selection = Selection(op or (), suite or (None if case or shapes else "models"), case or (), shapes)
+    selection.check()
+    with closing(Planner(Conditions(timeout=timeout, calibration=calibration))) as planner:
+        kernels = planner.kernels(kernel, selection.implied_ops())
+    search = Search(selected_cases(selection, {op: [found] for op, found in kernels.items()}), configs, not no_plans)
+    plan = Plan(planner.machine, planner.conditions, kernels, [])
+    tuner = Tuner(plan, timed_gpu(plan.machine, "tune"), search, pace, out, table, resume)
+    conduct_tuning(tuner, count, selection.remarks)
+
+
+def _config_text(given: str) -> str:
+    try:
+        return json.dumps(json.loads(given), sort_keys=True, allow_nan=False)
+    except ValueError as error:
+        raise UsageError(f"""--config must be JSON, such as '{{"block_n": 64}}', not {given!r}: {error}""") from None

@@ -1,0 +1,1 @@
+"""Searching a kernel's configs for the fastest one that is right."""

@@ -1,0 +1,110 @@
+"""Taking the steps that the contests still need, until each is settled."""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from moeverify.errors import UsageError
+from moeverify.execution.checker import Checker
+from moeverify.execution.timer import Pace
+from moeverify.ops import parse_case
+from moeverify.outcome import Status
+from moeverify.results.machine import Gpu
+from moeverify.results.result import Result
+from moeverify.runs.planning import Plan
+from moeverify.runs.recording import current_commit
+from moeverify.runs.scheduling import carry_out
+from moeverify.tuning.contest import Standing
+from moeverify.tuning.entries import entry_for
+from moeverify.tuning.field import Field, Search
+from moeverify.tuning.journal import Journal
+from moeverify.tuning.steps import CHECK, Step, result_of
+from moeverify.tuning.table import Replacement, TunedTable
+
+
+class Tuner:
+    """Holds its folder until `close`. The plan gives the machine and the kernels, and `gpu` the table's key."""
+
+    def __init__(
+        self, plan: Plan, gpu: Gpu, search: Search, pace: Pace, out: Path | None, table: Path | None, resume: bool
+    ) -> None:
+        self._plan, self._gpu, self._pace = plan, gpu, pace
+        self._kernels = {kernel.spec: kernel for kernel in plan.kernels.values()}
+        known = table or (out and out / "tuned.csv")
+        with closing(Checker(plan.machine, plan.conditions)) as checker:
+            self._target = checker.target
+            entries = TunedTable(known).entries() if known else []
+            self._contests = Field(search, checker, gpu, entries).contests(plan.kernels)
+        if not self._contests:
+            names = " or ".join(kernel.name for kernel in self._kernels.values())
+            raise UsageError(f"there is nothing to tune: {names} offers no `candidates` or `configs` for these shapes")
+        self.journal = Journal(out, resume, self._setting())
+        self.table = TunedTable(known or self.journal.folder.path / "tuned.csv")
+        # By the index of its contest: whether the table took it.
+        self.written: dict[int, bool] = {}
+
+    def close(self) -> None:
+        self.journal.close()
+
+    def standings(self) -> list[Standing]:
+        return [contest.standing(self.journal.done) for contest in self._contests]
+
+    def search(self, workers: int | None, advance: Callable[[int, int], None]) -> None:
+        """Checks compile, so many workers share the GPUs. A race needs its GPU alone, and a quiet host."""
+        with suppress(KeyboardInterrupt):
+            while pending := self._settle():
+                checks = [step for step in pending if step.kind == CHECK]
+                racers = min(len(self._plan.machine.gpus), len(pending) if workers is None else workers)
+                if not self._take(checks or pending, workers if checks else racers, advance):
+                    break
+        self._settle()
+
+    def _take(self, steps: list[Step], workers: int | None, advance: Callable[[int, int], None]) -> bool:
+        def record(item: str, results: list[Result]) -> None:
+            step = steps[int(item)]
+            self.journal.add(step, results if len(results) == len(step.entrants) else self._lost(step))
+            advance(1, any(result.status.is_failure for result in results))
+
+        kernels = {spec: asdict(kernel) for spec, kernel in self._kernels.items()}
+        brief = {"steps": list(map(asdict, steps)), "kernels": kernels, "pace": asdict(self._pace)}
+        plan = replace(self._plan, items=[str(index) for index in range(len(steps))])
+        return carry_out(plan, "tuning", workers, record, brief) and any(step in self.journal.done for step in steps)
+
+    def _lost(self, step: Step) -> list[Result]:
+        found = {"status": Status.INVALID, "message": "the pytest worker gave no result"}
+        return [result_of(entrant, self._kernels[step.spec], self._target, **found) for entrant in step.entrants]
+
+    def _settle(self) -> list[Step]:
+        """Write the winners so far, and return the steps that the other contests need next."""
+        standings = self.standings()
+        due = {
+            index: replacement
+            for index, standing in enumerate(standings)
+            if index not in self.written and (replacement := self._replacement(standing))
+        }
+        outdated = self.table.apply(list(due.values())) if due else []
+        self.written |= {index: replacement not in outdated for index, replacement in due.items()}
+        return list(dict.fromkeys(step for standing in standings for step in standing.pending))
+
+    def _replacement(self, standing: Standing) -> Replacement | None:
+        contest, winner = standing.contest, standing.winner
+        if winner is None or winner == contest.incumbent:
+            return None
+        if winner == contest.default:
+            return Replacement(contest.entry, None) if contest.entry else None
+        case, time = parse_case(winner.case_id), standing.timing(winner).microseconds
+        return Replacement(
+            contest.entry, entry_for(winner.spec, self._gpu, case, contest.searched, winner.config, time)
+        )
+
+    def _setting(self) -> dict[str, object]:
+        gpu, commit = self._gpu, current_commit()
+        return {
+            "hardware": {"name": gpu.name, "arch": gpu.arch, "compute_units": gpu.compute_units},
+            "versions": self._plan.machine.versions,
+            # Writing the table may itself be what makes the tree dirty.
+            "commits": commit and commit.removesuffix("-dirty"),
+            "kernels": {spec: asdict(kernel) for spec, kernel in self._kernels.items()},
+            "conditions": self._target.remarks,
+        }

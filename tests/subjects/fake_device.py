@@ -1,0 +1,62 @@
+"""A device on which a call takes as long as it says. As a script, it runs the command line on that device."""
+
+import random
+
+from moeverify.results.machine import Gpu
+from moeverify.results.timing import Ceilings
+
+STOPWATCH = "fake_device:FakeStopwatch"
+GPU = Gpu("fake card", "gfx950", 1 << 36, 256, "fake", "0")
+CEILINGS = Ceilings(bf16_tflops=1, fp8_tflops=2, gigabytes_per_second=100)
+# Of any call, so also of a baseline.
+OVERHEAD = 50
+
+
+class Device:
+    microseconds = 0.0
+    is_capturing = is_replaying = is_timed = False
+
+
+def spend(microseconds):
+    Device.microseconds += microseconds
+
+
+class FakeStopwatch:
+    def __init__(self):
+        self._noise = random.Random(0)
+
+    def now(self):
+        return Device.microseconds / 1e6
+
+    def captured(self, launch):
+        Device.is_capturing = True
+        returned = launch()
+        Device.is_capturing = False
+
+        def replay():
+            Device.is_replaying = True
+            fresh = launch()
+            Device.is_replaying = False
+            return returned if fresh is None else returned.copy_(fresh)
+
+        return replay
+
+    def measure(self, launch, calls):
+        began, Device.is_timed = Device.microseconds, True
+        launch()
+        Device.is_timed = False
+        took = OVERHEAD + Device.microseconds - began
+        Device.microseconds = began + calls * took
+        return [took * self._noise.gauss(1, 0.002) for _ in range(calls)]
+
+    def ceilings(self):
+        return CEILINGS
+
+
+if __name__ == "__main__":
+    from moeverify.cli import main
+    from moeverify.execution import timer
+
+    timer.Pace.__init__.__defaults__ = (None, STOPWATCH)
+    timer.timed_gpu = lambda machine, command: GPU
+    main()
