@@ -134,7 +134,8 @@ def test_variants_are_searched_apart_from_the_shape_as_it_stands(contests, subje
     assert (varied.incumbent.case_id, varied.incumbent.config) == (variants[1].id, '{"us": 7}')
     [without_configs] = contests("timed:quick")
     assert [found.case_id for found in without_configs.candidates] == [case.id for case in variants]
-    assert contests("timed:quick", with_variants=False) == []
+    with pytest.raises(UsageError, match="nothing to tune: quick offers no"):
+        contests("timed:quick", with_variants=False)
 
 
 def test_declared_configs_are_a_search_space_too(contests):

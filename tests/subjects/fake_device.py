@@ -1,6 +1,7 @@
 """A device on which a call takes as long as it says. As a script, it runs the command line on that device."""
 
 import random
+from dataclasses import dataclass
 
 from moeverify.results.machine import Gpu
 from moeverify.results.timing import Ceilings
@@ -57,6 +58,10 @@ if __name__ == "__main__":
     from moeverify.cli import main
     from moeverify.execution import timer
 
-    timer.Pace.__init__.__defaults__ = (None, STOPWATCH)
+    @dataclass(frozen=True)
+    class FakePace(timer.Pace):
+        stopwatch: str = STOPWATCH
+
+    timer.Pace = FakePace
     timer.timed_gpu = lambda machine, command: GPU
     main()

@@ -1,7 +1,7 @@
 """What `run` and `bench` do once they have a plan."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -9,6 +9,7 @@ from typing import NoReturn
 import typer
 
 from moeverify.cli.progress import progress
+from moeverify.execution.checker import Checker
 from moeverify.outcome import Finding
 from moeverify.reports.terminal import closing_lines
 from moeverify.reports.text import printable
@@ -38,9 +39,13 @@ def conduct_benchmark(plan: Plan, benchmark: Benchmark, out: Path | None) -> NoR
     recorder = Recorder(plan, out)
     run = recorder.run
     run.rivals = {op: list(named.values())[1:] for op, named in benchmark.kernels.items()}
-    with finishing(recorder), progress(len(plan.items), "cases") as advance:
+    with (
+        finishing(recorder),
+        closing(Checker(plan.machine, plan.conditions)) as checker,
+        progress(len(plan.items), "cases") as advance,
+    ):
         try:
-            benchmark = benchmark.with_ceilings(plan)
+            benchmark = benchmark.with_ceilings(checker)
             run.ceilings = benchmark.pace.ceilings
             run.remarks.append(f"This device's ceilings: {run.ceilings}.")
         except Finding as finding:
@@ -53,7 +58,7 @@ def conduct_benchmark(plan: Plan, benchmark: Benchmark, out: Path | None) -> NoR
             advance(1, any(result.status.is_failure for result in results))
 
         # A second worker at a GPU would only wait for it, and take the host's cores from the one that is timing.
-        carry_out(plan, "benchmarking", len(plan.machine.gpus), record, benchmark.to_json())
+        carry_out(plan, "benchmarking", len(plan.machine.gpus), record, benchmark.to_json(), checker)
     raise typer.Exit(run.exit_status)
 
 

@@ -32,7 +32,9 @@ _failed_captures: list[Uncapturable] = []
 
 
 def ceilings(stopwatch: str, target: dict[str, Any]) -> dict[str, Any]:
-    return asdict(resolve_name(stopwatch)().ceilings())
+    measured = resolve_name(stopwatch)().ceilings()
+    _free_memory()
+    return asdict(measured)
 
 
 def race(
@@ -48,11 +50,15 @@ def race(
     except Exception as error:
         finding = finding_of(error)
         return {"finding": [finding.status, finding.message, finding.call]}
-    # A graph that is collected during a later capture would spoil it, and the memory is wanted back.
+    _free_memory()
+    return {"timings": list(map(asdict, timings))}
+
+
+def _free_memory() -> None:
+    """The worker is about to give the GPU up. Besides, a graph collected during a later capture would spoil it."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-    return {"timings": list(map(asdict, timings))}
 
 
 def _timings(

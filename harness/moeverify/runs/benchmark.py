@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -60,9 +59,8 @@ class Benchmark:
         remarks = [*caveats, *planner.target.remarks, *selection.remarks]
         return Plan(planner.machine, planner.conditions, firsts, [case.id for case in dict.fromkeys(cases)], remarks)
 
-    def with_ceilings(self, plan: Plan) -> "Benchmark":
-        with closing(Checker(plan.machine, plan.conditions)) as checker:
-            return replace(self, pace=replace(self.pace, ceilings=Timer(checker, self.pace).ceilings()))
+    def with_ceilings(self, checker: Checker) -> "Benchmark":
+        return replace(self, pace=replace(self.pace, ceilings=Timer(checker, self.pace).ceilings()))
 
     def results(self, checker: Checker, case: Case) -> list[Result]:
         """One for each kernel of the case's op."""

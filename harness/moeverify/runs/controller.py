@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from moeverify.execution.checker import Checker
 from moeverify.execution.repro import repro_command
 from moeverify.execution.target import Target
 from moeverify.ops import parse_case
@@ -24,12 +25,12 @@ Listener = Callable[[str, list[Result]], None]
 class Controller:
     controls_moeverify = True
 
-    def __init__(self, plan: Plan, listener: Listener, brief: object = None) -> None:
-        self._plan, self._listener, self._brief = plan, listener, brief
+    def __init__(self, plan: Plan, listener: Listener, brief: object = None, checker: Checker | None = None) -> None:
+        self._plan, self._listener, self._brief, self._checker = plan, listener, brief, checker
         self._pending = set(plan.items)
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        config.pluginmanager.register(Worker(self._plan, self._brief))
+        config.pluginmanager.register(Worker(self._plan, self._brief, self._checker))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

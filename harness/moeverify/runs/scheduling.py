@@ -11,6 +11,7 @@ from unittest.mock import patch
 import pytest
 
 from moeverify.errors import UsageError
+from moeverify.execution.checker import Checker
 from moeverify.execution.leases import worker_count
 from moeverify.results.result import Result
 from moeverify.runs.controller import Controller, Listener
@@ -23,8 +24,18 @@ class Stop(Exception):
     """Raised by a listener to end the run once the cases in progress have."""
 
 
-def carry_out(plan: Plan, module: str, workers: int | None, listener: Listener, brief: object = None) -> bool:
-    """Run the test in `moeverify_suites.<module>` once for each of the plan's items. False if it was stopped."""
+def carry_out(
+    plan: Plan,
+    module: str,
+    workers: int | None,
+    listener: Listener,
+    brief: object = None,
+    checker: Checker | None = None,
+) -> bool:
+    """Run the test in `moeverify_suites.<module>` once for each of the plan's items. False if it was stopped.
+
+    The tests get `brief` as a fixture. If they run in this process they use `checker`, which saves starting torch.
+    """
     if not plan.items:
         return True
     spec = find_spec(f"moeverify_suites.{module}")
@@ -57,7 +68,7 @@ def carry_out(plan: Plan, module: str, workers: int | None, listener: Listener, 
     isolation = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with patch.dict(os.environ, isolation), redirect_stdout(output):
-        status = pytest.main(arguments, plugins=[guard, Controller(plan, guard.listen, brief)])
+        status = pytest.main(arguments, plugins=[guard, Controller(plan, guard.listen, brief, checker)])
     if guard.error:
         raise guard.error
     if status not in _NORMAL_ENDS:

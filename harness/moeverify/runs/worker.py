@@ -19,9 +19,9 @@ BRIEF_KEY = "moeverify_brief"
 
 
 class Worker:
-    def __init__(self, plan: Plan, brief: object = None) -> None:
+    def __init__(self, plan: Plan, brief: object = None, lent: Checker | None = None) -> None:
         self._plan, self._brief = plan, brief
-        self._checker: Checker | None = None
+        self._checker = self._lent = lent
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if ITEM_ARGUMENT in metafunc.fixturenames:
@@ -29,7 +29,7 @@ class Worker:
             metafunc.parametrize(ITEM_ARGUMENT, self._plan.items, ids=self._plan.items)
 
     def pytest_sessionfinish(self) -> None:
-        if self._checker:
+        if self._checker and not self._lent:
             self._checker.close()
 
     @pytest.fixture

@@ -52,7 +52,10 @@ class Field:
             variants_of = getattr(shape, "tuning_variants", None)
             if self._search.with_variants and variants_of and (variants := list(variants_of(kernel.parameters))):
                 contests.append(self._contest(kernel, shape, variants))
-        return list(_without_repeats([contest for contest in contests if contest.candidates], self._gpu))
+        if not (contests := [contest for contest in contests if contest.candidates]):
+            names = " or ".join(kernel.name for kernel in kernels.values())
+            raise UsageError(f"there is nothing to tune: {names} offers no `candidates` or `configs` for these shapes")
+        return list(_without_repeats(contests, self._gpu))
 
     def _contest(self, kernel: KernelInfo, shape: Case, variants: list[Case]) -> Contest:
         searched = tuple(

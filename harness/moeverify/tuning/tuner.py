@@ -1,11 +1,10 @@
 """Taking the steps that the contests still need, until each is settled."""
 
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
 from moeverify.execution.timer import Pace
 from moeverify.ops import parse_case
@@ -32,19 +31,20 @@ class Tuner:
         self._plan, self._gpu, self._pace = plan, gpu, pace
         self._kernels = {kernel.spec: kernel for kernel in plan.kernels.values()}
         known = table or (out and out / "tuned.csv")
-        with closing(Checker(plan.machine, plan.conditions)) as checker:
-            self._target = checker.target
+        self._checker = Checker(plan.machine, plan.conditions)
+        try:
             entries = TunedTable(known).entries() if known else []
-            self._contests = Field(search, checker, gpu, entries).contests(plan.kernels)
-        if not self._contests:
-            names = " or ".join(kernel.name for kernel in self._kernels.values())
-            raise UsageError(f"there is nothing to tune: {names} offers no `candidates` or `configs` for these shapes")
-        self.journal = Journal(out, resume, self._setting())
+            self._contests = Field(search, self._checker, gpu, entries).contests(plan.kernels)
+            self.journal = Journal(out, resume, self._setting())
+        except BaseException:
+            self._checker.close()
+            raise
         self.table = TunedTable(known or self.journal.folder.path / "tuned.csv")
         # By the index of its contest: whether the table took it.
         self.written: dict[int, bool] = {}
 
     def close(self) -> None:
+        self._checker.close()
         self.journal.close()
 
     def standings(self) -> list[Standing]:
@@ -69,11 +69,15 @@ class Tuner:
         kernels = {spec: asdict(kernel) for spec, kernel in self._kernels.items()}
         brief = {"steps": list(map(asdict, steps)), "kernels": kernels, "pace": asdict(self._pace)}
         plan = replace(self._plan, items=[str(index) for index in range(len(steps))])
-        return carry_out(plan, "tuning", workers, record, brief) and any(step in self.journal.done for step in steps)
+        return carry_out(plan, "tuning", workers, record, brief, self._checker) and any(
+            step in self.journal.done for step in steps
+        )
 
     def _lost(self, step: Step) -> list[Result]:
         found = {"status": Status.INVALID, "message": "the pytest worker gave no result"}
-        return [result_of(entrant, self._kernels[step.spec], self._target, **found) for entrant in step.entrants]
+        return [
+            result_of(entrant, self._kernels[step.spec], self._checker.target, **found) for entrant in step.entrants
+        ]
 
     def _settle(self) -> list[Step]:
         """Write the winners so far, and return the steps that the other contests need next."""
@@ -106,5 +110,5 @@ class Tuner:
             # Writing the table may itself be what makes the tree dirty.
             "commits": commit and commit.removesuffix("-dirty"),
             "kernels": {spec: asdict(kernel) for spec, kernel in self._kernels.items()},
-            "conditions": self._target.remarks,
+            "conditions": self._checker.target.remarks,
         }
