@@ -99,6 +99,8 @@ def entry_of(cells: Mapping[str, str]) -> Entry:
         raise ValueError(f"the row has format version {version}; this moeverify reads up to {FORMAT_VERSION}")
     if not re.fullmatch(r"gfx[0-9a-f]+|sm_[0-9]+", cells["gfx"].lower()):
         raise ValueError(f"gfx must be an architecture such as gfx950 or sm_90, not {cells['gfx']!r}")
+    if not (cells["kernel_name"] and cells["kernel_name"].isprintable()):
+        raise ValueError(f"kernel_name must name a kernel, not {cells['kernel_name']!r}")
     try:
         config = json.dumps(json.loads(cells["config"]), sort_keys=True)
     except ValueError:
@@ -154,7 +156,7 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
         if any(map(str.strip, lines)):
             raise TableError(f"{path}, line 1: this is no table of `moeverify tune`, which has a column format_version")
         return
-    uncommented = ("\n" if line.lstrip().startswith("#") else line for line in lines[start:])
+    uncommented = ("\n" if line.lstrip().startswith(("#", "```")) else line for line in lines[start:])
     reader = csv.reader(uncommented, delimiter=max(",;\t|", key=lines[start].count), skipinitialspace=True)
     header: list[str] = []
     try:

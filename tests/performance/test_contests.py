@@ -118,7 +118,7 @@ def test_shapes_that_share_an_entry_are_tuned_once():
 @pytest.fixture
 def contests(fake_checker, subject):
     def contests(name, entries=(), **more):
-        kernel = fake_checker.describe(subject(name))
+        kernel = fake_checker.describe(name if "/" in name else subject(name))
         return Field(Search([SHAPE], **more), fake_checker, GPU, entries).contests({"wgrad": kernel})
 
     return contests
@@ -145,7 +145,7 @@ def test_declared_configs_are_a_search_space_too(contests):
 
 def test_a_kernel_that_cannot_list_its_candidates_fails_its_shapes(contests, tmp_path):
     (tmp_path / "broken.py").write_text("import a_build_that_failed\n")
-    for name, cause in (("timed:unlisted", "ZeroDivisionError"), (f"{tmp_path}/broken:k", "failed to load")):
+    for name, cause in (("timed:unlisted", "ZeroDivisionError"), (f"{tmp_path}/broken.py:k", "failed to load")):
         standings = [contest.standing({}) for contest in contests(name)]
         [row] = candidate_rows(standings)
         assert (exit_status(standings), row["status"], row["us"]) == (1, "error", "inf")

@@ -30,6 +30,8 @@ class FakeStopwatch:
         return Device.microseconds / 1e6
 
     def captured(self, launch):
+        from torch.utils._pytree import tree_leaves
+
         Device.is_capturing = True
         returned = launch()
         Device.is_capturing = False
@@ -38,7 +40,10 @@ class FakeStopwatch:
             Device.is_replaying = True
             fresh = launch()
             Device.is_replaying = False
-            return returned if fresh is None else returned.copy_(fresh)
+            if fresh is not None:
+                for kept, part in zip(tree_leaves(returned), tree_leaves(fresh), strict=True):
+                    kept.copy_(part)
+            return returned
 
         return replay
 
