@@ -108,6 +108,7 @@ def test_boundaries_keep_the_options_and_reach_both_ends_of_the_entry():
     assert {(case.activation, case.bias, case.block_size_m) for case in cases} == {("swiglu", True, 128)}
     assert {case.T for case in cases if (case.D, case.I) == (512, 256)} == {101, 199, 256}
     assert {case.I for case in cases} >= {96, 288}
+    assert {case.T for case in cases if (case.D, case.I) == (256, 256)} >= {0, 127, 129}
 
 
 def test_shapes_that_share_an_entry_are_tuned_once():

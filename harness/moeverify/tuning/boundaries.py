@@ -9,6 +9,8 @@ from moeverify.errors import UsageError
 from moeverify.tuning.entries import key_fields, sizes_of
 from moeverify_kernels.tuned import rounded_tokens
 
+_ROUND_WIDTH = 256
+
 
 @cache
 def boundary_cases(case: Case) -> list[Case]:
@@ -19,7 +21,11 @@ def boundary_cases(case: Case) -> list[Case]:
         case.but(T=max(case.T, rounded_tokens(case.T)), routing="skewed", data="rounding"),
     ]
     options = {name: value for name, value in key_fields(case).items() if name not in sizes_of(case)}
-    for boundary in grids.boundaries(type(case)):
+    boundaries = list(grids.boundaries(type(case)))
+    # A kernel or a plan that refuses ragged widths must still meet ragged sort blocks.
+    round_widths = dict.fromkeys(case.dimensions(), _ROUND_WIDTH)
+    boundaries += [found.but(**round_widths) for found in boundaries if found.routing == "hot"]
+    for boundary in boundaries:
         with suppress(UsageError):  # A plan or a padding rules some sizes out.
             cases.append(boundary.but(**options))
     return [found for found in dict.fromkeys(cases) if found.is_meaningful()]
