@@ -20,12 +20,16 @@ class Work:
     @staticmethod
     def of(problem: Problem[Any], output_bytes: int) -> "Work":
         case, routes = problem.case, problem.routes
+        is_fp8 = any(name.endswith("_scale") for name in case.operands)
+        if not routes.topk_ids.numel():  # Not every op routes its tokens.
+            inputs = sum(operand.nbytes for operand in problem.operands.values())
+            return Work(case.cost().flops, inputs + output_bytes, is_fp8)
         routing = routes.topk_ids.nbytes + routes.topk_weights.nbytes * problem.applies_gates
         operands = problem.operands.items()
         return Work(
-            case.cost().flops * int(routes.live.sum()) // max(1, case.routes),
+            case.cost().flops * int(routes.live.sum()) // case.routes,
             sum(_needed_bytes(problem, name, operand) for name, operand in operands) + routing + output_bytes,
-            any(operand.is_floating_point() and operand.element_size() == 1 for _, operand in operands),
+            is_fp8,
         )
 
 
@@ -33,9 +37,9 @@ def _needed_bytes(problem: Problem[Any], name: str, operand: Tensor) -> int:
     """FP4 is stored two to a byte, so a tensor's own size counts it rightly."""
     case: Case = problem.case
     live = problem.routes.live
-    if name in problem.token_operands:
+    if name in getattr(problem, "token_operands", ()):
         needed = live if operand.shape[:-1].numel() == case.routes else live.any(1)
-        return operand.nbytes * int(needed.sum()) // max(1, needed.numel())
+        return operand.nbytes * int(needed.sum()) // needed.numel()
     if operand.shape[:1] == (case.E,):
         return operand.nbytes * len(torch.unique(problem.routes.topk_ids[live])) // case.E
     return operand.nbytes

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -49,7 +50,7 @@ class Benchmark:
         cases = []
         for case in selected_cases(selection, {op: list(named.values()) for op, named in self.kernels.items()}):
             chosen = routings or ([case.routing] if case in selection.named_cases() else _ROUTINGS)
-            cases += [case.but(routing=routing) for routing in chosen]
+            cases += _routed(case, chosen)
         caveats = [
             f"{name}: {caveat}"
             for op, named in self.kernels.items()
@@ -112,6 +113,16 @@ def selected_cases(selection: Selection, kernels: dict[str, list[KernelInfo]]) -
         source = selection.shapes or f"the suite {selection.suite}"
         raise UsageError(f"{source} gives no case of {' or '.join(kernels)}; name one with --case")
     return cases
+
+
+def _routed(case: Case, routings: Sequence[str]) -> list[Case]:
+    """An op that has none of these routings, or no routing at all, is timed as it is."""
+    cases = []
+    for routing in routings:
+        Case.domains()["routing"].check("routing", routing)
+        with suppress(UsageError):
+            cases.append(case.but(routing=routing))
+    return cases or [case]
 
 
 def _by_name(kernels: list[KernelInfo]) -> dict[str, KernelInfo]:

@@ -16,9 +16,9 @@ _ROUND_WIDTH = 256
 def boundary_cases(case: Case) -> list[Case]:
     """Both ends of the tokens that its entry will serve, and the op's own boundaries under the same options."""
     cases = [
-        case.but(T=case.T // 2 + 1, routing="hot", data="rounding"),
-        case.but(T=max(1, case.T - 1), routing="dropped"),
-        case.but(T=max(case.T, rounded_tokens(case.T)), routing="skewed", data="rounding"),
+        _harder(case.but(T=case.T // 2 + 1), routing="hot", data="rounding"),
+        _harder(case.but(T=max(1, case.T - 1)), routing="dropped"),
+        _harder(case.but(T=max(case.T, rounded_tokens(case.T))), routing="skewed", data="rounding"),
     ]
     options = {name: value for name, value in key_fields(case).items() if name not in sizes_of(case)}
     boundaries = list(grids.boundaries(type(case)))
@@ -29,3 +29,10 @@ def boundary_cases(case: Case) -> list[Case]:
         with suppress(UsageError):  # A plan or a padding rules some sizes out.
             cases.append(boundary.but(**options))
     return [found for found in dict.fromkeys(cases) if found.is_meaningful()]
+
+
+def _harder(case: Case, **changes: str) -> Case:
+    for name, value in changes.items():
+        with suppress(UsageError):  # Not every op has every field.
+            case = case.but(**{name: value})
+    return case

@@ -62,7 +62,7 @@ def are_rivals(entry: Entry, other: Entry) -> bool:
 def _aiter_description(case: Case, options: Mapping[str, str], gpu: Gpu) -> dict[str, str]:
     """The rest of aiter's key, so that the two kinds of table can be joined. No look-up reads it."""
     dtype = _TORCH_DTYPES.get(options.get("dtype", ""), "torch.bfloat16")
-    is_a8w4 = "w_scale" in case.operands
+    is_a8w4 = any(name.endswith("_scale") for name in case.operands)
     gates_first = "doweight" in options and (options["doweight"] == "1") == ("activation" in options)
     return {
         "act_type": f"ActivationType.{options.get('activation', 'no').capitalize()}",
@@ -71,5 +71,5 @@ def _aiter_description(case: Case, options: Mapping[str, str], gpu: Gpu) -> dict
         "q_dtype_w": "torch.float4_e2m1fn_x2" if is_a8w4 else dtype,
         "q_type": "QuantType.per_1x32" if is_a8w4 else "QuantType.No",
         "use_g1u1": str(int(is_a8w4)),
-        "doweight_stage1": str(int(gates_first)),
+        "doweight_stage1": options.get("doweight_stage1", str(int(gates_first))),
     }
