@@ -37,11 +37,11 @@ def decode_e2m1_pairs(packed: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def apply_scales(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Multiply [rows, K] by E8M0 codes [rows, K / 32]."""
+    """Multiply [rows, K] by E8M0 codes [rows, K / the size of a block]."""
     codes = scales.to(tl.int32)
     # A plain shift would turn code 0 into zero and code 255 into infinity.
     bits = tl.where(codes == 255, 0x7FC00000, tl.maximum(codes << 23, 1 << 22))
-    blocks = tl.reshape(values, (values.shape[0], scales.shape[1], 32))
+    blocks = tl.reshape(values, (values.shape[0], scales.shape[1], values.shape[1] // scales.shape[1]))
     return tl.reshape(blocks * bits.to(tl.float32, bitcast=True)[:, :, None], values.shape)
 
 
@@ -74,5 +74,16 @@ def quantize_mxfp8(values: tl.tensor, FNUZ: tl.constexpr) -> tuple[tl.tensor, tl
     steps_up = ((amax & 0x7FFFFF) > TOP_MANTISSA).to(tl.int32)
     scales = tl.maximum((amax >> 23) - TOP_EXPONENT + steps_up, tl.minimum(amax, 1))
     codes = _encode_e4m3(blocks * power_of_two(127 - scales)[:, :, None], FNUZ)
+    scales = tl.where(amax >= 0x7F800000, 255, scales)
+    return tl.reshape(codes, values.shape), scales.to(tl.uint8)
+
+
+@triton.jit
+def quantize_route_out(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """(E4M3FN codes [rows, N], scales [rows, N / 8]). A group's largest value is scaled into [128, 256)."""
+    groups = tl.reshape(values, (values.shape[0], values.shape[1] // 8, 8))
+    amax = tl.max(tl.abs(groups).to(tl.int32, bitcast=True), axis=2)
+    scales = tl.maximum((amax >> 23) - 7, tl.minimum(amax, 1))
+    codes = _encode_e4m3(groups * power_of_two(127 - scales)[:, :, None], False)
     scales = tl.where(amax >= 0x7F800000, 255, scales)
     return tl.reshape(codes, values.shape), scales.to(tl.uint8)

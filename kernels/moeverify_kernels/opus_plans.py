@@ -144,6 +144,18 @@ def opus_plan(name: str) -> OpusPlan:
     raise ValueError(f"unknown Opus kernel {name!r}. {_hint(name)}")
 
 
+def stage1_plan(name: str) -> Stage1Plan:
+    if isinstance(plan := opus_plan(name), Stage1Plan):
+        return plan
+    raise ValueError(f"{name} is a kernel of stage 2, not of stage 1")
+
+
+def stage2_plan(name: str) -> Stage2Plan:
+    if isinstance(plan := opus_plan(name), Stage2Plan):
+        return plan
+    raise ValueError(f"{name} is a kernel of stage 1, not of stage 2")
+
+
 @lru_cache(maxsize=256)  # A table repeats a wrong name in many rows.
 def _hint(name: str) -> str:
     return _contradiction(name) or f"The nearest is {_most_alike(name, list(PLANS_BY_NAME))!r}"
@@ -191,7 +203,7 @@ def _inter_dim_objections(inter_dim: int, pad: int, step: int, least: int) -> It
         yield from _unless_multiple("inter_dim", inter_dim, _MX_BLOCK)
 
 
-def _stage1_plan(kernel_id: int, name: str) -> Stage1Plan:
+def _parsed_stage1(kernel_id: int, name: str) -> Stage1Plan:
     parts = _STAGE1_NAME.fullmatch(name)
     assert parts is not None
     block_n = int(parts["block_n"])
@@ -205,7 +217,7 @@ def _stage1_plan(kernel_id: int, name: str) -> Stage1Plan:
     )
 
 
-def _stage2_plan(kernel_id: int, name: str) -> Stage2Plan:
+def _parsed_stage2(kernel_id: int, name: str) -> Stage2Plan:
     parts = _STAGE2_NAME.fullmatch(name)
     assert parts is not None
     return Stage2Plan(
@@ -231,6 +243,6 @@ def _spellings() -> Iterator[tuple[str, OpusPlan]]:
         yield by_row.name, by_row
 
 
-STAGE1_PLANS = tuple(_stage1_plan(kid, _STAGE1_PREFIX + rest) for kid, rest in _STAGE1_INSTANCES.items())
-STAGE2_PLANS = tuple(_stage2_plan(kid, _STAGE2_PREFIX + rest) for kid, rest in _STAGE2_INSTANCES.items())
+STAGE1_PLANS = tuple(_parsed_stage1(kid, _STAGE1_PREFIX + rest) for kid, rest in _STAGE1_INSTANCES.items())
+STAGE2_PLANS = tuple(_parsed_stage2(kid, _STAGE2_PREFIX + rest) for kid, rest in _STAGE2_INSTANCES.items())
 PLANS_BY_NAME: Mapping[str, OpusPlan] = MappingProxyType(dict(_spellings()))

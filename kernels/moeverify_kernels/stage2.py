@@ -1,24 +1,19 @@
-"""A8W4 stage 2: the down projection of each route, gated and stored in bf16, then summed in fp32."""
+"""A8W4 stage 2: the down projection of each route, gated, rounded to bf16 and summed as the output mode says."""
+
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeverify_kernels.arguments import require_contiguous, require_shape
-from moeverify_kernels.mx_product import (
-    check_operands,
-    format_options,
-    load_routes,
-    mx_product,
-    strided_bytes,
-    unpadded,
-)
-from moeverify_kernels.plans import stage_plan
-from moeverify_kernels.target import current_target
-
-_REDUCE_TOKENS = 16
-_REDUCE_COLUMNS = 256
+from moeverify_kernels.arguments import agreed, require_contiguous, require_no_objection, require_shape
+from moeverify_kernels.minifloats import quantize_route_out
+from moeverify_kernels.mx_product import Product, check_operands, expert_product, load_routes, rows_in_use, unpadded
+from moeverify_kernels.opus_plans import OUT_MODES, stage2_plan
+from moeverify_kernels.plans import Config, stage_plan
+from moeverify_kernels.reduce import moe_reduce
+from moeverify_kernels.target import current_target, with_plan_in_name
 
 
 def moe_stage2(
@@ -31,71 +26,85 @@ def moe_stage2(
     sorted_weights: Tensor,
     sorted_expert_ids: Tensor,
     num_valid_ids: Tensor,
-    block_size_m: int = 32,
+    block_size_m: int | None = None,
     bias: Tensor | None = None,
     doweight: bool = True,
     inter_dim_pad: int = 0,
+    out_mode: str | None = None,
+    sorted_rows: bool | None = None,
+    expert_mask: Tensor | None = None,
+    reduce: bool = True,
+    plan: str | None = None,
+    config: Config | None = None,
 ) -> Tensor:
-    """out[t] = sum over j of gate * (W[e] a[t, j] + bias[e]), as bf16 [T, D]."""
+    """out[t] = sum over j of gate * (W[e] a[t, j] + bias[e]), as bf16 [T, D]. Without `reduce`, the routes' buffer.
+
+    `plan`, the name of an Opus kernel, decides the tile, `block_size_m`, `out_mode` and `sorted_rows`. Without
+    one they default to 32, "bf16" and False.
+    """
     check_operands(a, a_scale, w, w_scale, bias)
     require_contiguous(sorted_ids=sorted_ids, sorted_weights=sorted_weights, sorted_expert_ids=sorted_expert_ids)
-    (tokens, top_k, inter_dim), (experts, model_dim) = a.shape, w.shape[:2]
-    require_shape("topk_ids", topk_ids, tokens, top_k)
-    groups = unpadded(inter_dim, inter_dim_pad) // 32
-    target = current_target()
-    plan = stage_plan(block_size_m, target.backend)
-    out = a.new_empty((tokens, model_dim), dtype=torch.bfloat16)
-    if not out.numel():
-        return out
-    routes = out.new_empty((tokens, top_k, model_dim))
-    _stage2_routes[(len(sorted_ids) // block_size_m * triton.cdiv(model_dim, plan.block_n),)](
-        routes,
-        *strided_bytes(a),
-        *strided_bytes(a_scale),
-        *strided_bytes(w),
-        *strided_bytes(w_scale),
-        bias,
-        None if bias is None else bias.stride(),
-        sorted_ids,
-        sorted_weights if doweight else None,
-        sorted_expert_ids,
-        num_valid_ids,
-        tokens,
-        top_k,
-        model_dim,
-        groups,
-        **format_options(a, target),
-        **plan.launch_options(),
-    )
-    _stage2_reduce[(triton.cdiv(tokens, _REDUCE_TOKENS) * triton.cdiv(model_dim, _REDUCE_COLUMNS),)](
-        out,
-        routes,
-        topk_ids,
-        *topk_ids.stride(),
-        tokens,
-        top_k,
-        experts,
-        model_dim,
-        _REDUCE_TOKENS,
-        _REDUCE_COLUMNS,
-    )
-    return out
+    (tokens, top_k), (experts, model_dim), inter_dim = topk_ids.shape, w.shape[:2], a.shape[-1]
+    opus = None if plan is None else stage2_plan(plan)
+    if opus:
+        block_size_m = agreed(opus.name, "block_size_m", block_size_m, opus.sort_block_m)
+        out_mode = agreed(opus.name, "out_mode", out_mode, opus.out_mode)
+        sorted_rows = agreed(opus.name, "sorted_rows", sorted_rows, opus.sorted_rows)
+        require_no_objection(opus.name, opus.objections(model_dim, inter_dim, inter_dim_pad))
+    sort_block, out_mode = 32 if block_size_m is None else block_size_m, "bf16" if out_mode is None else out_mode
+    require_shape("a", a, *((len(a),) if sorted_rows else (tokens, top_k)), inter_dim)
+    if sorted_rows:
+        a, a_scale = a[:, None], a_scale[:, None]
+    product = Product(a, a_scale, w, w_scale, unpadded(inter_dim, inter_dim_pad), current_target())
+    tiling = stage_plan(opus.block_m if opus else sort_block, product.target.backend)
+    if opus:
+        tiling = replace(tiling, block_n=opus.block_n)
+    tiling = product.fitted(tiling.under(config))
+    routes = _route_buffer(a, tokens, top_k, model_dim, out_mode, reduce)
+    if routes.numel():
+        _stage2[(len(sorted_ids) // tiling.block_m * triton.cdiv(model_dim, tiling.block_n),)](
+            routes,
+            bias,
+            None if bias is None else bias.stride(),
+            sorted_ids,
+            sorted_weights if doweight else None,
+            sorted_expert_ids,
+            num_valid_ids,
+            tokens,
+            top_k,
+            model_dim,
+            SORT_BLOCK=sort_block,
+            SORTED_ROWS=bool(sorted_rows),
+            OUT_MODE=out_mode,
+            **product.arguments(),
+            **tiling.launch_options(),
+        )
+    if out_mode == "atomic" or not reduce:
+        return routes
+    all_experts = experts if expert_mask is None else len(expert_mask)
+    return moe_reduce(routes, top_k, topk_ids, all_experts, expert_mask, opus.reduce_width if opus else None)
 
 
 moe_stage2.__dict__["moeverify"] = {"op": "stage2", "deterministic": True, "accepts": ["large_ids"]}
 
 
-@triton.jit(do_not_specialize=["tokens", "top_k", "groups"])
-def _stage2_routes(
+def _route_buffer(like: Tensor, tokens: int, top_k: int, model_dim: int, out_mode: str, reduce: bool) -> Tensor:
+    if out_mode not in OUT_MODES:
+        raise ValueError(f"out_mode must be one of {OUT_MODES}, not {out_mode!r}")
+    if out_mode == "atomic":
+        if not reduce:
+            raise ValueError("the atomic mode has no buffer of routes to return")
+        return like.new_zeros((tokens, model_dim), dtype=torch.bfloat16)
+    if out_mode == "bf16":
+        return like.new_empty((tokens, top_k, model_dim), dtype=torch.bfloat16)
+    if model_dim % 8:
+        raise ValueError(f"MXFP8 route-out needs a model dimension that is a multiple of 8, not {model_dim}")
+    return like.new_empty((tokens * top_k, model_dim + model_dim // 8), dtype=torch.uint8)
+
+
+@triton.jit(do_not_specialize=["tokens", "top_k", "groups"], repr=with_plan_in_name("moe_stage2"))
+def _stage2(
     routes: tl.tensor,
-    a: tl.tensor,
-    a_strides: tl.tuple,
-    a_scale: tl.tensor,
-    a_scale_strides: tl.tuple,
-    w: tl.tensor,
-    w_strides: tl.tuple,
-    w_scale: tl.tensor,
-    w_scale_strides: tl.tuple,
     bias: tl.tensor,
     bias_strides: tl.tuple,
     sorted_ids: tl.tensor,
@@ -105,67 +114,63 @@ def _stage2_routes(
     tokens: tl.tensor,
     top_k: tl.tensor,
     model_dim: tl.tensor,
+    operands: tl.tuple,
     groups: tl.tensor,
+    SORT_BLOCK: tl.constexpr,
+    SORTED_ROWS: tl.constexpr,
+    OUT_MODE: tl.constexpr,
     FNUZ: tl.constexpr,
-    SCALED_DOT: tl.constexpr,
+    PATH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    NAME: tl.constexpr,
 ) -> None:
     tiles = (model_dim + BLOCK_N - 1) // BLOCK_N
-    block, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    if block * BLOCK_M >= tl.load(num_valid_ids):
+    first, tile = tl.program_id(0) // tiles * BLOCK_M, tl.program_id(0) % tiles
+    if first >= tl.load(num_valid_ids):
         return
-    expert = tl.load(sorted_expert_ids + block).to(tl.int64)
-    rows = block * BLOCK_M + tl.arange(0, BLOCK_M)
-    token, slot, real = load_routes(sorted_ids, rows, tokens, top_k)
+    expert = tl.load(sorted_expert_ids + first // SORT_BLOCK).to(tl.int64)
     column = (tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
     inside = column < model_dim
-    y = mx_product(
-        a + token * a_strides[0] + slot * a_strides[1],
-        a_scale + token * a_scale_strides[0] + slot * a_scale_strides[1],
-        real,
-        w + expert * w_strides[0] + column * w_strides[1],
-        w_scale + expert * w_scale_strides[0] + column * w_scale_strides[1],
-        inside,
-        a_strides[2],
-        a_scale_strides[2],
-        w_strides[2],
-        w_scale_strides[2],
-        groups,
-        BLOCK_K,
-        FNUZ,
-        SCALED_DOT,
-    )
-    if bias is not None:
-        y += tl.load(bias + expert * bias_strides[0] + column * bias_strides[1], inside, 0.0)[None, :]
-    if sorted_weights is not None:
-        y *= tl.load(sorted_weights + rows, mask=real, other=0.0)[:, None]
-    destination = routes + (token * top_k + slot)[:, None] * model_dim + column[None, :]
-    tl.store(destination, y.to(tl.bfloat16), real[:, None] & inside[None, :])
+
+    # An expert's last block is often nearly empty, and is then computed at a quarter of the height.
+    SHORT: tl.constexpr = PATH == "hopper" and BLOCK_M >= 64
+    is_short = rows_in_use(sorted_ids, first, tokens, top_k, BLOCK_M) <= BLOCK_M // 4 if SHORT else False
+    for SHRINK in tl.static_range(1 + SHORT):
+        if is_short == (SHRINK == 1):
+            rows = first + tl.arange(0, BLOCK_M >> 2 * SHRINK)
+            token, slot, real = load_routes(sorted_ids, rows, tokens, top_k)
+            outer, inner = (rows.to(tl.int64), 0) if SORTED_ROWS else (token, slot)
+            y = expert_product(operands, outer, inner, real, expert, column, inside, groups, BLOCK_K, FNUZ, PATH)
+            if bias is not None:
+                y += tl.load(bias + expert * bias_strides[0] + column * bias_strides[1], inside, 0.0)[None, :]
+            if sorted_weights is not None:
+                y *= tl.load(sorted_weights + rows, mask=real, other=0.0)[:, None]
+            _store(routes, y.to(tl.bfloat16), token, token * top_k + slot, real, tile, model_dim, OUT_MODE)
 
 
-@triton.jit(do_not_specialize=["token_stride", "slot_stride", "tokens", "top_k", "experts"])
-def _stage2_reduce(
-    out: tl.tensor,
+@triton.jit
+def _store(
     routes: tl.tensor,
-    topk_ids: tl.tensor,
-    token_stride: tl.tensor,
-    slot_stride: tl.tensor,
-    tokens: tl.tensor,
-    top_k: tl.tensor,
-    experts: tl.tensor,
+    y: tl.tensor,
+    token: tl.tensor,
+    route: tl.tensor,
+    real: tl.tensor,
+    tile: tl.tensor,
     model_dim: tl.tensor,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    OUT_MODE: tl.constexpr,
 ) -> None:
-    tiles = (model_dim + COLUMNS - 1) // COLUMNS
-    token = (tl.program_id(0) // tiles * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-    column = (tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    total = tl.zeros((TOKENS, COLUMNS), tl.float32)
-    for slot in range(top_k):
-        # Nothing wrote the row of a dropped route.
-        expert = tl.load(topk_ids + token * token_stride + slot_stride.to(tl.int64) * slot, token < tokens, -1)
-        written = (expert >= 0) & (expert < experts) & (column < model_dim)
-        total += tl.load(routes + (token * top_k + slot) * model_dim + column, written, 0.0).to(tl.float32)
-    tl.store(out + token * model_dim + column, total.to(tl.bfloat16), (token < tokens) & (column < model_dim))
+    WIDTH: tl.constexpr = y.shape[1]
+    column = (tile * WIDTH + tl.arange(0, WIDTH))[None, :]
+    mask = real[:, None] & (column < model_dim)
+    if OUT_MODE == "atomic":
+        tl.atomic_add(routes + token[:, None] * model_dim + column, y, mask, sem="relaxed")
+    elif OUT_MODE == "bf16":
+        tl.store(routes + route[:, None] * model_dim + column, y, mask)
+    else:
+        codes, scales = quantize_route_out(y.to(tl.float32))
+        row = routes + route[:, None] * (model_dim + model_dim // 8)
+        group = (tile * (WIDTH // 8) + tl.arange(0, WIDTH // 8))[None, :]
+        tl.store(row + column, codes, mask)
+        tl.store(row + model_dim + group, scales, real[:, None] & (group < model_dim // 8))

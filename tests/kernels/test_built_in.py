@@ -11,12 +11,12 @@ from moeverify.execution.conditions import Conditions
 from moeverify.ops import op_names
 
 
-@pytest.mark.parametrize(("arch", "path"), [("gfx950", "SCALED_DOT=True"), ("gfx942", "FNUZ=True, SCALED_DOT=False")])
+@pytest.mark.parametrize(("arch", "path"), [("gfx950", "PATH=scaled"), ("gfx942", "FNUZ=True, PATH=decoded")])
 def test_each_fp8_flavour_takes_its_own_path(machine, check, arch, path):
     with closing(Checker(machine, Conditions(arch))) as checker:
         for op in ("stage1", "stage2"):
             for data in ("rounding", "wide"):
-                result = check(f"moe_{op}", f"{op}:T=70,data={data}", using=checker)
+                result = check(f"moe_{op}", f"{op}:T=70,D=160,I=160,data={data}", using=checker)
                 assert (result.status, result.formats) == ("passed", arch)
                 assert path in result.launches[0]
 

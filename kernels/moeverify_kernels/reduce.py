@@ -1,0 +1,109 @@
+"""The sum of each token's rows in a buffer of routes."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moeverify_kernels.arguments import require_contiguous, require_shape
+from moeverify_kernels.minifloats import apply_scales, decode_e4m3
+
+_ELEMENTS = 1 << 13
+_SLOTS = 8
+
+
+def moe_reduce(
+    routes: Tensor,
+    top_k: int,
+    topk_ids: Tensor | None = None,
+    num_experts: int | None = None,
+    expert_mask: Tensor | None = None,
+    width: int | None = None,
+) -> Tensor:
+    """bf16 [T, D], from bf16 [T, top_k, D] or from MXFP8 route-out, uint8 [T * top_k, D + D / 8].
+
+    Given `topk_ids` and `num_experts`, it reads no row of a dropped route. A program takes `width` columns.
+    """
+    is_fp8 = routes.dtype == torch.uint8
+    if is_fp8 and routes.dim() == 2 and not (len(routes) % top_k or routes.shape[1] % 9):
+        routes = torch.unflatten(routes, 0, (len(routes) // top_k, top_k))
+    elif routes.dtype != torch.bfloat16 or routes.shape[1:-1] != (top_k,):
+        raise ValueError(f"{routes.dtype} {tuple(routes.shape)} is no buffer of {top_k} routes for each token")
+    tokens, model_dim = len(routes), routes.shape[2] // 9 * 8 if is_fp8 else routes.shape[2]
+    if topk_ids is not None:
+        require_shape("topk_ids", topk_ids, tokens, top_k)
+        if num_experts is None:
+            raise ValueError("topk_ids needs num_experts")
+    if expert_mask is not None:
+        require_contiguous(expert_mask=expert_mask)
+    out = routes.new_empty((tokens, model_dim), dtype=torch.bfloat16)
+    columns = 1024 if model_dim >= 1024 else 64
+    width, rows = width or columns, _ELEMENTS // _SLOTS // columns
+    if out.numel():
+        _reduce[(triton.cdiv(tokens, rows) * triton.cdiv(model_dim, width),)](
+            out,
+            (routes, *routes.stride()),
+            topk_ids,
+            *((0, 0) if topk_ids is None else topk_ids.stride()),
+            expert_mask,
+            tokens,
+            top_k,
+            num_experts or 0,
+            model_dim,
+            width,
+            is_fp8,
+            rows,
+            _SLOTS,
+            columns,
+        )
+    return out
+
+
+moe_reduce.__dict__["moeverify"] = {"op": "reduce", "deterministic": True, "accepts": ["large_ids"]}
+
+
+@triton.jit(do_not_specialize=["token_stride", "slot_stride", "tokens", "top_k", "experts"])
+def _reduce(
+    out: tl.tensor,
+    routes: tl.tuple,
+    topk_ids: tl.tensor,
+    token_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    expert_mask: tl.tensor,
+    tokens: tl.tensor,
+    top_k: tl.tensor,
+    experts: tl.tensor,
+    model_dim: tl.tensor,
+    width: tl.tensor,
+    FP8: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    tiles = (model_dim + width - 1) // width
+    first_token, start = tl.program_id(0) // tiles * TOKENS, tl.program_id(0) % tiles * width
+    end = tl.minimum(start + width, model_dim)
+    lane = tl.arange(0, TOKENS * SLOTS)[:, None]
+    token = (first_token + lane // SLOTS).to(tl.int64)
+    for first in range(start, end, COLUMNS):
+        column = (first + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+        total = tl.zeros((TOKENS, COLUMNS), tl.float32)
+        for first_slot in range(0, top_k, SLOTS):
+            slot = (first_slot + lane % SLOTS).to(tl.int64)
+            written = (token < tokens) & (slot < top_k)
+            if topk_ids is not None:
+                expert = tl.load(topk_ids + token * token_stride + slot * slot_stride, written, -1)
+                written = (expert >= 0) & (expert < experts)
+                if expert_mask is not None:
+                    written = tl.load(expert_mask + expert, written, 0) != 0
+            row = routes[0] + token * routes[1] + slot * routes[2]
+            stored = tl.load(row + column * routes[3], written & (column < end), 0)
+            if FP8:
+                group = (first // 8 + tl.arange(0, COLUMNS // 8)).to(tl.int64)[None, :]
+                scales = tl.load(row + (model_dim + group) * routes[3], written & (group < end // 8), 0)
+                values = apply_scales(decode_e4m3(stored, False), scales)
+            else:
+                values = stored.to(tl.float32)
+            total += tl.sum(tl.reshape(values, (TOKENS, SLOTS, COLUMNS)), axis=1)
+        summed = (first_token + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+        tl.store(out + summed * model_dim + column, total.to(tl.bfloat16), (summed < tokens) & (column < end))
