@@ -38,8 +38,11 @@ class Accuracy:
     rms_share: float
     bias_share: float
     relative_l2: float
+    # For an op that quantises on its way: the relative L2 by which that alone moves the reference.
+    quantization_loss: float | None = None
 
     def worse(self, other: "Accuracy | None") -> "Accuracy":
         if other is None:
             return self
-        return Accuracy(*(max(getattr(self, item.name), getattr(other, item.name)) for item in fields(self)))
+        pairs = ((getattr(self, item.name), getattr(other, item.name)) for item in fields(self))
+        return Accuracy(*(theirs if mine is None else max(mine, theirs or mine) for mine, theirs in pairs))

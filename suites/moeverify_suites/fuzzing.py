@@ -23,8 +23,11 @@ def test_batch(
     op, seed, deadline = moeverify_item.split()
     kernel = moeverify_plan.kernels[op]
     steps = _MOST_INTERPRETED_STEPS if moeverify_checker.target.is_interpreted else _MOST_GPU_STEPS
-    related = st.sampled_from(PROPERTIES).flatmap(lambda name: strategies.property_cases(case_type(op), steps, name))
-    strategy = related if int(seed) % 5 == 0 else strategies.cases(case_type(op), steps)
+    strategy = strategies.cases(case_type(op), steps)
+    if int(seed) % 5 == 0 and (
+        names := [name for name in strategies.properties_of(case_type(op)) if name in PROPERTIES]
+    ):
+        strategy = st.sampled_from(names).flatmap(lambda name: strategies.property_cases(case_type(op), steps, name))
     for case in kernel.fitted(strategies.examples(strategy, _BATCH, int(seed))):
         moeverify_record(moeverify_checker.check(kernel, case))
         if time.time() > float(deadline):

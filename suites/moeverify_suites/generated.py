@@ -7,7 +7,6 @@ loaded, while a suite must be the same on every host. `moeverify fuzz` draws fre
 from collections.abc import Iterator
 from pathlib import Path
 
-from moeverify.cases.case import PROPERTIES
 from moeverify.ops import case_type, op_names
 
 _STORED = Path(__file__).with_name("generated.txt")
@@ -27,7 +26,7 @@ def _draw() -> Iterator[str]:
 
     for op in op_names():
         wanted = [strategies.cases(case_type(op), _MOST_STEPS)] * _SHAPES_PER_OP
-        for name in ("constant", *PROPERTIES):
+        for name in strategies.properties_of(case_type(op)):
             wanted += [strategies.property_cases(case_type(op), _MOST_STEPS, name)] * _EXAMPLES_PER_PROPERTY
         for seed, strategy in enumerate(wanted):
             yield strategies.examples(strategy, _RUN_LENGTH, seed)[-1].id

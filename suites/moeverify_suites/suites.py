@@ -13,10 +13,10 @@ _NIGHTLY_SEEDS = (1, 2, 3)
 
 def smoke(case_type: type[Case]) -> Iterator[Case]:
     yield from grids.each_level(case_type)
-    yield from (case_type(T=tokens, data="exact") for tokens in (0, 1))
-    yield case_type(T=150, routing="hot", data="rounding", block_size_m=16)
+    yield from (case_type().near(T=tokens, data="exact") for tokens in (0, 1))
+    yield case_type().near(T=150, routing="hot", data="rounding", block_size_m=16)
     ragged = {name: case_type.domains()[name].levels[-1] for name in case_type.dimensions()}
-    yield case_type(T=9, E=7, top_k=6, data="rounding", layout="odd").but(**ragged)
+    yield case_type().near(T=9, E=7, top_k=6, data="rounding", layout="odd").but(**ragged)
 
 
 def standard(case_type: type[Case]) -> Iterator[Case]:

@@ -20,9 +20,11 @@ PROPERTIES = ("linear", "zero_padded", "permuted", "resorted")
 GPU_SEQUENCES = ("stream", "graph")
 # A process that has already served a larger case would hide what these look for.
 FRESH_PROCESS_SEQUENCES = ("cold", "grow", "graph")
+# How the sorted arrays that a kernel is given are made hostile.
+SORTED_FIELDS = ("sentinel", "tail", "order")
+PLAIN_ROUTING = ("topk_ids", "topk_weights", "top_k", "num_experts", "block_size_m")
 
-_ROUTINGS = ("uniform", "skewed", "hot", "single", "empty", "balanced", "dropped", "offrank")
-_SEQUENCES = ("repeat", "refill", "configs", "cold", "grow", *GPU_SEQUENCES, *PROPERTIES)
+_ROUTINGS = ("uniform", "skewed", "hot", "single", "empty", "balanced", "dropped")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,15 @@ def data_families(*more: str) -> Choice:
     return Choice(choices=(*crossed, "constant"), levels=crossed, always_printed=True)
 
 
+def routings(*more: str) -> Choice:
+    crossed = (*_ROUTINGS, *more)
+    return Choice(choices=(*crossed, "none", "ends"), levels=crossed, always_printed=True)
+
+
+def call_sequences(*properties: str) -> Choice:
+    return Choice(choices=("repeat", "refill", "configs", "cold", "grow", *GPU_SEQUENCES, *properties))
+
+
 def strided_operands(*names: str) -> Choice:
     return Choice(choices=("all", *names, "topk_ids", "topk_weights"))
 
@@ -51,11 +62,17 @@ class Case:
     # The tensors that the op computes on, and the other arguments that are not fields or routing.
     operands: ClassVar[tuple[str, ...]]
     other_arguments: ClassVar[tuple[str, ...]]
+    # The fields below that mean nothing to the op. They keep their defaults, and no id can hold them.
+    lacks: ClassVar[tuple[str, ...]] = ()
+    # The routing arguments that a kernel may name, if not all of them.
+    routing_arguments: ClassVar[tuple[str, ...] | None] = None
+    # Whether the result is judged by intervals, and not compared exactly.
+    has_bounds: ClassVar[bool] = True
 
     T: int = Size(least=0, most=(1 << 24) - 2, levels=(1, 19, 150), edges=(0, 1, 2, *around(16, 32, 64, 128))).field(33)
     E: int = Size(most=1 << 16, levels=(1, 3, 8, 21), edges=(1, 2, 7, *around(64), 129, 257, 513, 896)).field(4)
     top_k: int = Size(most=1 << 16, levels=(1, 2, 3, 6), edges=(1, 3, 4, 5, 6, 7, 8, 9, 16, 17)).field(2)
-    routing: str = Choice(choices=(*_ROUTINGS, "none", "ends"), levels=_ROUTINGS, always_printed=True).field("uniform")
+    routing: str = routings("offrank").field("uniform")
     data: str = data_families().field("normal")
     block_size_m: int = every(*SORT_BLOCKS).field(32)
     sentinel: str = every("equal", "above", "max").field("equal")
@@ -64,7 +81,7 @@ class Case:
     layout: str = Choice(choices=("contiguous", *STRIDED_LAYOUTS, "mixed", *FAR_LAYOUTS)).field("contiguous")
     strided: str = strided_operands().field("all")
     extra: str = Choice(choices=("none", *OPT_INS)).field("none")
-    sequence: str = Choice(choices=_SEQUENCES).field("repeat")
+    sequence: str = call_sequences(*PROPERTIES).field("repeat")
     seed: int = Integer(most=(1 << 63) - 1, always_printed=True).field(0)
 
     def __post_init__(self) -> None:
@@ -77,6 +94,11 @@ class Case:
 
     def cost(self) -> Cost:
         raise NotImplementedError
+
+    @classmethod
+    def built_in(cls) -> str:
+        """The name of the op's kernel in moeverify_kernels."""
+        return f"moe_{cls.op}"
 
     def is_meaningful(self) -> bool:
         """False if a field is set that can have no effect, so that a pass would claim too much."""
@@ -121,6 +143,11 @@ class Case:
         return self.data in EXACT_DATA
 
     @property
+    def has_one_answer(self) -> bool:
+        """Whether every permitted path gives the same bits."""
+        return self.is_exact
+
+    @property
     def routes(self) -> int:
         return self.T * self.top_k
 
@@ -147,6 +174,10 @@ class Case:
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
 
+    def near(self, **changes: Any) -> Self:
+        """With those of the changes that this op has a field and a value for."""
+        return self.but(**{name: value for name, value in changes.items() if self.domains()[name].allows(value)})
+
     def with_defaults(self, names: Collection[str]) -> Self:
         return self.but(**{name: getattr(type(self), name) for name in names})
 
@@ -154,7 +185,8 @@ class Case:
     def from_fields(cls, text: str) -> Self:
         """Read the part of an id after the colon."""
         values: dict[str, Any] = {}
-        domains = {**cls.domains(), "gen": Integer(least=1, most=GENERATOR)}
+        domains = {name: domain for name, domain in cls.domains().items() if name not in cls.lacks}
+        domains["gen"] = Integer(least=1, most=GENERATOR)
         for entry in filter(str.strip, text.split(",")):
             name, equals, value = (part.strip() for part in entry.partition("="))
             if not equals:
@@ -177,6 +209,7 @@ def _domains(case_type: type[Case]) -> dict[str, Domain]:
     """In the order of an id: the sizes, the op's own fields, then the ones that all ops share."""
     shared = {field.name for field in fields(Case)}
     found: dict[str, Domain] = {field.name: field.metadata[DOMAIN] for field in fields(case_type)}
+    found |= {name: found[name].pinned(getattr(case_type, name)) for name in case_type.lacks}
     order = sorted(found, key=lambda name: 0 if isinstance(found[name], Size) else 1 + (name in shared))
     return {name: found[name] for name in order}
 

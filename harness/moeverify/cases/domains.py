@@ -24,6 +24,17 @@ class Domain:
     option: bool = False
     always_printed: bool = False
 
+    def allows(self, value: Any) -> bool:
+        try:
+            self.check("", value)
+        except UsageError:
+            return False
+        return True
+
+    def pinned(self, value: Any) -> "Domain":
+        """The domain of a field that an op lacks: one value, never printed and never varied."""
+        return Choice(choices=(value,))
+
     def parse(self, name: str, text: str) -> Any:
         raise NotImplementedError
 
@@ -62,6 +73,9 @@ class Size(Integer):
     least: int = 1
     most: int = 1 << 20
     always_printed: bool = True
+
+    def pinned(self, value: int) -> "Size":
+        return Size(least=value, most=value, always_printed=False)
 
 
 @dataclass(frozen=True, kw_only=True)

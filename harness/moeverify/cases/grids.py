@@ -1,4 +1,7 @@
-"""The grids from which suites are made. They work for any op, from what its fields say of themselves."""
+"""The grids from which suites are made. They work for any op, from what its fields say of themselves.
+
+Where an op lacks a field or a value, `near` leaves it out, and a suite drops the duplicates that this makes.
+"""
 
 from collections.abc import Iterator
 from itertools import cycle
@@ -13,42 +16,42 @@ def each_level(case_type: type[Case]) -> Iterator[Case]:
     for name, domain in case_type.domains().items():
         if not isinstance(domain, Size):
             for level in (*domain.levels, *domain.edges):
-                base = case_type(data="normal" if domain.option else "exact")
+                base = case_type().near(data="normal" if domain.option else "exact")
                 if case := nearest_holding(base, {name: level}, levels_of(case_type)):
                     yield case
-    yield case_type(routing="none", data="exact")
+    yield case_type().near(routing="none", data="exact")
 
 
 def boundaries(case_type: type[Case]) -> Iterator[Case]:
     """Sizes at and either side of tile multiples."""
     domains, narrow = case_type.domains(), _narrow(case_type)
-    sentinels = cycle(domains["sentinel"].levels)
+    sentinels = cycle(domains["sentinel"].levels or [case_type.sentinel])
     for tokens in domains["T"].edges:
         # One expert has exactly T routes, so that the sort block is just filled, or just not.
         block = min(SORT_BLOCKS, key=lambda block: abs(block - tokens))
-        yield narrow.but(T=tokens, routing="hot", block_size_m=block, sentinel=next(sentinels))
+        yield narrow.near(T=tokens, routing="hot", block_size_m=block, sentinel=next(sentinels))
     for experts in domains["E"].edges:
-        yield narrow.but(T=12, E=experts, top_k=min(2, experts), block_size_m=16)
-    yield narrow.but(T=12, E=1040, block_size_m=16, sequence="cold")
-    yield narrow.but(T=1060, E=3, routing="skewed", block_size_m=64)
-    yield narrow.but(T=35, E=70, routing="balanced", block_size_m=16)
+        yield narrow.near(T=12, E=experts, top_k=min(2, experts), block_size_m=16)
+    yield narrow.near(T=12, E=1040, block_size_m=16, sequence="cold")
+    yield narrow.near(T=1060, E=3, routing="skewed", block_size_m=64)
+    yield narrow.near(T=35, E=70, routing="balanced", block_size_m=16)
     for top_k in domains["top_k"].edges:
-        yield narrow.but(T=11, E=top_k + 3, top_k=top_k, block_size_m=16)
+        yield narrow.near(T=11, E=top_k + 3, top_k=top_k, block_size_m=16)
     for experts in (4, 33):
-        yield narrow.but(T=5, E=experts, top_k=experts, block_size_m=16)
+        yield narrow.near(T=5, E=experts, top_k=experts, block_size_m=16)
     for name in case_type.dimensions():
         for size in domains[name].edges:
-            yield case_type(T=13, E=3, data="rounding").but(**{name: size})
+            yield case_type().near(T=13, E=3, data="rounding").but(**{name: size})
 
 
 def aligned(case_type: type[Case]) -> Iterator[Case]:
     """Round sizes and no options, for kernels that refuse everything else."""
-    base = case_type(T=24, E=3).but(**dict.fromkeys(case_type.dimensions(), 256))
+    base = case_type().near(T=24, E=3).but(**dict.fromkeys(case_type.dimensions(), 256))
     levels = levels_of(case_type)
-    for routing, data, sentinel, tail in zip(
-        levels["routing"], cycle(levels["data"]), cycle(levels["sentinel"]), cycle(levels["tail"][::-1])
-    ):
-        yield base.but(routing=routing, data=data, sentinel=sentinel, tail=tail)
+    varied = {name: levels[name] for name in ("routing", "data", "sentinel") if name in levels}
+    varied |= {"tail": levels["tail"][::-1]} if "tail" in levels else {}
+    for turn in range(max(map(len, varied.values()))):
+        yield base.but(**{name: values[turn % len(values)] for name, values in varied.items()})
 
 
 def crossed(case_type: type[Case]) -> Iterator[Case]:
@@ -60,48 +63,50 @@ def crossed(case_type: type[Case]) -> Iterator[Case]:
 
 def layouts(case_type: type[Case]) -> Iterator[Case]:
     """Each layout on all tensors at once, and each tensor strided alone."""
-    base = _with_every_flag(case_type(T=21, data="rounding"))
+    base = _with_every_flag(case_type().near(T=21, data="rounding"))
     for layout in STRIDED_LAYOUTS:
-        yield base.but(layout=layout)
-        yield case_type(T=21, data="rounding", layout=layout)
+        yield base.near(layout=layout)
+        yield case_type().near(T=21, data="rounding", layout=layout)
     for seed in range(3):
-        yield base.but(layout="mixed", seed=seed)
+        yield base.near(layout="mixed", seed=seed)
     strided = case_type.domains()["strided"]
     assert isinstance(strided, Choice)
     for name in strided.choices[1:]:
         for layout in ("padded", "transposed"):
-            yield base.but(layout=layout, strided=name)
+            yield base.near(layout=layout, strided=name)
 
 
 def far_offsets(case_type: type[Case], layout: str) -> Iterator[Case]:
     """Each operand spread past 2**31 elements and 2**32 bytes."""
     for name in case_type.operands:
-        yield case_type(T=16, E=8, routing="balanced", data="rounding", layout=layout, strided=name)
+        yield case_type().near(T=16, E=8, routing="balanced", data="rounding", layout=layout, strided=name)
 
 
 def sequences(case_type: type[Case]) -> Iterator[Case]:
     ragged = dict.fromkeys(case_type.dimensions(), 160)
-    for base in (case_type(data="exact"), _with_every_flag(case_type(routing="dropped", seed=2))):
+    for base in (case_type().near(data="exact"), _with_every_flag(case_type().near(routing="dropped", seed=2))):
         for sequence in ("refill", "cold", "grow", "stream", "graph"):
-            yield base.but(sequence=sequence)
-    yield case_type(data="exact", routing="empty", E=8, sequence="refill")
-    yield case_type(data="exact", routing="dropped", sequence="refill")
-    yield case_type(data="rounding", sequence="configs")
-    yield _with_every_flag(case_type(T=70, E=3, routing="offrank", data="rounding", sequence="configs").but(**ragged))
-    yield _narrow(case_type).but(routing="empty", sequence="configs", data="normal")
+            yield base.near(sequence=sequence)
+    yield case_type().near(data="exact", routing="empty", E=8, sequence="refill")
+    yield case_type().near(data="exact", routing="dropped", sequence="refill")
+    yield case_type().near(data="rounding", sequence="configs")
+    base = case_type().near(T=70, E=3, routing="offrank", data="rounding", sequence="configs")
+    yield _with_every_flag(base.but(**ragged))
+    yield _narrow(case_type).near(routing="empty", sequence="configs", data="normal")
 
 
 def opt_ins(case_type: type[Case]) -> Iterator[Case]:
     extra = case_type.domains()["extra"]
     assert isinstance(extra, Choice)
     for name in extra.choices[1:]:
-        for base in (case_type(data="exact"), case_type(), _with_every_flag(case_type(E=8, top_k=3, seed=1))):
+        flagged = _with_every_flag(case_type().near(E=8, top_k=3, seed=1))
+        for base in (case_type().near(data="exact"), case_type(), flagged):
             if case := meaningful(base, extra=name):
                 yield case
 
 
 def _narrow(case_type: type[Case]) -> Case:
-    return case_type(data="exact").but(**dict.fromkeys(case_type.dimensions(), 32))
+    return case_type().near(data="exact").but(**dict.fromkeys(case_type.dimensions(), 32))
 
 
 def _with_every_flag(case: Case) -> Case:

@@ -1,5 +1,6 @@
 """Hypothesis strategies for the cases of any op."""
 
+import math
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
@@ -19,9 +20,12 @@ _LEAST_TILE = 64
 def cases(draw: st.DrawFn, case_type: type[Case], most_steps: int) -> Case:
     domains = case_type.domains()
     sizes: dict[str, Any] = {
-        name: draw(_sizes(name, domain)) for name, domain in domains.items() if isinstance(domain, Size)
+        name: draw(_sizes(name, domain))
+        for name, domain in domains.items()
+        if isinstance(domain, Size) and name not in case_type.lacks
     }
-    sizes["E"] = max(sizes["E"], sizes["top_k"])
+    if "E" in sizes:
+        sizes["E"] = max(sizes["E"], sizes["top_k"])
     case = case_type(**sizes).but(seed=draw(st.integers(0, 1 << 20)))
     choices: dict[str, tuple[Any, ...]] = {
         **{name: domain.levels for name, domain in domains.items() if domain.levels and name not in sizes},
@@ -30,9 +34,15 @@ def cases(draw: st.DrawFn, case_type: type[Case], most_steps: int) -> Case:
     }
     for name, levels in choices.items():
         case = meaningful(case, **{name: draw(st.sampled_from(levels))}) or case
-    first, second, *_ = case_type.dimensions()
-    assume(case.cost().steps <= most_steps and sizes[first] * sizes[second] >= _LEAST_TILE)
+    is_roomy = math.prod(sizes[name] for name in case_type.dimensions()) >= _LEAST_TILE
+    assume(case.cost().steps <= most_steps and (is_roomy or not case_type.has_bounds))
     return case
+
+
+def properties_of(case_type: type[Case]) -> list[str]:
+    """The names that `property_cases` takes for this op."""
+    domains = case_type.domains()
+    return ["constant"] * domains["data"].allows("constant") + list(filter(domains["sequence"].allows, PROPERTIES))
 
 
 @st.composite

@@ -12,6 +12,7 @@ from moeverify.cases.case import FAR_LAYOUTS
 from moeverify.execution.trial import Call, Trial
 from moeverify.explaining.explain import explain
 from moeverify.operands.poison import Poison
+from moeverify.ops.arrays import Arrays
 from moeverify.ops.hypothesis import Scene, varied
 from moeverify.ops.problem import Problem
 from moeverify.outcome import Finding
@@ -50,7 +51,9 @@ def debugger_names(trial: Trial) -> dict[str, Any]:
     if trial.rejected is None:
         return names
     output, form = trial.rejected[0].output, problem.output_form(trial.kernel.parameters)
-    found = {"output": output.values, "scales": output.scales, **in_full(output, form, trial.expected(problem))}
+    found = {"output": output.values, "scales": output.scales}
+    found |= output.named if isinstance(output, Arrays) else {}
+    found |= in_full(output, form, trial.expected(problem)) if problem.case.has_bounds else {}
     return {**names, **{name: value for name, value in found.items() if value is not None}}
 
 

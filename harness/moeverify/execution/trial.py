@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,6 @@ from moeverify.operands.sorted_rows import SortedRows
 from moeverify.ops.problem import Problem, draw_problem
 from moeverify.outcome import Accuracy, Finding, Status
 from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece
-from moeverify.verdict.judge import differing_elements, judge
 from moeverify.verdict.output import Output
 from moeverify.verdict.peers import PeerMetrics, paired_with_reference
 from moeverify.verdict.summation import Numerics
@@ -155,8 +155,8 @@ class Trial:
 
     def judge(self, call: Call, problem: Problem[Any]) -> None:
         self._latest = call.output, problem
-        correlated = problem.correlated_elements(self.numerics) if problem.is_random else None
-        verdict = judge(call.output, problem.output_form(self.kernel.parameters), self.expected(problem), correlated)
+        form = problem.output_form(self.kernel.parameters)
+        verdict = problem.judge(call.output, form, partial(self.expected, problem), self.numerics)
         self.accuracy = verdict.accuracy.worse(self.accuracy)
         if verdict.complaint:
             status = Status.MEMORY if call.observer.hazards else Status.MISMATCH
@@ -172,13 +172,14 @@ class Trial:
         if call.output.has_bits_of(earlier.output):
             return
         self.judge(call, problem)
-        if must_agree and (count := differing_elements(call.output, earlier.output, self.expected(problem))):
+        expected = partial(self.expected, problem)
+        if must_agree and (count := problem.differing_elements(call.output, earlier.output, expected)):
             why = "the kernel declares determinism" if self.kernel.declaration.deterministic else "the data is exact"
             raise Finding(Status.MISMATCH, f"{count} elements differ from the first call, though {why}", call.label)
 
     def peer_verdicts(self) -> dict[str, bool]:
         """Of the latest call's output, if it gave one."""
-        if self._latest is None:
+        if self._latest is None or not self.case.has_bounds:
             return {}
         output, problem = self._latest
         metrics = PeerMetrics.of(lambda: paired_with_reference(output, self.expected(problem)))
@@ -186,7 +187,8 @@ class Trial:
 
     @property
     def must_repeat(self) -> bool:
-        return bool(self.kernel.declaration.deterministic) or (self.case.is_exact and not self.numerics.is_relaxed)
+        is_exact = self.case.has_one_answer and not self.numerics.is_relaxed
+        return bool(self.kernel.declaration.deterministic) or is_exact
 
     def expected(self, problem: Problem[Any]) -> Iterable[Piece]:
         if problem.case.cost().output_bytes > PIECE_ELEMENTS:

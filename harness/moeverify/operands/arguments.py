@@ -109,7 +109,8 @@ class Arguments:
         value, domain = self.values[name], case_type.domains()[name]
         if isinstance(domain, Flag):
             return isinstance(value, Tensor) or bool(value)
-        wanted = (int,) if isinstance(domain, Integer) else (int, float) if isinstance(domain, Real) else (str,)
+        is_whole = isinstance(domain, Integer) or isinstance(getattr(case_type, name), int)
+        wanted = (int,) if is_whole else (int, float) if isinstance(domain, Real) else (str,)
         if not isinstance(value, wanted):
             raise UsageError(f"{name} must be {wanted[-1].__name__}, not {type(value).__name__}")
         return wanted[-1](value)

@@ -1,7 +1,7 @@
 """A case made real: its tensors, and what a kernel must return for them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -15,10 +15,13 @@ from moeverify.operands.draws import Draws
 from moeverify.operands.poison import as_bits
 from moeverify.operands.routes import Routes
 from moeverify.verdict.expectation import Piece
+from moeverify.verdict.judge import Verdict, differing_elements, judge
 from moeverify.verdict.output import Output, OutputForm
 from moeverify.verdict.summation import Numerics
 
 CaseType = TypeVar("CaseType", bound=Case)
+# Gives `Problem.expected`, which the caller may have kept.
+Expected = Callable[[], Iterable[Piece]]
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,17 @@ class Problem(ABC, Generic[CaseType]):
         """All that a kernel may name, apart from the routing."""
         options = {name: getattr(self.case, name) for name in self.case.options()}
         return {**options, **self.operands}
+
+    def judge(self, output: Output, form: OutputForm, expected: Expected, numerics: Numerics) -> Verdict:
+        return judge(output, form, expected(), self.correlated_elements(numerics) if self.is_random else None)
+
+    def differing_elements(self, first: Output, second: Output, expected: Expected) -> int:
+        """Of two outputs that have both passed, how many of the judged elements differ."""
+        return differing_elements(first, second, expected())
+
+    def step_at_fault(self, output: Output, numerics: Numerics) -> "tuple[Problem[Any], Output] | None":
+        """If a wrong output shows which of several steps went wrong: that step's problem, and its output."""
+        return None
 
     def unread(self) -> dict[str, Tensor]:
         """For some operands, a mask of the elements that the answer must not depend on."""

@@ -80,22 +80,33 @@ def _statuses(results: list[Result]) -> Table:
 
 def _accuracy(results: list[Result]) -> Table:
     passed = [result for result in results if result.status is Status.PASSED and result.accuracy]
-    figures = ("bound_share", "rms_share", "bias_share", "relative_l2")
-    rows = [
-        (
-            *key,
-            str(len(group)),
-            *(f"{max(getattr(result.accuracy, name) for result in group):.3g}" for name in figures),
-        )
-        for key, group in _grouped(passed, lambda r: (r.op, parse_case(r.case).data))
-    ]
-    return Table(
-        "Accuracy of the cases that passed",
-        ("op", "data", "cases", "error / bound", "RMS / limit", "bias / limit", "relative L2"),
-        rows,
+    figures = {
+        "error / bound": "bound_share",
+        "RMS / limit": "rms_share",
+        "bias / limit": "bias_share",
+        "relative L2": "relative_l2",
+    }
+    explanation = (
         "Each figure is the worst case. The bound includes the output's own rounding, so 1 is usual for a "
-        "correct kernel. The RMS and the bias count only the error that this rounding cannot explain.",
+        "correct kernel. The RMS and the bias count only the error that this rounding cannot explain."
     )
+    if _worst(passed, "quantization_loss") != "-":
+        figures["quantisation loss"] = "quantization_loss"
+        explanation += (
+            " Relative L2 is the kernel's own error, against the reference on quantised activations. Quantisation "
+            "loss is that reference's relative L2 against the one on unquantised activations, whatever the kernel."
+        )
+    bounded = [result for result in passed if parse_case(result.case).has_bounds]
+    rows = [
+        (*key, str(len(group)), *(_worst(group, name) for name in figures.values()))
+        for key, group in _grouped(bounded, lambda r: (r.op, parse_case(r.case).data))
+    ]
+    return Table("Accuracy of the cases that passed", ("op", "data", "cases", *figures), rows, explanation)
+
+
+def _worst(results: list[Result], figure: str) -> str:
+    values = [value for result in results if (value := getattr(result.accuracy, figure)) is not None]
+    return f"{max(values):.3g}" if values else "-"
 
 
 def _remarks(results: list[Result]) -> Table:

@@ -18,4 +18,4 @@ def suite_cases(suite: str, op: str) -> list[Case]:
 
 
 def built_in_kernel(op: str) -> str:
-    return f"moe_{op}"
+    return case_type(op).built_in()

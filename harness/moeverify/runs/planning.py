@@ -12,7 +12,7 @@ from moeverify.execution.leases import pinning
 from moeverify.execution.sandbox import Sandbox
 from moeverify.execution.target import Target
 from moeverify.ops import case_type, op_names
-from moeverify.results.kernel_info import KernelInfo, known_parameters
+from moeverify.results.kernel_info import ROUTING, KernelInfo, known_parameters
 from moeverify.results.machine import Machine
 from moeverify.runs.catalogue import built_in_kernel
 from moeverify.runs.selection import Selection
@@ -64,6 +64,7 @@ class Planner:
             return dict.fromkeys(ops or op_names(), kernel)
         op = _op_of(kernel, ops)
         kernel.check_signature(op)
+        _check_routing(kernel, op)
         return {op: kernel}
 
     def plan(self, spec: str | None, selection: Selection) -> Plan:
@@ -91,8 +92,28 @@ def _op_of(kernel: KernelInfo, asked: Sequence[str]) -> str:
     if kernel.op is not None:
         case_type(kernel.op)
         return kernel.op
-    named = {op: len(set(kernel.parameters) & set(known_parameters(op))) for op in op_names()}
-    best = [op for op in named if named[op] == max(named.values())]
+    fits = {op: _fit(set(kernel.parameters), op) for op in op_names()}
+    best = [op for op in fits if fits[op] == max(fits.values())]
     if len(best) > 1:
         raise UsageError(f"say with --op whether {kernel.name} is {' or '.join(best)}: its signature fits them alike")
     return best[0]
+
+
+def _fit(parameters: set[str], op: str) -> tuple[int, int]:
+    """How many of the parameters the op offers. Routing is common to most, so its own operands break a tie."""
+    operands = set(case_type(op).operands)
+    offered = set(known_parameters(op)) - _withheld_routing(op)
+    return len(parameters & offered), len(operands) * (operands <= parameters)
+
+
+def _check_routing(kernel: KernelInfo, op: str) -> None:
+    """A kernel that makes the sorted arrays must not be handed them."""
+    for name in kernel.parameters:
+        if name in _withheld_routing(op):
+            offered = [known for known in dict.fromkeys(known_parameters(op)) if known not in _withheld_routing(op)]
+            raise UsageError(f"{kernel.name} names `{name}`, which is no argument of {op}. Known: {', '.join(offered)}")
+
+
+def _withheld_routing(op: str) -> set[str]:
+    offered = case_type(op).routing_arguments
+    return set() if offered is None else set(ROUTING) - set(offered)

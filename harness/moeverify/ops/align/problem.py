@@ -1,0 +1,69 @@
+"""What an align kernel gets, and what it may return. The order within an expert is free."""
+
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from moeverify.operands.arguments import Arguments
+from moeverify.operands.draws import Draws
+from moeverify.operands.routes import draw_routes
+from moeverify.ops._layouts.problem import Breach, LayoutProblem, first_of
+from moeverify.ops.align import AlignCase
+from moeverify.ops.arrays import Array, tensors_of
+from moeverify.ops.problem import Expected
+from moeverify.verdict.output import Output
+from moeverify_references import align_routes
+
+_IDS = "sorted_token_ids"
+
+
+class AlignProblem(LayoutProblem[AlignCase]):
+    @classmethod
+    def draw(cls, case: AlignCase, draws: Draws, fp8: torch.dtype) -> Self:
+        return cls.of_routes(case, draw_routes(case, draws))
+
+    @classmethod
+    def of_arguments(cls, arguments: Arguments) -> Self:
+        case = cls.given_case(arguments, AlignCase)
+        return cls.of_routes(case, arguments.routes(case))
+
+    @property
+    def sentinel(self) -> int:
+        return self.case.routes
+
+    def arrays(self) -> Sequence[Array]:
+        length = self.case.routes + self.case.E * (self.case.block_size_m - 1)
+        return *self.index_arrays(_IDS, "expert_ids", length), Array("num_tokens_post_padded", (1,), (torch.int32,))
+
+    def reference(self) -> Sequence[Tensor]:
+        return align_routes(self.routes.topk_ids, self.case.E, self.case.block_size_m)
+
+    def route_of(self, entry: int) -> tuple[int, int] | None:
+        return divmod(entry, self.case.top_k) if 0 <= entry < self.case.routes else None
+
+    def breaches(self, returned: Sequence[Tensor], reference: Sequence[Tensor], total: int) -> Iterator[Breach]:
+        """An expert has as many rows as routes, so if each holds another of them, it has them all."""
+        ids, wanted = returned[0][:total].long(), reference[0][:total].long()
+        real = wanted != self.sentinel
+        owners = torch.cat((self.routes.topk_ids.flatten().long(), ids.new_full((1,), -1)))
+        known = torch.where((ids >= 0) & (ids < self.sentinel), ids, self.sentinel)
+        for count, row in first_of(real & (owners[known] != owners[wanted])):
+            detail = f"{self.row(_IDS, row, wanted)} holds {self.route(int(ids[row]))}"
+            yield count, f"{count} rows of {_IDS} do not hold a route of their block's expert\n{detail}"
+        yield from self.wrong_padding(ids, wanted)
+        for count, row in first_of(real & ~torch.isin(wanted, ids)):
+            copies = known.bincount()[known]
+            twice = int((real & (copies > 1) & (owners[known] == owners[wanted[row]])).byte().argmax())
+            detail = (
+                f"{self.route(int(wanted[row]))}, is in no row; {_IDS}[{twice}] holds {self.route(int(ids[twice]))}"
+            )
+            yield count, f"{count} routes are lost, and others repeated in their place\n{detail}, as another row does"
+
+    def differing_elements(self, first: Output, second: Output, expected: Expected) -> int:
+        (ids, _, total), (other_ids, *_) = tensors_of(first), tensors_of(second)
+        return int((ids[: int(total)] != other_ids[: int(total)]).sum())
+
+
+PROBLEM = AlignProblem

@@ -1,0 +1,88 @@
+"""An output of several tensors."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moeverify.operands.poison import as_bits
+from moeverify.outcome import Finding, Status
+from moeverify.verdict.output import Output, OutputForm
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arrays(Output):
+    """`values` is the first of them."""
+
+    named: dict[str, Tensor]
+
+    @staticmethod
+    def of(named: dict[str, Tensor]) -> "Arrays":
+        return Arrays(next(iter(named.values())), named=named)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Arrays":
+        return Arrays.of({name: change(as_bits(array)).view(array.dtype) for name, array in self.named.items()})
+
+    def halved(self) -> "Arrays":
+        return replace(self, values=self.values / 2)
+
+    def has_bits_of(self, other: Output) -> bool:
+        return isinstance(other, Arrays) and all(
+            torch.equal(as_bits(array), as_bits(other.named[name])) for name, array in self.named.items()
+        )
+
+
+def tensors_of(output: Output) -> list[Tensor]:
+    assert isinstance(output, Arrays)
+    return list(output.named.values())
+
+
+@dataclass(frozen=True)
+class Array:
+    """One tensor that a kernel must return. Any of `dtypes` will do, and it is read as the first."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+    may_be_longer: bool = False
+
+    def read(self, returned: object, device: torch.device) -> Tensor:
+        if not isinstance(returned, Tensor):
+            problem = f"is {type(returned).__name__}, not a tensor"
+        elif returned.shape != self.shape and not (self.may_be_longer and self._is_longer(returned)):
+            problem = f"has shape {tuple(returned.shape)}, not {self.shape}"
+        elif returned.dtype not in self.dtypes:
+            problem = f"has dtype {returned.dtype}, not {self.dtypes[0]}"
+        elif returned.device != device:
+            problem = f"is on {returned.device}, not {device}"
+        else:
+            return returned.detach().view(self.dtypes[0])
+        raise Finding(Status.MISMATCH, f"the returned {self.name} {problem}")
+
+    def _is_longer(self, returned: Tensor) -> bool:
+        return returned.dim() == 1 and len(returned) > self.shape[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArraysForm(OutputForm):
+    """A tuple of `arrays`. If `dtype` is not None, the first may also come alone."""
+
+    arrays: Sequence[Array]
+
+    def zeros(self) -> Iterator[Output]:
+        """Only an output that is judged by intervals can be taken for zeros."""
+        if self.arrays[0].dtypes == (torch.bfloat16,):
+            yield Output(torch.zeros(self.arrays[0].shape, dtype=torch.bfloat16, device=self.device))
+
+    def read(self, returned: object) -> Output:
+        if not isinstance(returned, tuple | list):
+            if self.dtype is not None:
+                return super().read(returned)
+            found = type(returned).__name__
+        elif len(returned) != len(self.arrays):
+            found = f"{len(returned)} values"
+        else:
+            pairs = zip(self.arrays, returned, strict=True)
+            return Arrays.of({array.name: array.read(tensor, self.device) for array, tensor in pairs})
+        raise Finding(Status.MISMATCH, f"returned {found}, not ({', '.join(array.name for array in self.arrays)})")

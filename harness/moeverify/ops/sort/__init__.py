@@ -1,0 +1,39 @@
+"""Making the packed routing layout, as moe_sorting does: its cases."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from moeverify.cases.case import SORT_BLOCKS, SORTED_FIELDS
+from moeverify.cases.domains import Choice, Flag, every
+from moeverify.errors import UsageError
+from moeverify.ops._layouts import LayoutCase
+
+# The slot is the top byte of an int32, and padding has top_k there.
+_MOST_SLOTS = 127
+
+
+@dataclass(frozen=True, kw_only=True)
+class SortCase(LayoutCase):
+    op = "sort"
+    operands = ("topk_ids", "topk_weights")
+    lacks = ("data", *SORTED_FIELDS)
+
+    expert_mask: bool = Flag(option=True).field(False)
+    block_size_m: int = every(*SORT_BLOCKS, option=True).field(32)
+    # aiter's kernel and its reference disagree on a token that names an expert twice.
+    extra: str = Choice(choices=("none", "large_ids")).field("none")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.top_k > _MOST_SLOTS:
+            raise UsageError(f"packed ids hold at most {_MOST_SLOTS} slots, not top_k={self.top_k}")
+
+    @classmethod
+    def special_cases(cls) -> Iterator[Self]:
+        yield from super().special_cases()
+        for experts in (70, 1025):
+            yield cls(T=200, E=experts, top_k=8, expert_mask=True, routing="dropped", block_size_m=16)
+
+
+CASE = SortCase

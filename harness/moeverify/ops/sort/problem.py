@@ -1,0 +1,84 @@
+"""What a sort kernel gets, and what it must return. Below the padded total, every entry is fixed."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from moeverify.operands.arguments import Arguments
+from moeverify.operands.draws import Draws
+from moeverify.operands.routes import Routes, draw_routes
+from moeverify.ops._layouts.problem import Breach, LayoutProblem, first_of
+from moeverify.ops.arrays import Array
+from moeverify.ops.sort import SortCase
+from moeverify_references import sort_routes
+from moeverify_references.routing import SLOT_SHIFT
+
+_IDS, _WEIGHTS = "sorted_ids", "sorted_weights"
+
+
+class SortProblem(LayoutProblem[SortCase]):
+    @classmethod
+    def draw(cls, case: SortCase, draws: Draws, fp8: torch.dtype) -> Self:
+        routes = draw_routes(case, draws)
+        return cls.of_routes(case, routes, **({"expert_mask": _draw_mask(routes, draws)} if case.expert_mask else {}))
+
+    @classmethod
+    def of_arguments(cls, arguments: Arguments) -> Self:
+        case = cls.given_case(arguments, SortCase)
+        arguments.tensor("topk_weights", (case.T, case.top_k), torch.float32)
+        mask = {"expert_mask": arguments.tensor("expert_mask", (case.E,), torch.int32)} if case.expert_mask else {}
+        return cls.of_routes(case, arguments.routes(case), **mask)
+
+    @property
+    def sentinel(self) -> int:
+        return self.case.top_k << SLOT_SHIFT | self.case.T
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "expert_mask": self.operands.get("expert_mask")}
+
+    def arrays(self) -> Sequence[Array]:
+        length = self.case.routes + self.case.E * self.case.block_size_m - self.case.top_k
+        ids, experts = self.index_arrays(_IDS, "sorted_expert_ids", length)
+        weights = Array(_WEIGHTS, (length,), (torch.float32,), may_be_longer=True)
+        return ids, weights, experts, Array("num_valid_ids", (2,), (torch.int32,))
+
+    def reference(self) -> Sequence[Tensor]:
+        ids, gates, mask = self.routes.topk_ids, self.routes.topk_weights, self.operands.get("expert_mask")
+        return sort_routes(ids, gates, self.case.E, self.case.block_size_m, mask)
+
+    def route_of(self, entry: int) -> tuple[int, int] | None:
+        slot, token = divmod(entry, 1 << SLOT_SHIFT)
+        return (token, slot) if token < self.case.T and 0 <= slot < self.case.top_k else None
+
+    def breaches(self, returned: Sequence[Tensor], reference: Sequence[Tensor], total: int) -> Iterator[Breach]:
+        ids, weights, wanted, wanted_weights = (array[:total] for array in (*returned[:2], *reference[:2]))
+        real = wanted != self.sentinel
+        for count, row in first_of(real & (ids != wanted)):
+            holds = f"holds {self.route(int(ids[row]))}; it should hold {self.route(int(wanted[row]))}"
+            yield count, f"{count} rows of {_IDS} hold the wrong route\n{self.row(_IDS, row, wanted)} {holds}"
+        yield from self.wrong_padding(ids, wanted)
+        differs = (weights != wanted_weights) & ~(weights.isnan() & wanted_weights.isnan())
+        for rows, rule in (
+            (real, "rows of {} do not hold their route's gate"),
+            (~real, "padding rows of {} are not 0"),
+        ):
+            for count, row in first_of(rows & differs):
+                held = f"is {float(weights[row]):.9g}, not {float(wanted_weights[row]):.9g}"
+                detail = f"{self.row(_WEIGHTS, row, wanted)} {held}, for {self.route(int(wanted[row]))}"
+                yield count, f"{count} {rule.format(_WEIGHTS)}\n{detail}"
+        if (tokens := int(returned[-1][1])) != self.case.T:
+            yield 1, f"num_valid_ids[1] is {tokens}, but there are {self.case.T} tokens"
+
+
+def _draw_mask(routes: Routes, draws: Draws) -> Tensor:
+    """The first busy expert is masked and the last is not, so that routes vanish and a local id differs."""
+    mask = (~draws.one_in("masked expert", 3, routes.num_experts)).int()
+    busy = routes.topk_ids[routes.live].unique()
+    mask[busy[-1:]] = 1
+    mask[busy[:1]] = 0
+    return mask
+
+
+PROBLEM = SortProblem
