@@ -2,6 +2,7 @@
 
 from moeverify_references.activations import Activation
 from moeverify_references.formats import E2M1, E4M3FN, E4M3FNUZ, decode, decode_e8m0, encode
+from moeverify_references.layer import moe
 from moeverify_references.mx import ScaleRule, dequantize, quantize
 from moeverify_references.routing import align_routes, sort_routes
 from moeverify_references.stages import stage1, stage2
@@ -18,6 +19,7 @@ __all__ = [
     "decode_e8m0",
     "dequantize",
     "encode",
+    "moe",
     "quantize",
     "sort_routes",
     "stage1",

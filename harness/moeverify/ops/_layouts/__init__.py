@@ -6,7 +6,7 @@ from typing import Self
 
 from moeverify.cases.case import PLAIN_ROUTING, Case, Cost, call_sequences, routings
 
-_ROUTES_PER_STEP = 64
+_ROUTES_PER_STEP = 16
 _EXPERTS_PER_STEP = 32
 
 
@@ -25,8 +25,8 @@ class LayoutCase(Case):
             flops=self.routes,
             operand_bytes=4 * len(self.operands) * self.routes,
             output_bytes=4 * len(self.operands) * rows,
-            # A count for each expert in each run of routes.
-            scratch_bytes=8 * self.E * (self.routes // _ROUTES_PER_STEP + 1),
+            # Two counts for each expert in each run of 64 routes.
+            scratch_bytes=8 * self.E * (self.routes // 64 + 1),
             steps=1 + self.routes // _ROUTES_PER_STEP + self.E // _EXPERTS_PER_STEP,
         )
 

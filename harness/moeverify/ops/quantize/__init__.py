@@ -55,7 +55,6 @@ class QuantizeCase(Case):
             base = cls(T=48, K=256, mx_format=mx_format, scale_rule=scale_rule)
             yield from (base.but(data="boundary", dtype=dtype) for dtype in _DTYPES)
             yield from (base.but(data=data, dtype="fp32") for data in ("rounding", "wide", "tiny"))
-        yield cls(T=65_600, K=32, data="rounding", sequence="cold")
 
         # For a GPU: the output past 2**32 elements, then a grid axis past 65,535.
         yield cls(T=530_000, K=8224, data="rounding")

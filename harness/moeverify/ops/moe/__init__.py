@@ -1,0 +1,91 @@
+"""The whole A8W4 layer, from bf16 input: its cases."""
+
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from typing import Any, Self
+
+from moeverify.cases.case import SORTED_FIELDS, Case, Cost, call_sequences, routings, strided_operands
+from moeverify.cases.domains import Choice, Flag, Integer, Size, every
+from moeverify.ops._a8w4 import MX_BLOCK
+from moeverify.ops.stage1 import Stage1Case
+from moeverify.ops.stage2 import Stage2Case
+
+ACTIVATION_FIELDS = ("activation", "swiglu_limit", "situ_beta", "situ_linear_beta")
+
+# The stages' own suites try their tiles' edges, so these need only show that the steps agree on them.
+_WIDTH = Size(least=32, step=MX_BLOCK, levels=(32, 64, 160), edges=(96, 288, 384))
+_SHARED_FIELDS = ("T", "E", "top_k", "D", "I", "inter_dim_pad", "routing", "data", "block_size_m", "extra", "seed")
+
+
+def _as_in_stage1(name: str) -> Any:
+    return Stage1Case.domains()[name].field(getattr(Stage1Case, name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeCase(Case):
+    op = "moe"
+    operands = ("x", "w1", "w1_scale", "w2", "w2_scale")
+    other_arguments = ("fp8_dtype",)
+    lacks = SORTED_FIELDS
+
+    D: int = _WIDTH.field(64)
+    I: int = _WIDTH.field(64)
+    activation: str = _as_in_stage1("activation")
+    swiglu_limit: float | None = _as_in_stage1("swiglu_limit")
+    situ_beta: float = _as_in_stage1("situ_beta")
+    situ_linear_beta: float = _as_in_stage1("situ_linear_beta")
+    bias1: bool = Flag(option=True).field(False)
+    bias2: bool = Flag(option=True).field(False)
+    doweight_stage1: bool = Flag(option=True).field(False)
+    inter_dim_pad: int = Integer(most=1 << 20, step=MX_BLOCK, levels=(0, 32), option=True).field(0)
+    intermediates: bool = Flag(option=True).field(True)
+    routing: str = routings().field("uniform")
+    data: str = every("exact", "rounding", "normal", "wide", always_printed=True).field("normal")
+    strided: str = strided_operands(*operands, "bias1", "bias2").field("all")
+    extra: str = Choice(choices=("none", "large_ids", "duplicate_ids")).field("none")
+    sequence: str = call_sequences("linear", "zero_padded", "permuted").field("repeat")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.stage2()  # It checks the padding.
+
+    def stage1(self) -> Stage1Case:
+        fields = {name: getattr(self, name) for name in (*_SHARED_FIELDS, *ACTIVATION_FIELDS)}
+        return Stage1Case(**fields, bias=self.bias1, doweight=self.doweight_stage1)
+
+    def stage2(self) -> Stage2Case:
+        fields = {name: getattr(self, name) for name in _SHARED_FIELDS}
+        return Stage2Case(**fields, bias=self.bias2, doweight=not self.doweight_stage1)
+
+    @classmethod
+    def built_in(cls) -> str:
+        return "moe_layer"
+
+    @property
+    def has_one_answer(self) -> bool:
+        """Even on exact data, a rounding to bf16 before MXFP8 may change a code."""
+        return False
+
+    def is_meaningful(self) -> bool:
+        strides_nothing = self.strided in ("bias1", "bias2") and not getattr(self, self.strided)
+        return super().is_meaningful() and not strides_nothing and self.stage1().is_meaningful()
+
+    def cost(self) -> Cost:
+        first, second = self.stage1().cost(), self.stage2().cost()
+        both = Cost(*map(sum, zip(astuple(first), astuple(second), strict=True)))
+        inputs = 2 * self.T * self.D + 3 * self.E * self.D * self.I * 17 // MX_BLOCK
+        return Cost(both.flops, inputs, second.output_bytes, both.scratch_bytes + 2 * first.output_bytes, both.steps)
+
+    @classmethod
+    def special_cases(cls) -> Iterator[Self]:
+        for intermediates in (True, False):
+            # Stage 2 must not read what stage 1 left unwritten: dropped routes' rows, and padded columns.
+            yield cls(I=160, inter_dim_pad=32, routing="dropped", data="exact", intermediates=intermediates)
+            yield cls(T=8, E=2, top_k=1, D=1056, I=544, routing="single", intermediates=intermediates)
+
+        # For a GPU: the input and the output past 2**31 elements, then a grid axis past 65,535.
+        yield cls(T=530_000, E=2, top_k=1, D=4096, I=32, routing="ends", data="exact")
+        yield cls(T=530_000, E=16, top_k=4, D=32, I=32, data="exact")
+
+
+CASE = MoeCase

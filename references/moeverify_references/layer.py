@@ -1,0 +1,56 @@
+"""The whole A8W4 layer, from unquantised input."""
+
+import torch
+from torch import Tensor
+
+from moeverify_references.activations import Activation
+from moeverify_references.formats import E2M1, FORMAT_OF_DTYPE
+from moeverify_references.mx import BLOCK, dequantize, quantize
+from moeverify_references.routing import routes_by_expert
+
+
+def moe(
+    x: Tensor,
+    w1: Tensor,
+    w1_scale: Tensor,
+    w2: Tensor,
+    w2_scale: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    activation: str = "silu",
+    swiglu_limit: float | None = None,
+    situ_beta: float = 4.0,
+    situ_linear_beta: float = 25.0,
+    bias1: Tensor | None = None,
+    bias2: Tensor | None = None,
+    doweight_stage1: bool = False,
+    inter_dim_pad: int = 0,
+    fp8_dtype: torch.dtype | None = torch.float8_e4m3fn,
+) -> Tensor:
+    """out = stage2(MXFP8(stage1(MXFP8(x)))), as float64 [T, D]. With `fp8_dtype` None, no activation is quantised."""
+    if inter_dim_pad % BLOCK:
+        raise ValueError(f"the padding must be a multiple of {BLOCK}, not {inter_dim_pad}")
+    activate = Activation(activation, swiglu_limit, situ_beta, situ_linear_beta)
+    inter_dim = w1.shape[1] // 2
+    width = inter_dim - inter_dim_pad
+    out = x.new_zeros((len(x), w2.shape[1]), dtype=torch.float64)
+    for expert, routes in routes_by_expert(topk_ids, len(w1)):
+        tokens, gates = routes // topk_ids.shape[1], topk_weights.flatten()[routes, None]
+        z = _through_mxfp8(x[tokens], fp8_dtype) @ dequantize(w1[expert], w1_scale[expert], E2M1).T
+        if doweight_stage1:
+            z = z * gates
+        if bias1 is not None:
+            z = z + bias1[expert]
+        h = activate(z[:, :width], z[:, inter_dim : inter_dim + width])
+        y = _through_mxfp8(h, fp8_dtype) @ dequantize(w2[expert], w2_scale[expert], E2M1)[:, :width].T
+        if bias2 is not None:
+            y = y + bias2[expert]
+        out.index_add_(0, tokens, y if doweight_stage1 else y * gates)
+    return out
+
+
+def _through_mxfp8(values: Tensor, fp8_dtype: torch.dtype | None) -> Tensor:
+    if fp8_dtype is None:
+        return values.double()
+    fmt = FORMAT_OF_DTYPE[fp8_dtype]
+    return dequantize(*quantize(values, fmt), fmt)
