@@ -21,15 +21,17 @@ def model_case_ids() -> Iterator[str]:
     """Realistic data throughout, and exact data under skewed routing at both ends of the range."""
     for layer in LAYERS.values():
         for tokens in DECODE_TO_PREFILL:
-            yield from layer.case_ids(tokens)
+            yield from (*layer.case_ids(tokens), *layer.preparing_case_ids(tokens), layer.whole_case_id(tokens))
         for tokens in (16, 8192):
             yield from (f"{case_id},routing=skewed" for case_id in layer.case_ids(tokens, data="rounding"))
+            yield f"{layer.whole_case_id(tokens, data='exact')},routing=skewed,intermediates=0"
     for shape in WGRAD_SHAPES:
         yield f"wgrad:{shape}"
         yield f"wgrad:{shape},data=rounding,routing=skewed"
 
 
 def bench_case_ids() -> Iterator[str]:
+    layer = LAYERS["DeepSeek-V4"]
     for tokens in (16, 256, 8192):
-        yield from LAYERS["DeepSeek-V4"].case_ids(tokens)
+        yield from (*layer.case_ids(tokens), *layer.preparing_case_ids(tokens), layer.whole_case_id(tokens))
     yield from (f"wgrad:{shape}" for shape in WGRAD_SHAPES)

@@ -1,4 +1,4 @@
-"""The shape of an A8W4 MoE layer, and the cases for its two stages."""
+"""The shape of an A8W4 MoE layer, and the cases for it and its steps."""
 
 from dataclasses import dataclass
 
@@ -16,9 +16,8 @@ class Layer:
     doweight_stage1: bool = False
 
     def case_ids(self, tokens: int, sort_block: int | None = None, data: str = "normal") -> list[str]:
-        """With no sort block given, it is the smallest that holds an average expert's routes."""
-        per_expert = tokens * self.top_k / max(1, self.experts)
-        block = sort_block or next((block for block in SORT_BLOCKS if block >= per_expert), SORT_BLOCKS[-1])
+        """Those of the two stages."""
+        block = sort_block or self._sort_block(tokens)
         shared = (
             f"T={tokens},E={self.experts},top_k={self.top_k},D={self.model_dim},I={self.inter_dim},"
             f"bias={self.bias},block_size_m={block},data={data}"
@@ -27,3 +26,25 @@ class Layer:
             f"stage1:{shared},activation={self.activation},doweight={self.doweight_stage1}",
             f"stage2:{shared},doweight={not self.doweight_stage1}",
         ]
+
+    def whole_case_id(self, tokens: int, data: str = "normal") -> str:
+        return (
+            f"moe:{self._routing(tokens)},D={self.model_dim},I={self.inter_dim},activation={self.activation},"
+            f"bias1={self.bias},bias2={self.bias},doweight_stage1={self.doweight_stage1},data={data}"
+        )
+
+    def preparing_case_ids(self, tokens: int) -> list[str]:
+        """Those of what comes before stage 1."""
+        return [
+            f"align:{self._routing(tokens)}",
+            f"sort:{self._routing(tokens)}",
+            f"quantize:T={tokens},K={self.model_dim}",
+        ]
+
+    def _routing(self, tokens: int) -> str:
+        return f"T={tokens},E={self.experts},top_k={self.top_k},block_size_m={self._sort_block(tokens)}"
+
+    def _sort_block(self, tokens: int) -> int:
+        """The smallest that holds an average expert's routes."""
+        per_expert = tokens * self.top_k / max(1, self.experts)
+        return next((block for block in SORT_BLOCKS if block >= per_expert), SORT_BLOCKS[-1])

@@ -1,7 +1,7 @@
 """The whole A8W4 layer, from bf16 input: its cases."""
 
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Self
 
 from moeverify.cases.case import SORTED_FIELDS, Case, Cost, call_sequences, routings, strided_operands
@@ -12,9 +12,13 @@ from moeverify.ops.stage2 import Stage2Case
 
 ACTIVATION_FIELDS = ("activation", "swiglu_limit", "situ_beta", "situ_linear_beta")
 
-# The stages' own suites try their tiles' edges, so these need only show that the steps agree on them.
+# Each step's own suite tries its tiles' edges, so a few sizes will do to show that the steps agree.
 _WIDTH = Size(least=32, step=MX_BLOCK, levels=(32, 64, 160), edges=(96, 288, 384))
 _SHARED_FIELDS = ("T", "E", "top_k", "D", "I", "inter_dim_pad", "routing", "data", "block_size_m", "extra", "seed")
+
+
+def _fewer(name: str, levels: tuple[int, ...], edges: tuple[int, ...]) -> Any:
+    return replace(Case.domains()[name], levels=levels, edges=edges).field(getattr(Case, name))
 
 
 def _as_in_stage1(name: str) -> Any:
@@ -28,6 +32,9 @@ class MoeCase(Case):
     other_arguments = ("fp8_dtype",)
     lacks = SORTED_FIELDS
 
+    T: int = _fewer("T", levels=(1, 19, 70), edges=(0, 1, 16, 17, 129))
+    E: int = _fewer("E", levels=(1, 3, 8), edges=(1, 65, 896))
+    top_k: int = _fewer("top_k", levels=(1, 2, 6), edges=(1, 3, 16))
     D: int = _WIDTH.field(64)
     I: int = _WIDTH.field(64)
     activation: str = _as_in_stage1("activation")

@@ -1,6 +1,7 @@
 """The input and the weights of a layer, for each family of data. They are the same for both FP8 flavours."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,15 +12,17 @@ from moeverify.ops._a8w4.operands import Recipe, draw_operands
 from moeverify.ops.moe import MoeCase
 from moeverify.verdict.expectation import rows_per_piece
 from moeverify_references import E4M3FN, dequantize
-from moeverify_references.formats import E8M0_BIAS, spacing
+from moeverify_references.formats import E8M0_BIAS, FP32, spacing
 from moeverify_references.mx import BLOCK
 
 # Even under the least gate, a pre-activation is then 0 or beyond 40, where silu is exact.
 _SATURATING_EXPONENT = 8
 # The output goes with the square of a token's factor, and stays normal in fp32.
 _TOKEN_EXPONENTS = (0, 0, 12, 30, -12, -30)
-# In units of the last place of FP8, and then how far a value with an even code may go.
-_NUDGES = (0.0, -0.125, 0.25, 0.5)
+# In sixteenths of FP8's last place. Only a value with an even code comes back from a tie.
+_TIE = 8
+_NUDGES = (0, -2, 4, _TIE)
+_FP8_PRECISION = replace(FP32, mantissa_bits=E4M3FN.mantissa_bits)
 
 
 def draw_layer(case: MoeCase, routes: Routes, draws: Draws) -> tuple[dict[str, Tensor], Tensor]:
@@ -53,18 +56,19 @@ def draw_layer(case: MoeCase, routes: Routes, draws: Draws) -> tuple[dict[str, T
 
 
 def _input(case: MoeCase, draws: Draws, a: Tensor, a_scale: Tensor) -> Tensor:
-    """Stage 1's activations, with the low bits of bf16 added. Exact data is rounded back to what it was."""
-    step = rows_per_piece(case.D)
-    parts = []
-    for index, (codes, scales) in enumerate(zip(a.view(torch.uint8).split(step), a_scale.split(step), strict=True)):
-        values = dequantize(codes, scales, E4M3FN)
-        # The last place of a normal FP8 number, whatever the scale.
-        unit = spacing(values * 2.0**200, E4M3FN) * 2.0**-200 * values.sign()
-        if case.data == "rounding":
-            nudges = draws.choice(f"nudge {index}", _NUDGES, *values.shape)
-            is_odd = values / unit % 2 == 1
-            values = values + unit * nudges.masked_fill(is_odd & (nudges == _NUDGES[-1]), 0)
-        elif not case.is_exact:
-            values = values + unit * draws.integers(f"low bits {index}", 0, 15, *values.shape) / 16
-        parts.append(values.bfloat16())
-    return torch.cat(parts)
+    """Stage 1's activations, with low bits added. Exact data is rounded back to what it was."""
+    if case.is_exact:
+        sixteenths = torch.tensor(_NUDGES if case.data == "rounding" else (0,), dtype=torch.int8)
+    else:
+        sixteenths = torch.arange(16, dtype=torch.int8)
+    nudges = draws.choice("low bits", sixteenths, case.T, case.D)
+    slabs = (tensor.split(rows_per_piece(case.D)) for tensor in (a.view(torch.uint8), a_scale, nudges))
+    return torch.cat([_nudged(*slab, case.is_exact) for slab in zip(*slabs, strict=True)])
+
+
+def _nudged(codes: Tensor, scales: Tensor, sixteenths: Tensor, must_round_back: bool) -> Tensor:
+    values = dequantize(codes, scales, E4M3FN)
+    unit = spacing(values, _FP8_PRECISION) * values.sign()
+    if must_round_back:
+        sixteenths = sixteenths.masked_fill((sixteenths == _TIE) & (values / unit % 2 == 1), 0)
+    return (values + unit * sixteenths / 16).bfloat16()

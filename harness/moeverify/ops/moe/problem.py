@@ -62,6 +62,8 @@ class MoeProblem(Problem[MoeCase]):
             return arguments.tensor(name, shape, *dtypes).view(torch.uint8)
 
         x = arguments.tensor("x", (None, None), torch.bfloat16)
+        if not x.isfinite().all():
+            raise UsageError("x holds NaN or Inf, for which the layer's result is not specified")
         w1 = as_bytes("w1", None, None, x.shape[1] // 2)
         if w1.shape[1] % 2:
             raise UsageError(f"w1 has {w1.shape[1]} rows for each expert, which cannot be halved into gate and up")

@@ -9,7 +9,7 @@ from torch import Tensor
 from moeverify.causes import Cause
 from moeverify.ops.narrowing import rounded_half_away, truncated
 from moeverify_references import E2M1, ScaleRule, decode_e8m0, encode
-from moeverify_references.formats import BF16, E8M0_NAN, FloatFormat, round_to
+from moeverify_references.formats import BF16, E8M0_NAN, FP32, FloatFormat, round_to, spacing
 from moeverify_references.mx import in_blocks, scale_codes
 
 _FP8_MAXIMA = (448.0, 240.0, 224.0)
@@ -51,6 +51,9 @@ class Quantizer:
         for floor in _FLOORS:
             words = f"a block's maximum is taken to be at least {floor:g}"
             yield Cause.SCALE_RULE, words, replace(self, maximum=_at_least(floor))
+        if self.rule in (ScaleRule.ROUND_UP, ScaleRule.CEIL):
+            words = "the scale steps up at a quotient that is a power of two, not only above it"
+            yield Cause.SCALE_RULE, words, replace(self, maximum=lambda amax: amax + spacing(amax, FP32) * (amax > 0))
         words = "a block's maximum is rounded to bf16"
         yield Cause.NARROW_INTERMEDIATE, words, replace(self, maximum=lambda amax: round_to(amax, BF16))
         words = "elements are rounded to bf16 first"

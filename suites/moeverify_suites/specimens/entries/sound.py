@@ -88,4 +88,24 @@ SPECIMENS = [
         "stage2",
         "Triton; multiplies FP8 blocks of 32, scales each product and adds routes by fp32 atomics",
     ),
+    Specimen(
+        "sound.torch_steps:align_in_descending_order",
+        "align",
+        "PyTorch; puts an expert's routes last first, and leaves the tails unwritten",
+    ),
+    Specimen(
+        "sound.torch_steps:sort_with_unwritten_tails",
+        "sort",
+        "PyTorch; leaves all three arrays unwritten from the padded total on",
+    ),
+    Specimen(
+        "sound.torch_steps:quantize_by_casting",
+        "quantize",
+        "PyTorch; finds scales with frexp and casts to FP8, so that overflow may be NaN",
+    ),
+    Specimen(
+        "sound.torch_steps:moe_with_bf16_between_stages",
+        "moe",
+        "PyTorch; rounds to bf16 before MXFP8 and after each route, and returns only the output",
+    ),
 ]

@@ -1,0 +1,55 @@
+"""The faulty layers."""
+
+from moeverify.causes import Cause
+from moeverify_suites.specimens.specimen import Specimen
+
+SPECIMENS = [
+    Specimen(
+        "faulty.torch_layer:moe_truncates_its_input",
+        "moe",
+        "truncates the input to MXFP8",
+        "rounding and range",
+        "moe:data=rounding",
+        Cause.TRUNCATION,
+    ),
+    Specimen(
+        "faulty.torch_layer:moe_swaps_gate_and_up",
+        "moe",
+        "takes the first half of W1 for the up projection",
+        "gating and epilogue",
+        "moe:data=exact",
+        Cause.GATE_AND_UP,
+    ),
+    Specimen(
+        "faulty.torch_layer:moe_gates_in_both_stages",
+        "moe",
+        "applies the gates in stage 2 although stage 1 has",
+        "gating and epilogue",
+        "moe:doweight_stage1=1",
+        Cause.GATES_TWICE,
+    ),
+    Specimen(
+        "faulty.torch_layer:moe_sums_unwritten_padding",
+        "moe",
+        "sums in stage 2 the padded columns that stage 1 never wrote",
+        "sentinels and padding",
+        "moe:inter_dim_pad=32",
+        Cause.READS_POISON,
+    ),
+    Specimen(
+        "faulty.torch_layer:moe_rounds_scales_down_between_stages",
+        "moe",
+        "requantises by the OCP rule; hands back its intermediates",
+        "rounding and range",
+        "moe:",
+        Cause.SCALE_RULE,
+    ),
+    Specimen(
+        "faulty.torch_layer:moe_adds_bias_outside_gate",
+        "moe",
+        "adds stage 2's bias after the gate; hands back its intermediates",
+        "gating and epilogue",
+        "moe:bias2=1",
+        Cause.WRONG_BIAS,
+    ),
+]
