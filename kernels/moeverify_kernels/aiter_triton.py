@@ -3,19 +3,18 @@
 They only rearrange operands. All arithmetic is aiter's, and what it cannot express is refused.
 """
 
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from moeverify_kernels.aiter_modules import aiter_module
 
 _MX_BLOCK = 32
 _SWIGLU_ALPHA = 1.702
 _SWIGLU_DEFAULT_LIMIT = 7.0
 # An entry of the block map is an int32, with an expert's block number above this many bits of expert.
 _EXPERT_BITS = 16
-_WHERE_FROM = "install it from https://github.com/ROCm/aiter, or put a checkout on PYTHONPATH"
 
 
 def moe_wgrad(
@@ -197,17 +196,4 @@ def _require_unit_stride(**tensors: Tensor | None) -> None:
 
 def _aiter(name: str) -> Any:
     """A module of aiter.ops.triton.moe."""
-    module = f"aiter.ops.triton.moe.{name}"
-    try:
-        return import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
-        spec = find_spec("aiter")
-        if spec is None:
-            problem = "ROCm's aiter is not installed"
-        elif error.name == "aiter.ops":
-            problem = f"the aiter at {spec.origin} is not ROCm's (PyPI has an unrelated package of that name)"
-        else:
-            problem = f"the aiter at {spec.origin} has no {module}, so it is probably too old"
-        raise ImportError(f"{problem}; {_WHERE_FROM}") from None
+    return aiter_module(f"aiter.ops.triton.moe.{name}")

@@ -48,8 +48,9 @@ def aligned(case_type: type[Case]) -> Iterator[Case]:
     """Round sizes and no options, for kernels that refuse everything else."""
     base = case_type().near(T=24, E=3).but(**dict.fromkeys(case_type.dimensions(), 256))
     levels = levels_of(case_type)
-    varied = {name: levels[name] for name in ("routing", "data", "sentinel") if name in levels}
-    varied |= {"tail": levels["tail"][::-1]} if "tail" in levels else {}
+    varied = {name: values for name, values in levels.items() if name in ("routing", "data", "sentinel")}
+    if "tail" in levels:
+        varied["tail"] = levels["tail"][::-1]
     for turn in range(max(map(len, varied.values()))):
         yield base.but(**{name: values[turn % len(values)] for name, values in varied.items()})
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from moeverify.causes import Cause
+from moeverify.explaining.exactly import explain_exactly
 from moeverify.explaining.fitting import Fitter
 from moeverify.explaining.places import places
 from moeverify.explaining.reading import stale_hypotheses, stride_hypotheses
@@ -16,9 +17,8 @@ from moeverify.explaining.storing import storing_hypotheses
 from moeverify.explaining.wrongness import Sample, Wrongness
 from moeverify.ops.exact import ExactProblem
 from moeverify.ops.hypothesis import Hypothesis, Scene, Standing
-from moeverify.results.explanation import Explanation, HeatMap
+from moeverify.results.explanation import Explanation
 from moeverify.verdict.expectation import Piece
-from moeverify.verdict.output import Output
 
 # To be named, a cause must foretell so many bits of the errors, and twice as many as any other that fits.
 LEAST_BITS = 12.0
@@ -45,7 +45,7 @@ def explain(
         part = Scene(problem, scene.numerics, problem.output_form(()), output, scene.sorted_rows)
         return explain(part, partial(problem.expected, scene.numerics), causes)
     if isinstance(scene.problem, ExactProblem):
-        return _without_bounds(scene.problem, scene.output, set(causes))
+        return explain_exactly(scene, set(causes), without_poison)
     wrongness, wanted = Wrongness(scene.output, scene.form, expected()), set(causes)
     if wanted and wrongness.not_finite and (calmer := without_poison()):
         # NaN is the same whatever was done to it, so it fits too much.
@@ -65,12 +65,6 @@ def explain(
         wrongness.worst(_WORST_ELEMENTS),
         wrongness.heat_map(),
     )
-
-
-def _without_bounds(problem: ExactProblem[Any], output: Output, wanted: set[str]) -> Explanation:
-    """The complaint has said where the errors are. A cause fits only if it gives every judged byte."""
-    fits = {cause.value: words for cause, words in problem.causes_of(output) if cause in wanted} if wanted else {}
-    return Explanation(next(iter(fits)) if len(fits) == 1 else None, fits, {}, [], HeatMap("", 0, "", 0, []))
 
 
 def _fits(scene: Scene[Any], wrongness: Wrongness, wanted: set[str]) -> list[_Fit]:

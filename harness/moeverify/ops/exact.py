@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from moeverify.causes import Cause
 from moeverify.errors import UsageError
+from moeverify.operands.poison import Poison, as_bits
 from moeverify.ops.arrays import Array, ArraysForm, tensors_of
 from moeverify.ops.problem import CaseType, Expected, Problem
 from moeverify.outcome import Accuracy
@@ -37,9 +39,25 @@ class ExactProblem(Problem[CaseType]):
     @abstractmethod
     def compared(self, returned: Sequence[Tensor]) -> Compared: ...
 
-    def causes_of(self, output: Output) -> Iterator[tuple[Cause, str]]:
-        """The faults that would give this very output."""
+    @abstractmethod
+    def reference(self) -> Sequence[Tensor]:
+        """In the order of `arrays`."""
+
+    def mistakes(self) -> Iterator[tuple[Cause, str, Self]]:
+        """The op's own faults, each with the problem to which its output would be the right answer."""
         return iter(())
+
+    def accepts(self, returned: Sequence[Tensor]) -> bool:
+        return self.compared(returned).complaint is None
+
+    def is_unwritten(self, output: Output) -> bool:
+        """Whether a wrong output would be right but for the finite poison in it."""
+        returned = tensors_of(output)
+        mended = [array.clone() for array in returned]
+        for array, reference in zip(mended, self.reference(), strict=True):
+            bits = as_bits(array)[: len(reference)]
+            bits[:] = torch.where(bits == Poison.JUNK.bits(array.dtype), as_bits(reference), bits)
+        return self.accepts(mended) and not self.accepts(returned)
 
     def output_form(self, parameters: Collection[str]) -> OutputForm:
         return ArraysForm({}, self.device, None, arrays=self.arrays())

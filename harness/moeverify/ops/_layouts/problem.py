@@ -20,6 +20,8 @@ Breach = tuple[int, str]
 
 
 class LayoutProblem(ExactProblem[LayoutCaseType]):
+    """Its arrays have the ids first, the blocks' experts last but one, and the padded total last."""
+
     @classmethod
     def of_routes(cls, case: LayoutCaseType, routes: Routes, **operands: Tensor) -> Self:
         return cls(case, routes, operands, routes.topk_weights.new_zeros(()))
@@ -28,10 +30,6 @@ class LayoutProblem(ExactProblem[LayoutCaseType]):
     def given_case(arguments: Arguments, case_type: type[LayoutCaseType]) -> LayoutCaseType:
         tokens, top_k = arguments.tensor("topk_ids", (None, None), torch.int32, torch.int64, torch.int16).shape
         return arguments.case(case_type, T=tokens, E=arguments.count("num_experts"), top_k=top_k)
-
-    @abstractmethod
-    def reference(self) -> Sequence[Tensor]:
-        """In the order of `arrays`: the ids first, the blocks' experts last but one, and the padded total last."""
 
     @abstractmethod
     def route_of(self, entry: int) -> tuple[int, int] | None:
@@ -55,9 +53,10 @@ class LayoutProblem(ExactProblem[LayoutCaseType]):
         total = int(reference[-1][0])
         blocks = total // self.case.block_size_m
         elements = total * (len(reference) - 2) + blocks + len(reference[-1])
+        wrong_blocks = list(self._wrong_blocks(returned[-2][:blocks], reference[-2][:blocks], reference[0]))
         checks = (
-            self._wrong_total(int(returned[-1][0]), total),
-            self._wrong_blocks(returned[-2][:blocks], reference[-2][:blocks], reference[0]),
+            self._wrong_total(int(returned[-1][0]), total, wrong_blocks),
+            wrong_blocks,
             self.breaches(returned, reference, total),
         )
         return Compared(elements, *next((breach for check in checks for breach in check), (0, None)))
@@ -85,10 +84,11 @@ class LayoutProblem(ExactProblem[LayoutCaseType]):
         ids = self.routes.topk_ids.flatten()
         return Baseline("a stable sort of the ids alone, with no padding", lambda: ids.sort(stable=True))
 
-    def _wrong_total(self, found: int, total: int) -> Iterator[Breach]:
+    def _wrong_total(self, found: int, total: int, wrong_blocks: list[Breach]) -> Iterator[Breach]:
         if found != total:
             routes = f"each expert's routes, padded to a multiple of {self.case.block_size_m}, take {total} rows"
-            yield 1, f"{self.arrays()[-1].name}[0] is {found}, but {routes}"
+            details = (complaint.splitlines()[-1] for _, complaint in wrong_blocks)
+            yield 1, "\n".join([f"{self.arrays()[-1].name}[0] is {found}, but {routes}", *details])
 
     def _wrong_blocks(self, experts: Tensor, wanted: Tensor, reference_ids: Tensor) -> Iterator[Breach]:
         name = self.arrays()[-2].name

@@ -12,6 +12,7 @@ from moeverify.ops.hypothesis import Hypothesis, Scene, tails, varied, with_fiel
 from moeverify.ops.moe import ACTIVATION_FIELDS
 from moeverify.ops.moe.problem import MoeProblem
 from moeverify.ops.narrowing import rounded_half_away, truncated
+from moeverify.ops.quantize.quantizer import Quantizer
 from moeverify.verdict.allowed import Storing
 from moeverify_references import ScaleRule
 from moeverify_references.activations import ACTIVATIONS
@@ -33,10 +34,10 @@ def hypotheses(scene: Scene[MoeProblem]) -> Iterator[Hypothesis]:
 
 
 def _of_the_input(problem: MoeProblem) -> Iterator[Guess]:
-    for cause, words, quantizer in problem.input_quantizer().mistakes():
+    for cause, words, quantizer in problem.quantizing().quantizer.mistakes():
         # The others change no value of a bf16 input, or hardly any.
         if cause in (Cause.TRUNCATION, Cause.TIES_AWAY) or quantizer.rule is ScaleRule.ROUND_DOWN:
-            yield cause, words, varied(problem, input_quantizer=_giving(quantizer))
+            yield cause, words, varied(problem, quantizing=_quantizing_with(quantizer))
 
 
 def _of_stage1(problem: MoeProblem) -> Iterator[Guess]:
@@ -112,6 +113,10 @@ def _also_gated(problem: MoeProblem, stage: str) -> MoeProblem:
         return replace(usual, case=usual.case.but(doweight=True))
 
     return varied(problem, **{stage: changed})
+
+
+def _quantizing_with(quantizer: Quantizer) -> Callable[[MoeProblem], object]:
+    return lambda self: varied(MoeProblem.quantizing(self), quantizer=quantizer)
 
 
 def _giving(value: object) -> Callable[[MoeProblem], object]:

@@ -63,7 +63,7 @@ def _input(case: MoeCase, draws: Draws, a: Tensor, a_scale: Tensor) -> Tensor:
         sixteenths = torch.arange(16, dtype=torch.int8)
     nudges = draws.choice("low bits", sixteenths, case.T, case.D)
     slabs = (tensor.split(rows_per_piece(case.D)) for tensor in (a.view(torch.uint8), a_scale, nudges))
-    return torch.cat([_nudged(*slab, case.is_exact) for slab in zip(*slabs, strict=True)])
+    return torch.cat([_nudged(codes, scales, low, case.is_exact) for codes, scales, low in zip(*slabs, strict=True)])
 
 
 def _nudged(codes: Tensor, scales: Tensor, sixteenths: Tensor, must_round_back: bool) -> Tensor:

@@ -26,11 +26,10 @@ from moeverify.ops.moe.steps import Step, judge_input
 from moeverify.ops.problem import Baseline, Expected, Problem
 from moeverify.ops.quantize import QuantizeCase
 from moeverify.ops.quantize.problem import SCALE_DTYPES, QuantizeProblem, given_fp8
-from moeverify.ops.quantize.quantizer import Quantizer
 from moeverify.ops.stage1.problem import Stage1Problem
 from moeverify.outcome import Accuracy
 from moeverify.verdict.allowed import BY_CONTRACT, Storing
-from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, zero_pieces
+from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece, zero_pieces
 from moeverify.verdict.judge import Verdict
 from moeverify.verdict.output import Output, OutputForm
 from moeverify.verdict.summation import Numerics
@@ -140,8 +139,8 @@ class MoeProblem(Problem[MoeCase]):
                     if piece.estimate is not None:
                         yield replace(piece, rows=tokens[piece.rows])
 
-    def input_quantizer(self) -> Quantizer:
-        return Quantizer(FORMAT_OF_DTYPE[self.fp8])
+    def quantizing(self) -> QuantizeProblem:
+        return QuantizeProblem.of_input(QuantizeCase(T=self.case.T, K=self.case.D), self.operands["x"], self.fp8)
 
     def requantization(self) -> Storing:
         return BY_CONTRACT
@@ -156,7 +155,7 @@ class MoeProblem(Problem[MoeCase]):
     def baseline(self) -> Baseline:
         case = self.case
         h = self.operands["w2"].new_zeros((case.T, case.top_k, case.I))
-        stages = (self.first_stage(*self._quantized_input()), self.second_stage(h, h[..., ::BLOCK].clone()))
+        stages = (self.first_stage(*self.quantizing().reference()), self.second_stage(h, h[..., ::BLOCK].clone()))
         first, second = (stage.baseline() for stage in stages)
         return Baseline(f"for each stage, {first.description}", lambda: (first.run(), second.run()))
 
@@ -173,17 +172,12 @@ class MoeProblem(Problem[MoeCase]):
         tokens, per_token = chosen.nonzero().flatten(), max(self.case.D, self.case.top_k * self.case.I)
         return tokens.split(max(1, _BATCH_ELEMENTS // per_token)) if len(tokens) else ()
 
-    def _quantized_input(self) -> tuple[Tensor, Tensor]:
-        quantizer, slabs = self.input_quantizer(), self.operands["x"].split(rows_per_piece(self.case.D))
-        scales = [quantizer.scales(slab) for slab in slabs]
-        return torch.cat([quantizer.codes(*pair)[0] for pair in zip(slabs, scales, strict=True)]), torch.cat(scales)
-
     def _second_stages(self, numerics: Numerics) -> Iterator[tuple[Problem[Any], Tensor]]:
         """Stage 2 for the tokens whose activations have one permitted value each, and for the others."""
         case, width = self.case, self.case.I - self.case.inter_dim_pad
         h, h_scale = (self.operands["w2"].new_zeros((case.routes, size)) for size in (case.I, case.I // BLOCK))
         reach, likely_reach = self.quantum.new_zeros((2, case.routes, width))
-        for piece in self.first_stage(*self._quantized_input()).expected(numerics):
+        for piece in self.first_stage(*self.quantizing().reference()).expected(numerics):
             assert piece.estimate is not None
             found = requantized(piece.estimate, FORMAT_OF_DTYPE[self.fp8], self.requantization())
             h[piece.rows, :width], h_scale[piece.rows, : width // BLOCK] = found.codes, found.scales
@@ -196,13 +190,13 @@ class MoeProblem(Problem[MoeCase]):
 
     def _steps(self, output: Output, numerics: Numerics) -> Iterator[Step]:
         out, a, a_scale, h, h_scale = tensors_of(output)
-        x = self.operands["x"]
-        quantizing = QuantizeProblem.of_input(QuantizeCase(T=self.case.T, K=self.case.D), x, self.fp8)
-        verdict = judge_input(x, self._live_routes(), Output(a, a_scale))
-        yield Step("quantising the input", verdict, Arrays.of({"values": a, "scales": a_scale}), quantizing)
-        yield Step.of_stage("stage 1", self._alike(self.first_stage(a, a_scale)), Output(h, h_scale), numerics)
+        verdict = judge_input(self.operands["x"], self._live_routes(), Output(a, a_scale))
+        yield Step("quantising the input", verdict, Arrays.of({"values": a, "scales": a_scale}), self.quantizing())
+        yield Step.of_stage(
+            "stage 1 (gate and up)", self._alike(self.first_stage(a, a_scale)), Output(h, h_scale), numerics
+        )
         second = self.second_stage(h, h_scale).with_found_quantum()
-        yield Step.of_stage("stage 2", self._alike(second), Output(out), numerics)
+        yield Step.of_stage("stage 2 (down)", self._alike(second), Output(out), numerics)
 
     def _alike(self, stage: Problem[Any]) -> Problem[Any]:
         """A stage's errors are independent only if the layer's are."""
@@ -223,8 +217,8 @@ class MoeProblem(Problem[MoeCase]):
         for tokens in self._in_batches(self.routes.live.any(1)):
             some = self.of_tokens(tokens)
             arguments = {**some.arguments(), "topk_ids": some.routes.topk_ids, "topk_weights": some.routes.topk_weights}
-            del arguments["intermediates"]
-            quantized, ideal = moe(**arguments), moe(**{**arguments, "fp8_dtype": None})
+            del arguments["intermediates"], arguments["fp8_dtype"]
+            quantized, ideal = (moe(**arguments, fp8_dtype=fp8) for fp8 in (self.fp8, None))
             terms = (out[tokens] - quantized, quantized, quantized - ideal, ideal)
             squares += torch.stack([term.nan_to_num(0, 0, 0).square().sum() for term in terms])
         error, reference, loss, ideal_reference = squares.tolist()

@@ -12,16 +12,16 @@ from moeverify.errors import UsageError
 from moeverify.operands.arguments import Arguments
 from moeverify.operands.draws import Draws
 from moeverify.operands.routes import Routes
-from moeverify.ops.arrays import Array, tensors_of
+from moeverify.ops.arrays import Array
 from moeverify.ops.exact import Compared, ExactProblem
+from moeverify.ops.hypothesis import varied
 from moeverify.ops.problem import Baseline
 from moeverify.ops.quantize import QuantizeCase
 from moeverify.ops.quantize.operands import DTYPES, draw_input
 from moeverify.ops.quantize.quantizer import Quantizer
 from moeverify.verdict.expectation import rows_per_piece
-from moeverify.verdict.output import Output
 from moeverify_references import E2M1, ScaleRule, decode, decode_e8m0
-from moeverify_references.formats import FORMAT_OF_DTYPE, unpack_nibbles
+from moeverify_references.formats import FORMAT_OF_DTYPE, pack_nibbles, unpack_nibbles
 from moeverify_references.mx import BLOCK, in_blocks
 
 SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
@@ -73,8 +73,9 @@ class QuantizeProblem(ExactProblem[QuantizeCase]):
     def compared(self, returned: Sequence[Tensor]) -> Compared:
         """A wrong scale changes its block's elements too, so scales are complained of first."""
         blocks = self.case.T * self.case.K // BLOCK
-        counts, details = {"scales": 0, "element codes": 0}, {}
-        for kind, count, detail in self._differences(returned, self.quantizer):
+        counts = {"scales": 0, "element codes": 0}
+        details: dict[str, str] = {}
+        for kind, count, detail in self._differences(returned):
             counts[kind] += count
             details.setdefault(kind, detail)
         for (kind, count), total in zip(counts.items(), (blocks, blocks * BLOCK), strict=True):
@@ -83,10 +84,18 @@ class QuantizeProblem(ExactProblem[QuantizeCase]):
                 return Compared(blocks * (BLOCK + 1), sum(counts.values()), complaint)
         return Compared(blocks * (BLOCK + 1))
 
-    def causes_of(self, output: Output) -> Iterator[tuple[Cause, str]]:
+    def accepts(self, returned: Sequence[Tensor]) -> bool:
+        return next(self._differences(returned), None) is None
+
+    def reference(self) -> Sequence[Tensor]:
+        quantizer, slabs = self.quantizer, self.operands["x"].split(rows_per_piece(self.case.K))
+        scales = [quantizer.scales(slab) for slab in slabs]
+        codes = torch.cat([quantizer.codes(*pair)[0] for pair in zip(slabs, scales, strict=True)])
+        return pack_nibbles(codes) if quantizer.fmt == E2M1 else codes.view(self.fp8), torch.cat(scales)
+
+    def mistakes(self) -> Iterator[tuple[Cause, str, Self]]:
         for cause, words, quantizer in self.quantizer.mistakes():
-            if next(self._differences(tensors_of(output), quantizer), None) is None:
-                yield cause, words
+            yield cause, words, varied(self, quantizer=quantizer)
 
     def baseline(self) -> Baseline:
         blocks, largest = in_blocks(self.operands["x"]), FORMAT_OF_DTYPE[self.fp8].largest
@@ -97,9 +106,9 @@ class QuantizeProblem(ExactProblem[QuantizeCase]):
 
         return Baseline("eager block maxima, a division and a cast to FP8", run)
 
-    def _differences(self, returned: Sequence[Tensor], quantizer: Quantizer) -> Iterator[tuple[str, int, str]]:
+    def _differences(self, returned: Sequence[Tensor]) -> Iterator[tuple[str, int, str]]:
         """For each slab of rows that has any: what is wrong, how many, and the first in words."""
-        step, fmt = rows_per_piece(self.case.K), quantizer.fmt
+        step, quantizer, fmt = rows_per_piece(self.case.K), self.quantizer, self.quantizer.fmt
         for first in range(0, self.case.T, step):
             x, codes, scales = (tensor[first : first + step] for tensor in (self.operands["x"], *returned))
             codes = unpack_nibbles(codes) if fmt == E2M1 else codes.view(torch.uint8)

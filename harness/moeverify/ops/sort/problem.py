@@ -1,16 +1,19 @@
 """What a sort kernel gets, and what it must return. Below the padded total, every entry is fixed."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from moeverify.causes import Cause
 from moeverify.operands.arguments import Arguments
 from moeverify.operands.draws import Draws
 from moeverify.operands.routes import Routes, draw_routes
 from moeverify.ops._layouts.problem import Breach, LayoutProblem, first_of
 from moeverify.ops.arrays import Array
+from moeverify.ops.hypothesis import with_ids
 from moeverify.ops.sort import SortCase
 from moeverify_references import sort_routes
 from moeverify_references.routing import SLOT_SHIFT
@@ -47,6 +50,13 @@ class SortProblem(LayoutProblem[SortCase]):
     def reference(self) -> Sequence[Tensor]:
         ids, gates, mask = self.routes.topk_ids, self.routes.topk_weights, self.operands.get("expert_mask")
         return sort_routes(ids, gates, self.case.E, self.case.block_size_m, mask)
+
+    def mistakes(self) -> Iterator[tuple[Cause, str, Self]]:
+        if (mask := self.operands.get("expert_mask")) is not None:
+            unmasked, ids = replace(self, operands={}), self.routes.topk_ids
+            yield Cause.OPTION_IGNORED, "expert_mask is ignored", unmasked
+            kept = with_ids(unmasked, ids.masked_fill(mask[ids.clamp(0, self.case.E - 1)] == 0, -1))
+            yield Cause.WRONG_EXPERT, "sorted_expert_ids holds global ids, not local ones", kept
 
     def route_of(self, entry: int) -> tuple[int, int] | None:
         slot, token = divmod(entry, 1 << SLOT_SHIFT)

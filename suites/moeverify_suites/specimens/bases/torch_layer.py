@@ -38,9 +38,9 @@ class TorchLayer:
         doweight_stage1: bool = False,
         inter_dim_pad: int = 0,
     ) -> Tensor | tuple[Tensor, ...]:
-        routing, settings = (topk_ids, topk_weights), (activation, swiglu_limit, situ_beta, situ_linear_beta)
+        options = (activation, swiglu_limit, situ_beta, situ_linear_beta, bias1, doweight_stage1, inter_dim_pad)
         a, a_scale = self.quantize(x, fp8_dtype=fp8_dtype)
-        h, h_scale = self.stage1(a, a_scale, w1, w1_scale, *routing, *settings, bias1, doweight_stage1, inter_dim_pad)
+        h, h_scale = self.stage1(a, a_scale, w1, w1_scale, topk_ids, topk_weights, *options)
         doweight, pad = self.always_gates_stage2 or not doweight_stage1, inter_dim_pad * self.tells_stage2_the_padding
-        out = self.stage2(h, h_scale, w2, w2_scale, *routing, bias2, doweight, pad)
+        out = self.stage2(h, h_scale, w2, w2_scale, topk_ids, topk_weights, bias2, doweight, pad)
         return (out, a, a_scale, h, h_scale) if self.hands_back_intermediates else out

@@ -10,7 +10,7 @@ SPECIMENS = [
         "truncates the input to MXFP8",
         "rounding and range",
         "moe:data=rounding",
-        Cause.TRUNCATION,
+        cause=Cause.TRUNCATION,
     ),
     Specimen(
         "faulty.torch_layer:moe_swaps_gate_and_up",
@@ -18,7 +18,7 @@ SPECIMENS = [
         "takes the first half of W1 for the up projection",
         "gating and epilogue",
         "moe:data=exact",
-        Cause.GATE_AND_UP,
+        cause=Cause.GATE_AND_UP,
     ),
     Specimen(
         "faulty.torch_layer:moe_gates_in_both_stages",
@@ -26,7 +26,7 @@ SPECIMENS = [
         "applies the gates in stage 2 although stage 1 has",
         "gating and epilogue",
         "moe:doweight_stage1=1",
-        Cause.GATES_TWICE,
+        cause=Cause.GATES_TWICE,
     ),
     Specimen(
         "faulty.torch_layer:moe_sums_unwritten_padding",
@@ -34,7 +34,7 @@ SPECIMENS = [
         "sums in stage 2 the padded columns that stage 1 never wrote",
         "sentinels and padding",
         "moe:inter_dim_pad=32",
-        Cause.READS_POISON,
+        cause=Cause.READS_POISON,
     ),
     Specimen(
         "faulty.torch_layer:moe_rounds_scales_down_between_stages",
@@ -42,7 +42,7 @@ SPECIMENS = [
         "requantises by the OCP rule; hands back its intermediates",
         "rounding and range",
         "moe:",
-        Cause.SCALE_RULE,
+        cause=Cause.SCALE_RULE,
     ),
     Specimen(
         "faulty.torch_layer:moe_adds_bias_outside_gate",
@@ -50,6 +50,6 @@ SPECIMENS = [
         "adds stage 2's bias after the gate; hands back its intermediates",
         "gating and epilogue",
         "moe:bias2=1",
-        Cause.WRONG_BIAS,
+        cause=Cause.WRONG_BIAS,
     ),
 ]

@@ -1,5 +1,6 @@
 """The faulty align and sort kernels."""
 
+from moeverify.causes import Cause
 from moeverify_suites.specimens.specimen import Specimen
 
 SPECIMENS = [
@@ -9,6 +10,7 @@ SPECIMENS = [
         "scans only the first 512 experts",
         "routing",
         "align:T=200,E=513,top_k=16,routing=balanced,block_size_m=16",
+        cause=Cause.ROUTES_LOST,
         threshold="E=513",
     ),
     Specimen(
@@ -17,6 +19,7 @@ SPECIMENS = [
         "takes an id of -1 for the last expert",
         "expert-parallel and invalid ids",
         "align:routing=dropped",
+        cause=Cause.DROPPED_ROUTES_USED,
     ),
     Specimen(
         "faulty.torch_layouts:align_leaves_padding_unwritten",
@@ -24,6 +27,7 @@ SPECIMENS = [
         "does not fill the padding with the sentinel",
         "sentinels and padding",
         "align:",
+        cause=Cause.UNWRITTEN,
     ),
     Specimen(
         "faulty.torch_layouts:align_pads_full_blocks",
@@ -39,6 +43,7 @@ SPECIMENS = [
         "reads topk_ids as if it were contiguous",
         "strides and views",
         "align:T=21,layout=padded",
+        cause=Cause.STRIDES_IGNORED,
     ),
     Specimen(
         "faulty.torch_layouts:align_repeats_a_route_between_chunks",
@@ -54,6 +59,7 @@ SPECIMENS = [
         "numbers the experts as if none were masked",
         "expert-parallel and invalid ids",
         "sort:expert_mask=1",
+        cause=Cause.WRONG_EXPERT,
     ),
     Specimen(
         "faulty.torch_layouts:sort_keeps_16_bits_of_a_token",
@@ -69,6 +75,7 @@ SPECIMENS = [
         "does not zero the weights of padding rows",
         "unwritten output",
         "sort:",
+        cause=Cause.UNWRITTEN,
     ),
     Specimen(
         "faulty.torch_layouts:sort_rounds_gates_to_bf16",
@@ -76,6 +83,7 @@ SPECIMENS = [
         "passes the gates through bf16",
         "gating and epilogue",
         "sort:",
+        cause=Cause.NARROW_INTERMEDIATE,
     ),
     Specimen(
         "faulty.torch_layouts:sort_places_routes_in_any_order",

@@ -10,7 +10,7 @@ SPECIMENS = [
         "rounds MXFP4 ties away from zero",
         "rounding and range",
         "quantize:mx_format=mxfp4",
-        Cause.TIES_AWAY,
+        cause=Cause.TIES_AWAY,
     ),
     Specimen(
         "faulty.torch_quantize:quantize_takes_maximum_in_bf16",
@@ -18,7 +18,7 @@ SPECIMENS = [
         "rounds a block's maximum to bf16 before it takes the exponent",
         "rounding and range",
         "quantize:T=48,K=256,dtype=fp32,data=boundary",
-        Cause.NARROW_INTERMEDIATE,
+        cause=Cause.NARROW_INTERMEDIATE,
     ),
     Specimen(
         "faulty.torch_quantize:quantize_floors_the_maximum",
@@ -26,7 +26,7 @@ SPECIMENS = [
         "takes a block's maximum to be at least 1e-10, so that tiny blocks vanish",
         "rounding and range",
         "quantize:data=wide",
-        Cause.SCALE_RULE,
+        cause=Cause.SCALE_RULE,
     ),
     Specimen(
         "faulty.torch_quantize:quantize_scales_fn_for_240",
@@ -34,7 +34,7 @@ SPECIMENS = [
         "uses FNUZ's largest value for FN",
         "number formats",
         "quantize:",
-        Cause.SCALE_RULE,
+        cause=Cause.SCALE_RULE,
         arch="gfx950",
     ),
     Specimen(
@@ -43,7 +43,7 @@ SPECIMENS = [
         "keeps the sign of a zero in FNUZ, where that code is NaN",
         "number formats",
         "quantize:data=wide",
-        Cause.SPECIAL_VALUES,
+        cause=Cause.SPECIAL_VALUES,
         arch="gfx942",
     ),
     Specimen(
@@ -52,6 +52,6 @@ SPECIMENS = [
         "doubles the scale of a block whose maximum would just fit",
         "rounding and range",
         "quantize:T=48,K=256,dtype=fp32,data=boundary",
-        Cause.SCALE_RULE,
+        cause=Cause.SCALE_RULE,
     ),
 ]
