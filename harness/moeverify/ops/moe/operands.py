@@ -44,6 +44,9 @@ def draw_layer(case: MoeCase, routes: Routes, draws: Draws) -> tuple[dict[str, T
     # The exponent brings stage 2's products to about the size of its bias.
     exponent = -round(math.log2(case.I - case.inter_dim_pad) / 2) - (2 * _SATURATING_EXPONENT + 6 if saturates else 2)
     operands["w2"] = draws.bytes("w2", case.E, case.D, case.I // 2)
+    if case.data == "exact":  # Each output of a route has two terms, so that it is mostly exact in bf16 too.
+        kept = draws.integers("w2 terms", 0, (case.I - case.inter_dim_pad) // 2 - 1, case.E, case.D)
+        operands["w2"] *= kept[..., None] == torch.arange(case.I // 2, device=draws.device)
     operands["w2_scale"] = (
         draws.integers("w2 exponent", -1, 1, case.E, case.D, case.I // BLOCK) + exponent + E8M0_BIAS
     ).byte()

@@ -39,6 +39,9 @@ def requantized(h: Estimate, fmt: FloatFormat, storing: Storing) -> Requantized:
 def _carried(low: Tensor, high: Tensor, fmt: FloatFormat, storing: Storing) -> tuple[Tensor, Tensor]:
     """The hull of what any values in the intervals decode to. Rounding never decreases, so the ends decide."""
     low, high = low.minimum(round_to(low, BF16)), high.maximum(round_to(high, BF16))
+    # A subnormal fp32 result may be flushed to zero, or keep only a few bits.
+    flushed = FP32.least_normal * ((torch.maximum(low, -high) < FP32.least_normal) & ((low != 0) | (high != 0)))
+    low, high = low - flushed, high + flushed
     least, largest = torch.maximum(low, -high).clamp(min=0), torch.maximum(-low, high)
     least_amax, most_amax = in_blocks(least).amax(-1), in_blocks(largest).amax(-1)
     least_code, most_code = storing.scale_rule(least_amax, fmt), storing.scale_rule(most_amax, fmt)
@@ -47,8 +50,8 @@ def _carried(low: Tensor, high: Tensor, fmt: FloatFormat, storing: Storing) -> t
     highest = torch.maximum(_stored(high, fine, fmt, storing), _stored(high, coarse, fmt, storing))
     # With a third scale between them, or with a quotient so small that any scale will do, only closeness is known.
     is_free = (most_code - least_code > 1) | (least_amax < fmt.largest * FP32.least_normal)
-    is_loose = _per_element(is_free & (most_amax > 0)) | ((least < FP32.least_normal) & (largest > 0))
-    closeness = spacing(largest / coarse, fmt) / 2 * coarse + FP32.least_normal
+    is_loose = _per_element(is_free & (most_amax > 0))
+    closeness = spacing(largest / coarse, fmt) / 2 * coarse
     return torch.where(is_loose, low - closeness, lowest), torch.where(is_loose, high + closeness, highest)
 
 

@@ -41,6 +41,14 @@ class SecondStage(Stage2Problem):
             quantum = quantum.minimum(_lowest_bits(self.operands["bias"].double()).amin(0))
         return replace(self, quantum=quantum)
 
+    def product(self, a: Tensor, w: Tensor, quantum: Tensor) -> Sums:
+        """A sum's own terms may share a larger quantum. The least of theirs is at least their harmonic sum."""
+        sums = super().product(a, w, quantum)
+        if not self.case.is_exact:
+            return sums
+        own = (_lowest_bits(a).reciprocal() @ _lowest_bits(w).reciprocal()).reciprocal()
+        return replace(sums, quantum=sums.quantum.maximum(own))
+
     def accumulated(self, routes: Tensor, products: Sums, finished: Sums, numerics: Numerics) -> Estimate:
         """A sum that is exact in fp32 need not be so in an FP8 instruction."""
         kept = min(numerics.accumulator.fp8_kept_bits, FP32_FRACTION_BITS)
