@@ -35,7 +35,12 @@ def reference(problem):
 def digest(case_id, device):
     hashes = []
     for problem in (draw(case_id, fp8, device) for fp8 in (FN, FNUZ)):
-        routing = {**aligned_arrays(problem.case, problem.routes, True), **packed_arrays(problem.case, problem.routes)}
+        case, routes = problem.case, problem.routes
+        routing = (
+            {}
+            if case.routing_arguments is not None
+            else {**aligned_arrays(case, routes, True), **packed_arrays(case, routes)}
+        )
         hashes.append(input_hashes({**problem.operands, **vars(problem.routes), **routing}))
     return hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()[:16]
 

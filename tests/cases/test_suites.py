@@ -32,6 +32,14 @@ def test_every_pair_of_levels_that_can_meet_does(op):
 
 
 def test_the_boundaries_are_there(op):
+    domains = case_type(op).domains()
+    for name, domain in domains.items():
+        assert values(op, name) >= {*domain.levels, *domain.edges}, name
+    assert values(op, "T") >= {0, 1, 16, 17, 129}
+    assert values(op, "sequence") == set(domains["sequence"].choices)
+    assert sum(case.layout == "far" for case in standard(op)) == len(case_type(op).operands)
+    if op not in ("wgrad", "stage1", "stage2"):
+        return
     assert values(op, "T") >= {0, 1, 15, 16, 17, 127, 128, 129}
     assert values(op, "E") >= {1, 513, 896}
     assert values(op, "top_k") >= {1, 6, 16}
@@ -51,7 +59,8 @@ def test_a_plain_kernel_keeps_its_coverage(op):
     kernel = KernelInfo("plain", [*case_type(op).operands, "topk_ids", "topk_weights"])
     cases = Selection().cases({op: kernel})
     assert not any(map(kernel.obstacle, cases))
-    assert len(cases) > 0.8 * len(standard(op))
+    # quantize repeats its corner cases for each format and rule, which are options.
+    assert len(cases) > (0.7 if op == "quantize" else 0.8) * len(standard(op))
 
 
 def test_shards_divide_the_suite(op):

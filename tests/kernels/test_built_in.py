@@ -8,7 +8,7 @@ import pytest
 
 from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
-from moeverify.ops import op_names
+from moeverify.ops import case_type, op_names
 
 
 @pytest.mark.parametrize(("arch", "path"), [("gfx950", "SCALED_DOT=True"), ("gfx942", "FNUZ=True, SCALED_DOT=False")])
@@ -24,7 +24,7 @@ def test_each_fp8_flavour_takes_its_own_path(machine, check, arch, path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", op_names())
 def test_none_waits_for_the_device(check, op):
-    result = check(f"moe_{op}", f"{op}:sequence=graph")
+    result = check(case_type(op).built_in(), f"{op}:sequence=graph")
     assert (result.status, result.notes) == ("passed", [])
 
 

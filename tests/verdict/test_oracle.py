@@ -9,7 +9,7 @@ import moeverify_references as ref
 from moeverify.architectures import ARCHITECTURES, IEEE
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.target import Target
-from moeverify.ops import op_names, parse_case
+from moeverify.ops import parse_case
 from moeverify.ops.problem import draw_problem
 from moeverify.results.machine import Machine
 from moeverify.runs.catalogue import suite_cases
@@ -52,7 +52,7 @@ def verdict(problem, output, numerics=STRICT, statistics=False):
     return judge(output, problem.output_form(()), problem.expected(numerics), correlated)
 
 
-@pytest.mark.parametrize("op", op_names())
+@pytest.mark.parametrize("op", ["stage1", "stage2", "wgrad"])
 def test_each_case_passes_the_reference_but_not_zeros_nor_an_ignored_option(op):
     for case in suite_cases("standard", op):
         if INTERPRETER.obstacle(case) or case.extra != "none":

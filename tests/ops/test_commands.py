@@ -1,0 +1,63 @@
+"""The commands work on ops that have no routing, no sizes of their own, or several results."""
+
+import pytest
+
+from moeverify.errors import UsageError
+from moeverify.ops import parse_case
+from moeverify.results.grouping import groups_of
+from moeverify.results.kernel_info import KernelInfo
+from moeverify.runs.planning import _op_of
+from moeverify_suites.scorecard import SPECIMENS
+
+
+def test_an_id_has_only_the_fields_that_its_op_has():
+    assert parse_case("align:").id == "align:T=33,E=4,top_k=2,routing=uniform,seed=0,gen=1"
+    assert parse_case("quantize:").id == "quantize:T=33,K=128,dtype=bf16,data=normal,seed=0,gen=1"
+    for text in ("quantize:E=4", "align:data=normal", "sort:order=ascending", "moe:sentinel=max"):
+        with pytest.raises(UsageError, match=r"unknown \w+ field"):
+            parse_case(text)
+    with pytest.raises(UsageError, match="at most 127 slots"):
+        parse_case("sort:E=200,top_k=128")
+
+
+@pytest.mark.parametrize(
+    ("op", "parameters"),
+    [
+        ("align", "topk_ids num_experts block_size_m"),
+        ("sort", "topk_ids topk_weights num_experts"),
+        ("quantize", "x"),
+        ("moe", "x w1 w1_scale w2 w2_scale topk_ids topk_weights"),
+        ("wgrad", "grad input topk_ids topk_weights"),
+        ("stage1", "a a_scale w w_scale topk_ids activation"),
+    ],
+)
+def test_a_signature_tells_the_op(op, parameters):
+    assert _op_of(KernelInfo("kernel", parameters.split()), ()) == op
+
+
+def test_a_kernel_is_never_handed_the_layout_that_it_should_make(moeverify, subject):
+    done = moeverify("list", "--op", "align", "--kernel", subject("steps:align_into_buffers"))
+    assert done.returncode == 2
+    assert "names `sorted_token_ids`, which is no argument of align" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "smallest"),
+    [
+        ("align_pads_full_blocks", "align:T=128,E=9,routing=hot", {"T": 64, "E": 1}),
+        ("quantize_rounds_fp4_ties_away", "quantize:K=160,mx_format=mxfp4,layout=odd", {"K": 32}),
+        ("moe_adds_bias_outside_gate", "moe:bias2=1,activation=gelu", {"T": 1, "D": 32, "I": 32, "bias2": True}),
+    ],
+)
+def test_a_failure_shrinks(moeverify, name, start, smallest):
+    done = moeverify("shrink", start, "--kernel", SPECIMENS[name].spec)
+    case = parse_case(done.stdout.splitlines()[-1])
+    assert {field: getattr(case, field) for field in smallest} == smallest
+    assert case.layout == "contiguous"
+
+
+def test_failures_are_grouped_by_the_rule_that_they_break(checker):
+    kernel = checker.describe(SPECIMENS["sort_places_routes_in_any_order"].spec)
+    results = [checker.check(kernel, parse_case(f"sort:T={tokens},routing=hot")) for tokens in (64, 99, 200)]
+    (group,) = groups_of(results)
+    assert group.title.endswith("rows of sorted_ids hold the wrong route")
