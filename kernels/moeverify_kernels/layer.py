@@ -1,6 +1,5 @@
 """The whole A8W4 layer: sort, quantise, stage 1 and stage 2."""
 
-import torch
 from torch import Tensor
 
 from moeverify_kernels.quantize import moe_quantize
@@ -26,14 +25,14 @@ def moe_layer(
     bias2: Tensor | None = None,
     doweight_stage1: bool = False,
     inter_dim_pad: int = 0,
-    fp8_dtype: torch.dtype = torch.float8_e4m3fn,
+    fnuz: bool = False,
     intermediates: bool = False,
 ) -> Tensor | tuple[Tensor, ...]:
     """bf16 [T, D]. With `intermediates`, (that, a, a_scale, h, h_scale): what each stage was given."""
     if len(w1) != len(w2):
         raise ValueError(f"w1 has {len(w1)} experts, but w2 has {len(w2)}")
     routing = moe_sort(topk_ids, topk_weights, len(w1), block_size_m)
-    a, a_scale = moe_quantize(x, fp8_dtype=fp8_dtype)
+    a, a_scale = moe_quantize(x, fnuz=fnuz)
     h, h_scale = moe_stage1(
         a,
         a_scale,

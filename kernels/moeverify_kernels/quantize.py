@@ -28,13 +28,14 @@ _FP8 = {torch.float8_e4m3fn: _Format(8, 3, 7, 448.0), torch.float8_e4m3fnuz: _Fo
 
 
 def moe_quantize(
-    x: Tensor, mx_format: str = "mxfp8", scale_rule: str = "round_up", fp8_dtype: torch.dtype = torch.float8_e4m3fn
+    x: Tensor, mx_format: str = "mxfp8", scale_rule: str = "round_up", fnuz: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """(values, uint8 scales [T, K / 32]). MXFP8 is [T, K] in `fp8_dtype`, and MXFP4 is uint8 [T, K / 2].
+    """(values, uint8 scales [T, K / 32]). MXFP8 is [T, K] in E4M3FN or FNUZ, and MXFP4 is uint8 [T, K / 2].
 
     Overflow saturates. A block with Inf or NaN gets the scale 255.
     """
-    _check(x, mx_format, scale_rule, fp8_dtype)
+    _check(x, mx_format, scale_rule)
+    fp8_dtype = torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
     fmt = _E2M1 if mx_format == "mxfp4" else _FP8[fp8_dtype]
     tokens, width = x.shape
     values = x.new_empty((tokens, width * fmt.bits // 8), dtype=torch.uint8)
@@ -64,7 +65,7 @@ def moe_quantize(
 moe_quantize.__dict__["moeverify"] = {"op": "quantize", "deterministic": True, "accepts": ["scale_extremes"]}
 
 
-def _check(x: Tensor, mx_format: str, scale_rule: str, fp8_dtype: torch.dtype) -> None:
+def _check(x: Tensor, mx_format: str, scale_rule: str) -> None:
     if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise TypeError(f"x must be bfloat16, float16 or float32, not {x.dtype}")
     if x.dim() != 2 or x.shape[1] % 32:
@@ -72,7 +73,6 @@ def _check(x: Tensor, mx_format: str, scale_rule: str, fp8_dtype: torch.dtype) -
     for name, value, choices in (
         ("mx_format", mx_format, ("mxfp8", "mxfp4")),
         ("scale_rule", scale_rule, _SCALE_RULES),
-        ("fp8_dtype", fp8_dtype, tuple(_FP8)),
     ):
         if value not in choices:
             raise ValueError(f"{name} must be one of {choices}, not {value!r}")

@@ -30,7 +30,7 @@ def draw(case):
 
 def arguments(problem, **changes):
     found = {**problem.arguments(), "topk_ids": problem.routes.topk_ids, "topk_weights": problem.routes.topk_weights}
-    del found["intermediates"]
+    del found["intermediates"], found["fnuz"]
     return {**found, **changes}
 
 
@@ -138,6 +138,11 @@ def test_on_long_sums_the_rms_limit_sees_what_the_intervals_admit():
     right, low = (verdict(problem, stored(values * gain), LOOSEST) for gain in (1, 0.7))
     assert (right.complaint, right.blind) == (None, False)
     assert low.complaint.startswith("every element is within its bound")
+
+
+@pytest.mark.parametrize("sequence", ["linear", "permuted", "zero_padded"])
+def test_a_related_call_keeps_its_intermediates(check, sequence):
+    assert check("moe_layer", f"moe:T=5,bias2=1,data=rounding,sequence={sequence}").status == "passed"
 
 
 def test_small_batches_give_the_same_answer(monkeypatch):

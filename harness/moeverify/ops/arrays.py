@@ -1,7 +1,7 @@
 """An output of several tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -25,7 +25,8 @@ class Arrays(Output):
         return Arrays.of({name: change(as_bits(array)).view(array.dtype) for name, array in self.named.items()})
 
     def halved(self) -> "Arrays":
-        return replace(self, values=self.values / 2)
+        """The first alone."""
+        return Arrays.of({**self.named, next(iter(self.named)): self.values / 2})
 
     def has_bits_of(self, other: Output) -> bool:
         return isinstance(other, Arrays) and all(

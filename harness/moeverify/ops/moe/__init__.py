@@ -29,7 +29,7 @@ def _as_in_stage1(name: str) -> Any:
 class MoeCase(Case):
     op = "moe"
     operands = ("x", "w1", "w1_scale", "w2", "w2_scale")
-    other_arguments = ("fp8_dtype",)
+    other_arguments = ("fnuz",)
     lacks = SORTED_FIELDS
 
     T: int = _fewer("T", levels=(1, 19, 70), edges=(0, 1, 16, 17, 129))

@@ -84,7 +84,7 @@ class MoeProblem(Problem[MoeCase]):
 
     def arguments(self) -> dict[str, Any]:
         biases = {name: self.operands.get(name) for name in ("bias1", "bias2")}
-        return {**super().arguments(), **biases, "fp8_dtype": self.fp8}
+        return {**super().arguments(), **biases, "fnuz": self.fp8 == torch.float8_e4m3fnuz}
 
     def unread(self) -> dict[str, Tensor]:
         """The columns of W2 that meet the padding."""
@@ -217,7 +217,7 @@ class MoeProblem(Problem[MoeCase]):
         for tokens in self._in_batches(self.routes.live.any(1)):
             some = self.of_tokens(tokens)
             arguments = {**some.arguments(), "topk_ids": some.routes.topk_ids, "topk_weights": some.routes.topk_weights}
-            del arguments["intermediates"], arguments["fp8_dtype"]
+            del arguments["intermediates"], arguments["fnuz"]
             quantized, ideal = (moe(**arguments, fp8_dtype=fp8) for fp8 in (self.fp8, None))
             terms = (out[tokens] - quantized, quantized, quantized - ideal, ideal)
             squares += torch.stack([term.nan_to_num(0, 0, 0).square().sum() for term in terms])

@@ -21,7 +21,7 @@ _ELEMENTS_PER_STEP = 4096
 class QuantizeCase(Case):
     op = "quantize"
     operands = ("x",)
-    other_arguments = ("fp8_dtype",)
+    other_arguments = ("fnuz",)
     lacks = ("E", "top_k", "routing", "block_size_m", "strided", *SORTED_FIELDS)
     routing_arguments = ()
     has_bounds = False

@@ -26,14 +26,11 @@ from moeverify_references.mx import BLOCK, in_blocks
 
 SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 
-_FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
-
 
 def given_fp8(arguments: Arguments) -> torch.dtype:
-    fp8: torch.dtype = arguments.get("fp8_dtype") or _FP8_DTYPES[0]
-    if fp8 not in _FP8_DTYPES:
-        raise UsageError(f"fp8_dtype must be {' or '.join(map(str, _FP8_DTYPES))}, not {fp8!r}")
-    return fp8
+    if not isinstance(fnuz := arguments.get("fnuz"), bool | None):
+        raise UsageError(f"fnuz must be True or False, not {fnuz!r}")
+    return torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +58,7 @@ class QuantizeProblem(ExactProblem[QuantizeCase]):
         return Quantizer(fmt, ScaleRule(self.case.scale_rule))
 
     def arguments(self) -> dict[str, Any]:
-        return {**super().arguments(), "fp8_dtype": self.fp8}
+        return {**super().arguments(), "fnuz": self.fp8 == torch.float8_e4m3fnuz}
 
     def arrays(self) -> Sequence[Array]:
         tokens, width = self.case.T, self.case.K

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from moeverify_suites.specimens.bases.torch_quantize import TorchQuantize
@@ -28,7 +27,7 @@ class TorchLayer:
         w2_scale: Tensor,
         topk_ids: Tensor,
         topk_weights: Tensor,
-        fp8_dtype: torch.dtype,
+        fnuz: bool,
         activation: str = "silu",
         swiglu_limit: float | None = None,
         situ_beta: float = 4.0,
@@ -39,7 +38,7 @@ class TorchLayer:
         inter_dim_pad: int = 0,
     ) -> Tensor | tuple[Tensor, ...]:
         options = (activation, swiglu_limit, situ_beta, situ_linear_beta, bias1, doweight_stage1, inter_dim_pad)
-        a, a_scale = self.quantize(x, fp8_dtype=fp8_dtype)
+        a, a_scale = self.quantize(x, fnuz=fnuz)
         h, h_scale = self.stage1(a, a_scale, w1, w1_scale, topk_ids, topk_weights, *options)
         doweight, pad = self.always_gates_stage2 or not doweight_stage1, inter_dim_pad * self.tells_stage2_the_padding
         out = self.stage2(h, h_scale, w2, w2_scale, topk_ids, topk_weights, bias2, doweight, pad)

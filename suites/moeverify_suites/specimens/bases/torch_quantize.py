@@ -42,8 +42,9 @@ class TorchQuantize:
         x: Tensor,
         mx_format: str = "mxfp8",
         scale_rule: str = "round_up",
-        fp8_dtype: torch.dtype = torch.float8_e4m3fn,
+        fnuz: bool = False,
     ) -> tuple[Tensor, Tensor]:
+        fp8_dtype = torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
         fmt = E2M1 if mx_format == "mxfp4" else FORMAT_OF_DTYPE[fp8_dtype]
         values, scales = [], []
         for rows in x.split(_ELEMENTS_AT_ONCE // x.shape[1]):
