@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from moeverify.causes import Cause
+from moeverify.explaining.exactly import explain_exactly
 from moeverify.explaining.fitting import Fitter
 from moeverify.explaining.places import places
 from moeverify.explaining.reading import stale_hypotheses, stride_hypotheses
 from moeverify.explaining.routing import gate_hypotheses, id_hypotheses
 from moeverify.explaining.storing import storing_hypotheses
 from moeverify.explaining.wrongness import Sample, Wrongness
+from moeverify.ops.exact import ExactProblem
 from moeverify.ops.hypothesis import Hypothesis, Scene, Standing
 from moeverify.results.explanation import Explanation
 from moeverify.verdict.expectation import Piece
@@ -37,6 +40,12 @@ def explain(
     without_poison: Callable[[], Scene[Any] | None] = lambda: None,
 ) -> Explanation:
     """Only `causes` are considered. `without_poison` repeats the call with no NaN to be found in memory."""
+    if step := scene.problem.step_at_fault(scene.output, scene.numerics):
+        problem, output = step
+        part = Scene(problem, scene.numerics, problem.output_form(()), output, scene.sorted_rows)
+        return explain(part, partial(problem.expected, scene.numerics), causes)
+    if isinstance(scene.problem, ExactProblem):
+        return explain_exactly(scene, set(causes), without_poison)
     wrongness, wanted = Wrongness(scene.output, scene.form, expected()), set(causes)
     if wanted and wrongness.not_finite and (calmer := without_poison()):
         # NaN is the same whatever was done to it, so it fits too much.
