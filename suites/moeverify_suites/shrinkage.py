@@ -43,8 +43,9 @@ class Measured:
 
     @property
     def is_shrunk(self) -> bool:
-        threshold = dict(entry.split("=") for entry in (self.specimen.threshold or "").split(",") if entry)
-        is_small = all(getattr(self.smallest, name, 0) <= int(most) for name, most in {**_SMALL, **threshold}.items())
+        threshold = re.findall(r"(\w+)=(\d+)", self.specimen.threshold or "")
+        limits = _SMALL | {name: int(most) for name, most in threshold}
+        is_small = all(getattr(self.smallest, name) <= most for name, most in limits.items())
         return is_small and self.seconds <= MOST_SECONDS
 
     def cells(self) -> tuple[str, ...]:
