@@ -40,7 +40,9 @@ def draw_input(case: QuantizeCase, draws: Draws) -> Tensor:
         x = x.masked_fill(zero, 0)
     if case.extra == "scale_extremes":
         spoilt = draws.one_in("spoilt block", 4, *shape)[..., None] & _one_lane("spoilt lane", draws, shape)
-        x = torch.where(spoilt, draws.choice("not finite", [math.inf, math.nan], *shape)[..., None].to(dtype), x)
+        # Made on the host, because devices' casts give NaN different bits.
+        not_finite = torch.tensor([math.inf, math.nan], dtype=dtype)
+        x = torch.where(spoilt, draws.choice("not finite", not_finite, *shape)[..., None], x)
     # Signs come last, so that zeros have them too.
     negative = draws.one_in("negative", 2, *shape, BLOCK).to(as_bits(x).dtype) << (8 * dtype.itemsize - 1)
     rows = (as_bits(x) | negative).flatten(1)
