@@ -1,12 +1,22 @@
 """What a kernel may state about itself."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar, overload
 
 from moeverify.errors import UsageError, unknown
 
 OPT_INS = ("large_ids", "duplicate_ids", "nan_under_zero_gate", "scale_extremes")
+
+_GATE_AND_UP = ("gate_up_tiles", "gate_up_rows")
+# For each kind of operand, the steps from logical order to a storage order.
+_LAYOUTS = {
+    "w": (*_GATE_AND_UP, "shuffled"),
+    "w_scale": (*_GATE_AND_UP, "shuffled", "cdna4", "gfx1250"),
+    "a_scale": ("tiled",),
+    "bias": _GATE_AND_UP,
+}
 
 # A plain dict under this name, so that a kernel can declare itself without importing moeverify.
 _ATTRIBUTE = "moeverify"
@@ -25,6 +35,7 @@ class Declaration:
     supports: Callable[[Any], bool] | None = None
     configs: Sequence[object] = ()
     candidates: Candidates = ()
+    layouts: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.accumulate not in ("fp32", "output"):
@@ -41,11 +52,27 @@ class Declaration:
         for name in self.accepts:
             if name not in OPT_INS:
                 raise unknown("entry of accepts", str(name), OPT_INS)
+        if not isinstance(self.layouts, Mapping) or not all(
+            isinstance(v, str | list | tuple) for v in self.layouts.values()
+        ):
+            raise UsageError(f"layouts must map operands to a layout or a list of them, not {self.layouts!r}")
+        for name, steps in self.steps.items():
+            # The layer's weights are numbered.
+            if (known := _LAYOUTS.get(re.sub("[12]", "", str(name), count=1))) is None:
+                raise unknown("operand in layouts", str(name), _LAYOUTS)
+            for step in steps:
+                if step not in known:
+                    raise unknown(f"layout of {name}", str(step), known)
+
+    @property
+    def steps(self) -> dict[str, Sequence[str]]:
+        """For each preshuffled operand, what is done to it, in order."""
+        return {name: [steps] if isinstance(steps, str) else steps for name, steps in self.layouts.items()}
 
     @staticmethod
     def of(function: object) -> "Declaration":
         stated = getattr(function, _ATTRIBUTE, {})
-        known = [field.name for field in fields(Declaration)]
+        known = [item.name for item in fields(Declaration)]
         for name in stated:
             if name not in known:
                 raise unknown("declaration", str(name), known)
@@ -67,6 +94,7 @@ def kernel(
     supports: Callable[[Any], bool] | None = None,
     configs: Sequence[object] = (),
     candidates: Candidates = (),
+    layouts: Mapping[str, str | Sequence[str]] = ...,
 ) -> Callable[[Function], Function]: ...
 
 
@@ -83,6 +111,7 @@ def kernel(op: Any = None, **stated: Any) -> Any:
     configs: each is passed in turn as the argument `config`.
     candidates: what `moeverify tune` searches in place of `configs`: a list of configs that JSON can hold, or a
         function from a case to such a list. No other command uses them.
+    layouts: the storage order of operands that are not in logical order, such as {"w": "shuffled"}.
     """
     function = op if callable(op) else None
 

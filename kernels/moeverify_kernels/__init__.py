@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from moeverify_kernels.align import moe_align
     from moeverify_kernels.layer import moe_layer
     from moeverify_kernels.quantize import moe_quantize
+    from moeverify_kernels.reduce import moe_reduce
     from moeverify_kernels.sort import moe_sort
     from moeverify_kernels.stage1 import moe_stage1
     from moeverify_kernels.stage2 import moe_stage2
     from moeverify_kernels.wgrad import moe_wgrad
 
-__all__ = ["moe_align", "moe_layer", "moe_quantize", "moe_sort", "moe_stage1", "moe_stage2", "moe_wgrad"]
+__all__ = ["moe_align", "moe_layer", "moe_quantize", "moe_reduce", "moe_sort", "moe_stage1", "moe_stage2", "moe_wgrad"]
 
 
 def __getattr__(name: str) -> object:

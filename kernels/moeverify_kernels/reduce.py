@@ -5,26 +5,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeverify_kernels.arguments import require_contiguous, require_shape
+from moeverify_kernels.arguments import agreed, require_contiguous, require_shape
 from moeverify_kernels.minifloats import apply_scales, decode_e4m3
+from moeverify_kernels.opus_plans import stage2_plan
 
 _ELEMENTS = 1 << 13
 _SLOTS = 8
 
 
 def moe_reduce(
-    routes: Tensor,
+    route_out: Tensor,
     top_k: int,
     topk_ids: Tensor | None = None,
     num_experts: int | None = None,
     expert_mask: Tensor | None = None,
-    width: int | None = None,
+    out_mode: str | None = None,
+    plan: str | None = None,
 ) -> Tensor:
     """bf16 [T, D], from bf16 [T, top_k, D] or from MXFP8 route-out, uint8 [T * top_k, D + D / 8].
 
-    Given `topk_ids` and `num_experts`, it reads no row of a dropped route. A program takes `width` columns.
+    Given `topk_ids` and `num_experts`, it reads no row of a dropped route. `plan` decides the width of a program.
     """
-    is_fp8 = routes.dtype == torch.uint8
+    is_fp8, routes, width = route_out.dtype == torch.uint8, route_out, None
+    if plan is not None:
+        opus = stage2_plan(plan)
+        out_mode, width = agreed(plan, "out_mode", out_mode, opus.out_mode), opus.reduce_width
+    if out_mode not in (None, "fp8" if is_fp8 else "bf16"):
+        raise ValueError(f"{route_out.dtype} is not the buffer of out_mode={out_mode!r}")
     if is_fp8 and routes.dim() == 2 and not (len(routes) % top_k or routes.shape[1] % 9):
         routes = torch.unflatten(routes, 0, (len(routes) // top_k, top_k))
     elif routes.dtype != torch.bfloat16 or routes.shape[1:-1] != (top_k,):

@@ -33,6 +33,7 @@ def moe_stage1(
     doweight: bool = False,
     inter_dim_pad: int = 0,
     requantize: bool = True,
+    expert_mask: Tensor | None = None,
     plan: str | None = None,
     config: Config | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -40,7 +41,8 @@ def moe_stage1(
 
     Returns MXFP8, as (values [T, top_k, I] in a's dtype, scales [T, top_k, I / 32]), or bf16 without
     `requantize`. The rows of dropped routes and the padded columns are left unwritten.
-    `block_size_m` is that of `plan`, the name of an Opus kernel, or else 32 by default.
+    `block_size_m` is that of `plan`, the name of an Opus kernel, or else 32 by default. The sorted
+    arrays hold local experts, so `expert_mask` changes nothing.
     """
     check_operands(a, a_scale, w, w_scale, bias)
     require_contiguous(sorted_ids=sorted_ids, sorted_weights=sorted_weights, sorted_expert_ids=sorted_expert_ids)

@@ -82,7 +82,7 @@ def moe_stage2(
     if out_mode == "atomic" or not reduce:
         return routes
     all_experts = experts if expert_mask is None else len(expert_mask)
-    return moe_reduce(routes, top_k, topk_ids, all_experts, expert_mask, opus.reduce_width if opus else None)
+    return moe_reduce(routes, top_k, topk_ids, all_experts, expert_mask, plan=plan)
 
 
 moe_stage2.__dict__["moeverify"] = {"op": "stage2", "deterministic": True, "accepts": ["large_ids"]}

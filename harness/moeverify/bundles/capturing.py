@@ -32,6 +32,8 @@ def capturing(function: Callable[..., Any], path: str, when: int | Callable[...,
     kernel, signature, calls = LoadedKernel.of(spec, function), inspect.signature(function), itertools.count(1)
     if not callable(when) and not (isinstance(when, int) and when >= 1):
         raise UsageError(f"when must be a function, or a call's number counted from 1, not {when!r}")
+    if kernel.declaration.layouts:
+        raise UsageError(f"{spec} declares layouts, but only operands in logical order can be captured")
     asked = list(inspect.signature(when).parameters) if callable(when) else []
     for name in asked:
         if name not in kernel.parameters:

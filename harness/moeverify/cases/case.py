@@ -68,6 +68,8 @@ class Case:
     routing_arguments: ClassVar[tuple[str, ...] | None] = None
     # Whether the result is judged by intervals, and not compared exactly.
     has_bounds: ClassVar[bool] = True
+    # The fields that choose how a kernel is launched. A table's row sets only those that the kernel can be told.
+    launch_fields: ClassVar[tuple[str, ...]] = ()
 
     T: int = Size(least=0, most=(1 << 24) - 2, levels=(1, 19, 150), edges=(0, 1, 2, *around(16, 32, 64, 128))).field(33)
     E: int = Size(most=1 << 16, levels=(1, 3, 8, 21), edges=(1, 2, 7, *around(64), 129, 257, 513, 896)).field(4)
@@ -87,6 +89,10 @@ class Case:
     def __post_init__(self) -> None:
         for name, domain in self.domains().items():
             domain.check(name, getattr(self, name))
+        for name, value in self.implied_by(vars(self)).items():
+            if getattr(self, name) != value:
+                planned, given = (self.domains()[name].format(each) for each in (value, getattr(self, name)))
+                raise UsageError(f"the plan has {name}={planned}, which cannot be changed to {given}")
         if self.top_k > self.E:
             raise UsageError(f"top_k={self.top_k} is more than E={self.E}")
         if self.sequence in ("linear", "zero_padded", "permuted") and not self.is_exact:
@@ -94,6 +100,16 @@ class Case:
 
     def cost(self) -> Cost:
         raise NotImplementedError
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        """Fields that are left out take the values that the others imply, or else their defaults."""
+        return cls(**{**cls.implied_by(values), **values})
+
+    @classmethod
+    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields that a plan among these values decides."""
+        return {}
 
     @classmethod
     def built_in(cls) -> str:
@@ -107,6 +123,10 @@ class Case:
     def forms_for(self, parameters: Collection[str]) -> list[Self]:
         """What a suite should run in this case's place on a kernel with these parameters."""
         return [self]
+
+    def tuning_variants(self, parameters: Collection[str]) -> list[Self]:
+        """The other ways to launch this case, for the tuner to choose among."""
+        return []
 
     @classmethod
     def caveats_for(cls, parameters: Collection[str]) -> list[str]:
@@ -148,6 +168,16 @@ class Case:
         return self.is_exact
 
     @property
+    def can_repeat(self) -> bool:
+        """False if the case itself asks for sums whose order is left to chance."""
+        return True
+
+    @property
+    def by_sorted_row(self) -> tuple[str, ...]:
+        """The operands that a kernel gets with one row for each sorted row."""
+        return ()
+
+    @property
     def routes(self) -> int:
         return self.T * self.top_k
 
@@ -172,7 +202,7 @@ class Case:
         return bool(getattr(self, name) == getattr(type(self), name))
 
     def but(self, **changes: Any) -> Self:
-        return replace(self, **changes)
+        return replace(self, **{**self.implied_by(changes), **changes})
 
     def near(self, **changes: Any) -> Self:
         """With those of the changes that this op has a field and a value for."""
@@ -201,7 +231,7 @@ class Case:
             raise UsageError(f"gen={generator} is unknown to this moeverify, whose newest is {GENERATOR}; upgrade it")
         if "top_k" not in values:
             values["top_k"] = max(1, min(cls.top_k, values.get("E", cls.E)))
-        return cls(**values)
+        return cls.of(**values)
 
 
 @cache

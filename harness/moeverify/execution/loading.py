@@ -45,6 +45,7 @@ class LoadedKernel:
             accepts=list(declared.accepts),
             configs=len(declared.configs),
             has_candidates=bool(declared.candidates),
+            layouts={name: list(steps) for name, steps in declared.steps.items()},
             has_supports=declared.supports is not None,
             source_hash=self.source and hashlib.sha256(Path(self.source).read_bytes()).hexdigest()[:16],
         )

@@ -77,4 +77,5 @@ def _nans(output: Output) -> Tensor:
 def _views(trial: Trial, problem: Problem[Any], poison: Poison) -> dict[str, Tensor]:
     if trial.case.layout in FAR_LAYOUTS:
         return {}
-    return trial.stage(problem, poison).views()
+    reordered = {*trial.preshuffled, *trial.case.by_sorted_row}
+    return {name: view for name, view in trial.stage(problem, poison).views().items() if name not in reordered}

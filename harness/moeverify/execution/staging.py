@@ -9,10 +9,13 @@ from torch import Tensor
 
 from moeverify.cases.case import FAR_LAYOUTS, STRIDED_LAYOUTS, Case
 from moeverify.cases.hashing import stable_hash
+from moeverify.errors import UsageError
 from moeverify.execution.loading import LoadedKernel
 from moeverify.operands.placement import Geometry, Placed
 from moeverify.operands.poison import Poison, as_bits
+from moeverify.operands.preshuffling import by_sorted_row, preshuffled
 from moeverify.operands.sorted_routes import aligned_arrays, packed_arrays
+from moeverify.operands.sorted_rows import SortedRows
 from moeverify.ops.problem import Problem
 from moeverify.results.kernel_info import ALIGNED_LAYOUT, PACKED_LAYOUT
 
@@ -24,12 +27,12 @@ def arguments_for(kernel: LoadedKernel, problem: Problem[Any], poison: Poison) -
     problem = problem.presented_to(named)
     case, routes = problem.case, problem.routes
     arguments = {
-        **problem.arguments(),
         "topk_ids": routes.topk_ids,
         "topk_weights": routes.topk_weights,
         "top_k": case.top_k,
         "num_experts": case.E,
         "block_size_m": case.block_size_m,
+        **problem.arguments(),
     }
     if not problem.uses_gates and "topk_weights" in named and named["topk_weights"].default is None:
         arguments["topk_weights"] = None
@@ -41,7 +44,17 @@ def arguments_for(kernel: LoadedKernel, problem: Problem[Any], poison: Poison) -
         if mask.any():
             operand = arguments[name]
             arguments[name] = as_bits(operand).masked_fill(mask, poison.bits(operand.dtype)).view(operand.dtype)
+    arguments |= _in_storage_order(arguments, case, kernel, poison)
     return {name: value for name, value in arguments.items() if name in named}
+
+
+def _in_storage_order(arguments: dict[str, Any], case: Case, kernel: LoadedKernel, poison: Poison) -> dict[str, Tensor]:
+    declared = {name: steps for name, steps in kernel.declaration.steps.items() if arguments.get(name) is not None}
+    order = SortedRows.of(arguments, case.T, case.top_k, case.block_size_m) if declared or case.by_sorted_row else None
+    if order is None and (case.by_sorted_row or any("tiled" in steps for steps in declared.values())):
+        raise UsageError("operands by sorted row need a kernel that names the sorted ids and their blocks' experts")
+    by_row = {name: by_sorted_row(arguments[name], order, case.top_k, poison) for name in case.by_sorted_row if order}
+    return by_row | {name: preshuffled(name, declared[name], arguments, order, case.top_k, poison) for name in declared}
 
 
 def input_hashes(arguments: dict[str, Any]) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """The steps of which every call sequence is made: stage, call, judge."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +19,7 @@ from moeverify.execution.staging import Staged, arguments_for, input_hashes
 from moeverify.execution.target import Target
 from moeverify.execution.torch_defaults import defaults_of
 from moeverify.interpreter.observer import Observer, observing
+from moeverify.operands.placement import Geometry
 from moeverify.operands.poison import Poison
 from moeverify.operands.sorted_rows import SortedRows
 from moeverify.ops.problem import Problem, draw_problem
@@ -94,11 +95,20 @@ class Trial:
                     raise Finding(Status.UNSUPPORTED, "outside the cases that the kernel declares")
         arguments = self.arguments(problem, poison)
         self.input_hashes = self.input_hashes or input_hashes(arguments)
-        return Staged(self.case, arguments, poison, self.given.geometries if self.given else {})
+        # A preshuffled tensor's strides are part of its layout.
+        fixed = {
+            name: Geometry(arguments[name].stride(), 0) for name in self.preshuffled if arguments[name] is not None
+        }
+        return Staged(self.case, arguments, poison, {**(self.given.geometries if self.given else {}), **fixed})
+
+    @property
+    def preshuffled(self) -> Collection[str]:
+        return self.kernel.declaration.layouts.keys()
 
     def arguments(self, problem: Problem[Any], poison: Poison) -> dict[str, Any]:
         arguments = arguments_for(self.kernel, problem, poison)
-        return self.given.in_place_of(arguments, self.kernel.parameters) if self.given else arguments
+        as_given = self.kernel.parameters.keys() - self.preshuffled
+        return self.given.in_place_of(arguments, as_given) if self.given else arguments
 
     def sorted_rows(self, problem: Problem[Any]) -> SortedRows | None:
         case, arguments = problem.presented_to(self.kernel.parameters).case, self.arguments(problem, Poison.NAN)
@@ -188,7 +198,7 @@ class Trial:
     @property
     def must_repeat(self) -> bool:
         is_exact = self.case.has_one_answer and not self.numerics.is_relaxed
-        return bool(self.kernel.declaration.deterministic) or is_exact
+        return self.case.can_repeat and (bool(self.kernel.declaration.deterministic) or is_exact)
 
     def expected(self, problem: Problem[Any]) -> Iterable[Piece]:
         if problem.case.cost().output_bytes > PIECE_ELEMENTS:

@@ -101,7 +101,7 @@ def _ranked(fits: list[_Fit]) -> list[_Fit]:
             if fit.standing in standings:
                 best.setdefault(fit.cause, fit)
         if ranked := list(best.values()):
-            return [fit for fit in ranked if 2 * fit.bits >= ranked[0].bits]
+            return [fit for fit in ranked if 2 * fit.bits >= ranked[0].bits or fit.standing is Standing.HINT]
     return []
 
 

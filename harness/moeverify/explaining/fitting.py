@@ -16,7 +16,6 @@ from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.expectation import Piece
 from moeverify.verdict.output import Output
 from moeverify.verdict.statistics import Moments, moments
-from moeverify_references.mx import BLOCK, in_blocks
 
 # Beyond this, a hypothesis is tested on some of the units, wrong ones and others.
 _MOST_ELEMENTS = 1 << 20
@@ -90,7 +89,7 @@ class Fitter:
         sample = self._sample
         ratio = (2 * (sample.actual - sample.value).abs() / (widths + 2 * sample.rounding)).nan_to_num(torch.inf)
         bits = (ratio + 1 if self._wrongness.wrong else ratio.clamp(min=1)).log2().clamp(max=_MOST_BITS_PER_ELEMENT)
-        return torch.where(sample.wrong_scale, (bits + _BITS_PER_SCALE) / BLOCK, bits * self._weights)
+        return torch.where(sample.wrong_scale, (bits + _BITS_PER_SCALE) / self._scene.form.block, bits * self._weights)
 
 
 def _rules_out(found: Comparison, at: tuple[Tensor, Tensor], sample: Sample, inside: Tensor) -> Tensor:
@@ -108,15 +107,15 @@ def _agrees(found: Comparison, stored: Output) -> Tensor:
     lost = ~(estimate.value + estimate.low + estimate.high).isfinite()
     if stored.scales is not None:
         # The rest of a block with NaN in it is the kernel's choice, and so is the sign of a zero.
-        spoilt = in_blocks(lost).any(-1).repeat_interleave(BLOCK, -1) & _has_nan_in_block(found)
+        spoilt = _in_whole_blocks(lost, stored.block) & _in_whole_blocks(found.actual.isnan(), stored.block)
         within = (found.actual >= found.low.nan_to_num()) & (found.actual <= found.high.nan_to_num())
         return found.right | spoilt | ((found.low + found.high).isnan() & ~lost & (within | ~finite))
     ends = (overflowed(end, stored.format) for end in (found.low, found.high))
     return found.right | (lost & ~finite) | (found.actual == next(ends)) | (found.actual == next(ends))
 
 
-def _has_nan_in_block(found: Comparison) -> Tensor:
-    return in_blocks(found.actual.isnan()).any(-1).repeat_interleave(BLOCK, -1)
+def _in_whole_blocks(mask: Tensor, block: int) -> Tensor:
+    return torch.unflatten(mask, -1, (-1, block)).any(-1).repeat_interleave(block, -1)
 
 
 def _mask(like: Tensor, units: Tensor) -> Tensor:

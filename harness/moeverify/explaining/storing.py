@@ -17,7 +17,7 @@ from moeverify.ops.problem import Problem
 from moeverify.verdict.allowed import Storing
 from moeverify.verdict.estimate import Estimate
 from moeverify_references.formats import FP32, FloatFormat, round_to
-from moeverify_references.mx import BLOCK, ScaleRule, in_blocks, scale_codes
+from moeverify_references.mx import BLOCK, ScaleRule, scale_codes
 
 Rounding = Callable[[Tensor, FloatFormat], Tensor]
 
@@ -114,12 +114,13 @@ def _plus(terms: Tensor, fmt: FloatFormat, rows: Tensor, estimate: Estimate) -> 
 
 
 def _scale_rules(scene: Scene[Any]) -> Iterator[Hypothesis]:
-    fmt = scene.output.format
+    fmt, block = scene.output.format, scene.output.block
+    own_rule = "ROUND_UP" if block == BLOCK else "that of route-out"
     rules: dict[str, Callable[[Tensor, FloatFormat], Tensor]] = {
         **{
-            f"scales follow the rule {rule.name}, not ROUND_UP": partial(scale_codes, rule=rule)
+            f"scales follow the rule {rule.name}, not {own_rule}": partial(scale_codes, rule=rule)
             for rule in ScaleRule
-            if rule is not ScaleRule.ROUND_UP
+            if rule.name != own_rule
         },
         **{
             f"scales are chosen for a largest value of {most:g}, not {fmt.largest:g}": partial(_for_largest, most)
@@ -131,7 +132,7 @@ def _scale_rules(scene: Scene[Any]) -> Iterator[Hypothesis]:
     for words, rule in rules.items():
         yield Hypothesis(Cause.SCALE_RULE, words, scene.problem, Storing(_saturated, rule))
     words = "a block of zeros gets the scale code for NaN"
-    yield Hypothesis(Cause.SPECIAL_VALUES, words, adjusted(scene.problem, _nan_in_zero_blocks))
+    yield Hypothesis(Cause.SPECIAL_VALUES, words, adjusted(scene.problem, partial(_nan_in_zero_blocks, block)))
     if fmt.sign_bit in fmt.nan_codes:
         words = "a negative value that rounds to zero keeps its sign, which in FNUZ is NaN"
         yield Hypothesis(Cause.SPECIAL_VALUES, words, scene.problem, Storing(_with_nan_for_negative_zero))
@@ -154,6 +155,6 @@ def _floored(floor: float, amax: Tensor, fmt: FloatFormat) -> Tensor:
     return scale_codes(amax.clamp(min=floor), fmt)
 
 
-def _nan_in_zero_blocks(rows: Tensor, estimate: Estimate) -> Estimate:
-    zero = (in_blocks(estimate.largest).amax(-1) == 0).repeat_interleave(BLOCK, -1)
+def _nan_in_zero_blocks(block: int, rows: Tensor, estimate: Estimate) -> Estimate:
+    zero = (torch.unflatten(estimate.largest, -1, (-1, block)).amax(-1) == 0).repeat_interleave(block, -1)
     return between(estimate.low.masked_fill(zero, math.nan), estimate.high.masked_fill(zero, math.nan))

@@ -71,7 +71,7 @@ class Arguments:
         options = {name: self._option(case_type, name) for name in case_type.options() if name in self.values}
         if self.get("block_size_m") in SORT_BLOCKS:
             options["block_size_m"] = self.count("block_size_m")
-        return case_type(**sizes, **options)
+        return case_type.of(**sizes, **options)
 
     def sorted_rows(self, case: Case) -> SortedRows | None:
         named = [name for name in _ID_ARRAYS if name in self.values]

@@ -98,13 +98,19 @@ def with_zero_gates_applied(problem: ProblemType) -> ProblemType:
 
 
 def with_fields(problem: ProblemType, **changes: Any) -> ProblemType:
-    """No sequence is run on it, so none may forbid the change."""
-    return replace(problem, case=problem.case.but(sequence="repeat", **changes))
+    """It is never launched, so neither a sequence nor a plan may forbid the change."""
+    unplanned = problem.case.with_defaults({"plan"} & problem.case.domains().keys())
+    return replace(problem, case=unplanned.but(sequence="repeat", **changes))
 
 
 def tails(size: int, step: int = 1) -> dict[int, int]:
     """Each length to which whole tiles would cut `size`, with the largest tile that does so."""
     return {size // tile * tile: tile for tile in TILES if tile > step and size % tile}
+
+
+def without_tail(kept: int, description: str, problem: Problem[Any]) -> Hypothesis:
+    """With no whole tile left the output is all zeros, as it is for many other faults."""
+    return Hypothesis(Cause.K_TAIL, description, problem, standing=Standing.ORDINARY if kept else Standing.HINT)
 
 
 def expert_maps(problem: Problem[Any]) -> Iterator[tuple[str, Tensor]]:

@@ -34,6 +34,7 @@ class KernelInfo:
     accepts: list[str] = field(default_factory=list)
     configs: int = 0
     has_candidates: bool = False
+    layouts: dict[str, list[str]] = field(default_factory=dict)
     has_supports: bool = False
     # Of the file that its spec names.
     source_hash: str | None = None
@@ -57,6 +58,8 @@ class KernelInfo:
         if (self.configs or self.has_candidates) and "config" not in self.parameters:
             declared = "configs" if self.configs else "candidates"
             raise UsageError(f"{self.name} declares {declared}, but has no parameter `config`")
+        if strays := self.layouts.keys() - set(self.parameters):
+            raise UsageError(f"{self.name} declares a layout for {min(strays)}, but has no such parameter")
         aligned, packed = (self._named(layout) for layout in (ALIGNED_LAYOUT, PACKED_LAYOUT))
         if aligned and packed:
             raise UsageError(
@@ -73,6 +76,15 @@ class KernelInfo:
             options.append("block_size_m")
         return [name for name in options if name not in self.parameters]
 
+    def untold_fields(self, case: Case) -> list[str]:
+        """The unnamed options, less those that the kernel learns from this case's plan."""
+        implied = case.implied_by({name: value for name, value in vars(case).items() if name in self.parameters})
+        return [name for name in self.unnamed_options(case.op) if name not in implied]
+
+    def launchable(self, case: Case) -> Case:
+        """The same problem, launched in a way that the kernel can be told."""
+        return case.with_defaults([name for name in self.untold_fields(case) if name in case.launch_fields])
+
     def fitted(self, cases: Iterable[Case]) -> list[Case]:
         """The nearest cases that this kernel can be given, without those that would test nothing new."""
         nearest = (
@@ -82,12 +94,12 @@ class KernelInfo:
             and (self.load_failure or case.strided in ("all", *self.parameters))
             for form in ([case] if self.load_failure else case.forms_for(self.parameters))
         )
-        fitted = (case.with_defaults(self.unnamed_options(case.op)) for case in nearest)
+        fitted = (case.with_defaults(self.untold_fields(case)) for case in nearest)
         return [case for case in dict.fromkeys(fitted) if case.is_meaningful()]
 
     def obstacle(self, case: Case) -> str | None:
         """Why the kernel cannot be given this very case."""
-        for name in self.unnamed_options(case.op):
+        for name in self.untold_fields(case):
             if not case.is_default(name):
                 return f"the kernel does not name `{name}`"
         if case.extra not in ("none", *self.accepts):
@@ -101,7 +113,9 @@ class KernelInfo:
         if self.load_failure:
             return []
         caveats = case_type(op).caveats_for(self.parameters)
-        if untested := self.unnamed_options(op):
+        # A plan brings the sort block and the output mode with it.
+        planned = case_type(op).launch_fields if "plan" in self.parameters else ()
+        if untested := [name for name in self.unnamed_options(op) if name not in planned or name == "reduce"]:
             caveats.append(f"Untested, because the kernel does not name them: {', '.join(untested)}.")
         if self.accumulate == "output":
             caveats.append("Relaxed numerics: it accumulates in the output dtype.")

@@ -64,7 +64,9 @@ class Selection:
     def cases(self, kernels: Mapping[str, KernelInfo | None]) -> list[Case]:
         """A suite's cases are fitted to each op's kernel. A case that the user named is never changed."""
         saved = self.saved.cases if self.saved else []
-        chosen = [case for case in [*saved, *self.named_cases(), *self.table.cases] if case.op in kernels]
+        chosen = [case for case in [*saved, *self.named_cases()] if case.op in kernels]
+        for case in (case for case in self.table.cases if case.op in kernels):
+            chosen.append(kernel.launchable(case) if (kernel := kernels[case.op]) else case)
         if self.suite or not (self.case_ids or self.shapes):
             for op, kernel in kernels.items():
                 suite = suite_cases(self.suite or DEFAULT_SUITE, op)

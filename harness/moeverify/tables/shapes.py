@@ -7,6 +7,8 @@ from moeverify.cases.case import SORT_BLOCKS, Case
 from moeverify.cases.layers import Layer
 from moeverify.errors import UsageError
 from moeverify.ops import parse_case
+from moeverify.ops.reduce import ReduceCase
+from moeverify.ops.stage2 import Stage2Case
 from moeverify.tables.columns import KEY
 from moeverify.tables.rows import Row, read_rows
 
@@ -54,14 +56,31 @@ def _cases_of(row: Row) -> list[Case]:
     if block not in (0, *SORT_BLOCKS):
         raise row.error(f"block_m must be one of {', '.join(map(str, SORT_BLOCKS))}, not {block}")
     try:
-        cases = [parse_case(case_id) for case_id in layer.case_ids(tokens, block)]
+        first, second = (parse_case(case_id) for case_id in layer.case_ids(tokens, block))
+        cases = [_under(first, row, "kernelName1"), *_in_parts(_under(second, row, "kernelName2"))]
     except UsageError as error:
-        raise row.error(str(error.__context__)) from None
+        raise row.error(str(error.__context__ or error)) from None
     for case in cases:
         size = case.cost().operand_bytes + case.cost().output_bytes
         if size > MOST_CASE_BYTES:
             raise row.error(f"{case.op} takes {size >> 30} GiB, beyond the limit of {MOST_CASE_BYTES >> 30} for a case")
     return cases
+
+
+def _under(case: Case, row: Row, column: str) -> Case:
+    if not row.names_opus(column):
+        return case
+    plan = case.domains()["plan"].parse(column, row.text(column))
+    return case.but(plan=plan, **({"block_size_m": case.block_size_m} if row.integer("block_m") else {}))
+
+
+def _in_parts(case: Case) -> list[Case]:
+    """Under a plan with a buffer of routes, that buffer and its reduce are also judged apart."""
+    assert isinstance(case, Stage2Case)
+    if case.plan is None or case.out_mode == "atomic":
+        return [case]
+    summing = ReduceCase.of(T=case.T, E=case.E, top_k=case.top_k, D=case.D, plan=case.plan)
+    return [case, case.but(reduce=False), summing]
 
 
 def _require_readable(row: Row, *columns: str) -> None:

@@ -49,8 +49,7 @@ class Field:
             if self._search.configs and not (kernel.load_failure or "config" in kernel.parameters):
                 raise UsageError(f"--config is given, but {kernel.name} has no parameter `config`")
             contests.append(self._contest(kernel, shape, []))
-            variants_of = getattr(shape, "tuning_variants", None)
-            if self._search.with_variants and variants_of and (variants := list(variants_of(kernel.parameters))):
+            if self._search.with_variants and (variants := shape.tuning_variants(kernel.parameters)):
                 contests.append(self._contest(kernel, shape, variants))
         if not (contests := [contest for contest in contests if contest.candidates]):
             names = " or ".join(kernel.name for kernel in kernels.values())

@@ -10,7 +10,8 @@ from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.output import Output
 from moeverify_references import decode, decode_e8m0
 from moeverify_references.formats import BF16, FP32, FloatFormat, round_to, spacing
-from moeverify_references.mx import BLOCK, in_blocks, scale_codes
+from moeverify_references.mx import BLOCK, scale_codes
+from moeverify_references.route_out import GROUP, route_scale_codes
 
 _SUBNORMAL_ROUNDINGS = 4 * FP32.least_normal * FP32.unit_roundoff
 
@@ -20,7 +21,13 @@ class Storing:
     """How an fp32 result becomes the output. Only a hypothesis departs from the defaults."""
 
     rounding: Callable[[Tensor, FloatFormat], Tensor] = round_to
-    scale_rule: Callable[[Tensor, FloatFormat], Tensor] = scale_codes
+    # None for the rule of the output's own form.
+    scale_rule: Callable[[Tensor, FloatFormat], Tensor] | None = None
+
+    def scales(self, amax: Tensor, fmt: FloatFormat, block: int = BLOCK) -> Tensor:
+        if self.scale_rule is not None:
+            return self.scale_rule(amax, fmt)
+        return route_scale_codes(amax) if block == GROUP else scale_codes(amax, fmt)
 
 
 BY_CONTRACT = Storing()
@@ -76,10 +83,13 @@ def compare_plain(estimate: Estimate, values: Tensor, fmt: FloatFormat, storing:
 def compare_mx(
     estimate: Estimate, codes: Tensor, scales: Tensor, fmt: FloatFormat, storing: Storing = BY_CONTRACT
 ) -> Comparison:
-    """The scale must be RoundUp's for some permitted block maximum, and the elements rounded under it."""
+    """The scale must be the rule's for some permitted block maximum, and the elements rounded under it."""
     estimate = _maybe_flushed(estimate.maybe_rounded(BF16))
-    least_amax, most_amax = in_blocks(estimate.least).amax(-1), in_blocks(estimate.largest).amax(-1)
-    least_code, most_code = storing.scale_rule(least_amax, fmt), storing.scale_rule(most_amax, fmt)
+    block = codes.shape[-1] // scales.shape[-1]
+    least_amax, most_amax = (
+        torch.unflatten(end, -1, (-1, block)).amax(-1) for end in (estimate.least, estimate.largest)
+    )
+    least_code, most_code = storing.scales(least_amax, fmt, block), storing.scales(most_amax, fmt, block)
     # Where the rule's quotient may be subnormal, kernels rightly differ: any finite scale will do if the
     # decoded values are as close as those under the rule's own.
     free = least_amax < fmt.largest * FP32.least_normal
@@ -87,7 +97,7 @@ def compare_mx(
     judged_scales = torch.where(free, most_code, scales.clamp(least_code, most_code))
 
     def per_element(per_block: Tensor) -> Tensor:
-        return per_block.repeat_interleave(BLOCK, dim=-1)
+        return per_block.repeat_interleave(block, dim=-1)
 
     scale = per_element(decode_e8m0(judged_scales))
     actual = decode(codes, fmt) * per_element(decode_e8m0(scales))

@@ -14,7 +14,6 @@ from moeverify.verdict.expectation import Piece
 from moeverify.verdict.output import Output, OutputForm
 from moeverify.verdict.statistics import Moments, moments
 from moeverify_references.formats import FP32
-from moeverify_references.mx import BLOCK
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def differing_elements(first: Output, second: Output, pieces: Iterable[Piece]) -
             mine, theirs = first.part(piece.rows, piece.columns), second.part(piece.rows, piece.columns)
             differs = as_bits(mine.values) != as_bits(theirs.values)
             if mine.scales is not None and theirs.scales is not None:
-                differs |= (mine.scales != theirs.scales).repeat_interleave(BLOCK, dim=-1)
+                differs |= (mine.scales != theirs.scales).repeat_interleave(mine.block, dim=-1)
             count += int(differs.sum())
     return count
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -24,6 +24,12 @@ class Output:
     def format(self) -> FloatFormat:
         return FORMAT_OF_DTYPE[self.values.dtype]
 
+    @property
+    def block(self) -> int:
+        """How many elements share a scale."""
+        assert self.scales is not None
+        return self.values.shape[-1] // self.scales.shape[-1]
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Output":
         """Apply a change that moves elements without looking at them."""
         values = change(as_bits(self.values)).view(self.values.dtype)
@@ -39,8 +45,8 @@ class Output:
         values = of(self.values, columns)
         if self.scales is None:
             return Output(values)
-        first = (columns.start or 0) // BLOCK
-        return Output(values, of(self.scales, slice(first, first + values.shape[1] // BLOCK)))
+        first = (columns.start or 0) // self.block
+        return Output(values, of(self.scales, slice(first, first + values.shape[1] // self.block)))
 
     def halved(self) -> "Output":
         if self.scales is None:
@@ -61,6 +67,7 @@ class OutputForm:
     device: torch.device
     dtype: torch.dtype | None
     mx_dtype: torch.dtype | None = None
+    block: int = field(default=BLOCK, kw_only=True)
 
     @property
     def rows(self) -> int:
@@ -83,13 +90,13 @@ class OutputForm:
             yield Output(torch.zeros(shape, dtype=self.dtype, device=self.device))
         if self.mx_dtype is not None:
             codes = torch.zeros(shape, dtype=torch.uint8, device=self.device)
-            yield Output(codes.view(self.mx_dtype), codes[..., ::BLOCK])
+            yield Output(codes.view(self.mx_dtype), codes[..., :: self.block])
 
     def read(self, returned: object) -> Output:
         shape = tuple(self.axes.values())
         if self.mx_dtype is not None and isinstance(returned, tuple | list) and len(returned) == 2:
             values = self._checked("values", returned[0], shape, self.mx_dtype)
-            scale_shape = (*shape[:-1], shape[-1] // BLOCK)
+            scale_shape = (*shape[:-1], shape[-1] // self.block)
             scales = self._checked("scales", returned[1], scale_shape, torch.uint8, torch.float8_e8m0fnu)
             return Output(values, scales.view(torch.uint8))
         if self.dtype is None:

@@ -20,6 +20,7 @@ from moeverify.ops.hypothesis import (
     with_fields,
     with_operands,
     with_zero_gates_applied,
+    without_tail,
 )
 from moeverify.ops.narrowing import NARROWINGS, Summation, narrow_summations
 from moeverify.verdict.estimate import Estimate
@@ -53,13 +54,10 @@ def stage_hypotheses(problem: Stage, depth: int) -> Iterator[Hypothesis]:
         with_operands(problem, w=(w >> 4) | (w << 4)),
     )
     for kept, tile in {depth - BLOCK: BLOCK, **tails(depth, BLOCK)}.items():
-        if kept:
-            cut = as_bits(a).clone()
-            cut[..., kept:] = 0
-            words = f"only the first {kept} of {depth} terms are summed, without the last tile of {tile}"
-            yield Hypothesis(
-                Cause.K_TAIL, words, replace(problem, operands={**problem.operands, "a": cut.view(a.dtype)})
-            )
+        cut = as_bits(a).clone()
+        cut[..., kept:] = 0
+        words = f"only the first {kept} of {depth} terms are summed, without the last tile of {tile}"
+        yield without_tail(kept, words, replace(problem, operands={**problem.operands, "a": cut.view(a.dtype)}))
     for name, noun in (("a_scale", "activation"), ("w_scale", "weight")):
         for words, misread in _SCALE_MISREADINGS.items():
             scales = misread(problem.operands[name])

@@ -11,6 +11,7 @@ from torch import Tensor
 from moeverify.errors import UsageError
 from moeverify.operands.arguments import Arguments
 from moeverify.ops._a8w4 import StageCase
+from moeverify.ops._a8w4.expert_masks import masked_routing
 from moeverify.ops.grouped_mm import Groups
 from moeverify.ops.problem import Baseline, Problem
 from moeverify.verdict.estimate import Estimate
@@ -46,7 +47,8 @@ class StageProblem(Problem[StageCaseType]):
         return cls(case, arguments.routes(case), operands, a.new_zeros(w.shape[1], dtype=torch.float64))
 
     def arguments(self) -> dict[str, Any]:
-        return {**super().arguments(), "bias": self.operands.get("bias")}
+        arguments = {**super().arguments(), "bias": self.operands.get("bias"), "expert_mask": None}
+        return arguments | masked_routing(self.case, self.routes) if self.case.expert_mask else arguments
 
     def route_products(self, ids: Tensor, outputs: slice, k_pad: int = 0) -> Iterator[tuple[Tensor, Sums]]:
         """Batches of (flat route ids, the sums of their products with these rows of their experts' weights)."""

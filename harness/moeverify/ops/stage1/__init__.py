@@ -1,21 +1,26 @@
 """A8W4 stage 1: its cases."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from moeverify.cases.case import Cost
 from moeverify.cases.domains import Choice, Flag, Real, Size, every
 from moeverify.errors import UsageError
 from moeverify.ops._a8w4 import DEPTH_EDGES, DEPTH_LEVELS, MX_BLOCK, StageCase
+from moeverify.ops._a8w4.plans import PlanName, rounded_up
+from moeverify_kernels.opus_plans import STAGE1_PLANS, stage1_plan
 
 _ACTIVATIONS = ("silu", "gelu", "swiglu", "situv2")
+_PLAN = PlanName(find=stage1_plan)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage1Case(StageCase):
     op = "stage1"
     other_arguments = ()
+    launch_fields = ("plan", "block_size_m")
 
     D: int = Size(least=32, step=MX_BLOCK, levels=DEPTH_LEVELS, edges=DEPTH_EDGES).field(128)
     I: int = Size(least=32, step=MX_BLOCK, levels=(32, 64, 160), edges=(32, 96, 128, 160, 224, 256, 288)).field(64)
@@ -27,12 +32,31 @@ class Stage1Case(StageCase):
     situ_linear_beta: float = Real(least=0.01, most=1000, levels=(25.0, 3.0), option=True).field(25.0)
     doweight: bool = Flag(option=True).field(False)
     requantize: bool = Flag(option=True).field(True)
+    plan: str | None = _PLAN.field(None)
     extra: str = Choice(choices=("none", "large_ids", "duplicate_ids", "scale_extremes")).field("none")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.sequence == "linear" and (self.activation not in ("silu", "gelu") or self.swiglu_limit):
             raise UsageError("sequence=linear needs silu or gelu without a limit")
+
+    @classmethod
+    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        if values.get("plan") is None:
+            return {}
+        return {"block_size_m": _PLAN.plan_of(values["plan"]).sort_block_m, "requantize": True}
+
+    def objections(self) -> list[str]:
+        assert self.plan is not None
+        sizes = stage1_plan(self.plan).objections(self.D, self.I, self.inter_dim_pad, self.E, self.T, self.top_k)
+        return [*sizes, *["it has no gelu"] * (self.activation == "gelu"), *["it applies no gates"] * self.doweight]
+
+    def under_plans(self) -> Iterator[Self]:
+        for plan in (plan for plan in STAGE1_PLANS if plan.sort_block_m == self.block_size_m):
+            model_dim = rounded_up(self.D, plan.model_dim_step)
+            inter_dim = rounded_up(self.I - self.inter_dim_pad, plan.inter_dim_step) + self.inter_dim_pad
+            with suppress(UsageError):
+                yield self.but(plan=plan.name, D=model_dim, I=inter_dim, doweight=False, expert_mask=False)
 
     def is_meaningful(self) -> bool:
         # aiter's kernels and its reference disagree on a limit for situv2, and on a limit of 0 for swiglu.
@@ -64,6 +88,8 @@ class Stage1Case(StageCase):
         yield cls(activation="gelu", swiglu_limit=0.0)
         for data in ("rounding", "positive", "normal"):
             yield cls(T=8, E=2, top_k=1, D=4128, I=32, routing="single", data=data)
+        for plan in STAGE1_PLANS:
+            yield cls.of(T=3, E=2, D=plan.model_dim_step, I=plan.inter_dim_step, plan=plan.name, data="rounding")
         # Token ids past 16 bits.
         yield cls(T=65_600, E=2, top_k=1, D=32, I=32, routing="ends", data="exact", block_size_m=128, sequence="cold")
         # Enough tiles along each axis to upset a grouped or remapped walk.

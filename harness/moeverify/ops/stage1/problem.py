@@ -11,6 +11,7 @@ from moeverify.errors import UsageError
 from moeverify.operands.arguments import Arguments
 from moeverify.operands.draws import Draws
 from moeverify.operands.routes import draw_routes
+from moeverify.ops._a8w4.expert_masks import with_local_ids
 from moeverify.ops._a8w4.operands import Recipe, draw_operands
 from moeverify.ops._a8w4.problem import StageProblem, given_operands
 from moeverify.ops.stage1 import Stage1Case
@@ -48,6 +49,7 @@ class Stage1Problem(StageProblem[Stage1Case]):
     @classmethod
     def of_arguments(cls, arguments: Arguments) -> Self:
         a, w = given_operands(arguments, a_axes=2)
+        arguments = with_local_ids(arguments, len(w))
         if w.shape[1] % 2:
             raise UsageError(f"w has {w.shape[1]} rows for each expert, which cannot be halved into gate and up")
         case = arguments.case(Stage1Case, T=len(a), E=len(w), top_k=arguments.top_k(), D=a.shape[1], I=w.shape[1] // 2)

@@ -35,12 +35,14 @@ def hypotheses(scene: Scene[Stage2Problem]) -> Iterator[Hypothesis]:
     if case.top_k > 1:
         first = {name: _of_first_slot(problem.operands[name]) for name in problem.token_operands}
         yield Hypothesis(Cause.WRONG_ROWS, "every route reads its token's first row", with_operands(problem, **first))
+    for narrowing in NARROWINGS if case.doweight else ():
+        words = f"each route is {narrowing.words} before its gate is applied"
+        yield Hypothesis(narrowing.cause, words, _narrow_before_gating(problem, narrowing))
+    if not case.reduce:
+        return
     for narrowing in NARROWINGS:
         yield Hypothesis(narrowing.cause, f"each gated route is {narrowing.words}", _narrow_routes(problem, narrowing))
-        if case.doweight:
-            words = f"each route is {narrowing.words} before its gate is applied"
-            yield Hypothesis(narrowing.cause, words, _narrow_before_gating(problem, narrowing))
-    if case.top_k > 2:
+    if case.out_mode == "bf16" and case.top_k > 2:
         orders = ["order of slot", "order of expert", *["any order"] * (case.top_k <= MOST_TERMS_IN_ANY_ORDER)]
         for order in orders:
             words = f"a token's routes are added in bf16, in {order}. {DECLARE_ACCUMULATION}"
@@ -64,9 +66,9 @@ def _narrow_before_gating(problem: Stage2Problem, narrowing: Narrowing) -> Stage
         ungated = self.accumulated(routes, products, sums, numerics) * Estimate.exactly(1 / gates)
         slack = 0 if self.case.is_exact else FP32.unit_roundoff
         y = narrowing.of(ungated.widened(slack * ungated.largest)) * Estimate.exactly(gates)
-        return y.widened(slack * y.largest).maybe_rounded(BF16)
+        return y.widened(slack * y.largest)
 
-    return varied(problem, route=route)
+    return varied(problem, unrounded_route=route)
 
 
 def _added_in_bf16(order: str) -> Callable[[Stage2Problem, Numerics], Iterator[Piece]]:

@@ -12,14 +12,17 @@ from moeverify.operands.arguments import Arguments
 from moeverify.operands.draws import Draws
 from moeverify.operands.poison import Poison, as_bits
 from moeverify.operands.routes import LEAST_EXACT_GATE, Routes, draw_routes
+from moeverify.ops._a8w4.expert_masks import with_local_ids
 from moeverify.ops._a8w4.operands import Recipe, draw_operands
 from moeverify.ops._a8w4.problem import StageProblem, given_operands
 from moeverify.ops.stage2 import Stage2Case
+from moeverify.ops.stage2.route_out import RouteOutForm, maybe_in_route_out
 from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, zero_pieces
 from moeverify.verdict.output import OutputForm
 from moeverify.verdict.summation import Numerics, Sums, summed_in_fp32, with_narrow_roundings
 from moeverify_references.formats import BF16
+from moeverify_references.route_out import GROUP
 
 # Every expert is visited again for each band of output columns, so bands are much larger than pieces.
 _BAND_ELEMENTS = 8 * PIECE_ELEMENTS
@@ -52,6 +55,7 @@ class Stage2Problem(StageProblem[Stage2Case]):
     @classmethod
     def of_arguments(cls, arguments: Arguments) -> Self:
         a, w = given_operands(arguments, a_axes=3)
+        arguments = with_local_ids(arguments, len(w))
         case = arguments.case(Stage2Case, T=len(a), E=len(w), top_k=a.shape[1], D=w.shape[1], I=a.shape[2])
         return cls.of_operands(arguments, case, a, w)
 
@@ -67,7 +71,13 @@ class Stage2Problem(StageProblem[Stage2Case]):
         return masks
 
     def output_form(self, parameters: Collection[str]) -> OutputForm:
-        return OutputForm({"token": self.case.T, "d": self.case.D}, self.device, torch.bfloat16)
+        case = self.case
+        if case.reduce:
+            return OutputForm({"token": case.T, "d": case.D}, self.device, torch.bfloat16)
+        axes = {"token": case.T, "slot": case.top_k, "d": case.D}
+        if case.out_mode == "fp8":
+            return RouteOutForm(axes, self.device, None, torch.float8_e4m3fn)
+        return OutputForm(axes, self.device, torch.bfloat16)
 
     def doubled(self) -> Self:
         operands = {**self.operands, "w_scale": self.operands["w_scale"] + 1}
@@ -76,12 +86,21 @@ class Stage2Problem(StageProblem[Stage2Case]):
         return replace(self, operands=operands)
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
+        return self._expected_sums(numerics) if self.case.reduce else self._expected_routes(numerics)
+
+    def _expected_routes(self, numerics: Numerics) -> Iterator[Piece]:
+        everything = slice(None)
+        for routes, products in self.route_products(self.routes.topk_ids, everything, self.case.inter_dim_pad):
+            sums = self.with_true_quantum(self.finished(routes, products, everything))
+            yield Piece(routes, self.unrounded_route(routes, products, sums, numerics))
+
+    def _expected_sums(self, numerics: Numerics) -> Iterator[Piece]:
         case = self.case
         ids = self.routes.contributing_ids(case.doweight)
         served = ((ids >= 0) & (ids < case.E)).any(1)
         tokens = served.nonzero().flatten()
         yield from zero_pieces((~served).nonzero().flatten(), case.D)
-        band = max(1, _BAND_ELEMENTS // max(1, len(tokens)))
+        band = max(1, _BAND_ELEMENTS // max(1, len(tokens)) // GROUP) * GROUP
         for first in range(0, case.D if len(tokens) else 0, band):
             columns = slice(first, min(first + band, case.D))
             totals = self._summed_over_routes(ids, served.cumsum(0) - 1, len(tokens), columns, numerics)
@@ -92,10 +111,13 @@ class Stage2Problem(StageProblem[Stage2Case]):
     def finished(self, routes: Tensor, products: Sums, outputs: slice) -> Sums:
         return self.gated(routes, self.biased(routes, products, outputs))
 
-    def route(self, routes: Tensor, products: Sums, finished: Sums, numerics: Numerics) -> Estimate:
-        """What each route adds to its token."""
+    def unrounded_route(self, routes: Tensor, products: Sums, finished: Sums, numerics: Numerics) -> Estimate:
         y = self.accumulated(routes, products, finished, numerics)
-        return with_narrow_roundings(y, finished, numerics.extra_roundings, BF16).maybe_rounded(BF16)
+        return with_narrow_roundings(y, finished, numerics.extra_roundings, BF16)
+
+    def route(self, routes: Tensor, products: Sums, finished: Sums, numerics: Numerics) -> Estimate:
+        """What each route adds to its token, unless it is stored in MXFP8."""
+        return self.unrounded_route(routes, products, finished, numerics).maybe_rounded(BF16)
 
     def _summed_over_routes(
         self, ids: Tensor, row_of_token: Tensor, rows: int, columns: slice, numerics: Numerics
@@ -105,6 +127,7 @@ class Stage2Problem(StageProblem[Stage2Case]):
         for routes, products in self.route_products(ids, columns, self.case.inter_dim_pad):
             sums = self.with_true_quantum(self.finished(routes, products, columns))
             y = self.route(routes, products, sums, numerics)
+            y = maybe_in_route_out(y) if self.case.out_mode == "fp8" else y
             figures = torch.stack((y.value, y.low, y.high, y.drift, y.noise**2, y.largest, sums.magnitude))
             totals.index_add_(1, row_of_token[routes // self.case.top_k], figures)
         return totals
@@ -117,7 +140,10 @@ class Stage2Problem(StageProblem[Stage2Case]):
         # A kernel may keep one accumulator for all of a token's routes, so exactness depends on every product.
         adding = summed_in_fp32(replace(routes, magnitude=product_magnitude), IEEE, terms_are_adjacent=True)
         estimate = Estimate(value, low, high, drift, variance.sqrt()).widened(adding.radius, adding.drift, adding.noise)
-        return with_narrow_roundings(estimate, routes, self.case.top_k * numerics.accumulates_in_output, BF16)
+        # The first atomic addition is to zero, and the last is the output's own rounding.
+        atomics = max(0, self.case.top_k - 2) * (self.case.out_mode == "atomic")
+        roundings = self.case.top_k if numerics.accumulates_in_output else atomics
+        return with_narrow_roundings(estimate, routes, roundings, BF16)
 
 
 def _make_slots_cancel(routes: Routes, operands: dict[str, Tensor]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from moeverify.causes import Cause
 from moeverify.operands.routes import Routes
 from moeverify.operands.sorted_rows import PADDING, SortedRows
-from moeverify.ops.hypothesis import TILES, Hypothesis, Scene, tails, varied, with_fields, with_operands
+from moeverify.ops.hypothesis import TILES, Hypothesis, Scene, tails, varied, with_fields, with_operands, without_tail
 from moeverify.ops.narrowing import DECLARE_ACCUMULATION, NARROWINGS, Summation, narrow_summations, truncated
 from moeverify.ops.wgrad.problem import WgradProblem
 from moeverify.verdict.expectation import Piece, rows_per_piece, zero_pieces
@@ -27,11 +27,10 @@ def hypotheses(scene: Scene[WgradProblem]) -> Iterator[Hypothesis]:
     problem, case = scene.problem, scene.problem.case
     for name, axis, size in (("input", "K", case.K), ("grad", "N", case.N)):
         for kept, tile in tails(size).items():
-            if kept:
-                cut = problem.operands[name].clone()
-                cut[:, kept:] = 0
-                words = f"nothing is computed from {axis} = {kept} on, beyond the last whole tile of {tile}"
-                yield Hypothesis(Cause.K_TAIL, words, with_operands(problem, **{name: cut}))
+            cut = problem.operands[name].clone()
+            cut[:, kept:] = 0
+            words = f"nothing is computed from {axis} = {kept} on, beyond the last whole tile of {tile}"
+            yield without_tail(kept, words, with_operands(problem, **{name: cut}))
     for narrowing in NARROWINGS:
         if narrowing.fmt != problem.format:
             operands = {name: narrowing(rows) for name, rows in problem.operands.items()}

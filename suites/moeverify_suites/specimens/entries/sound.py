@@ -108,4 +108,19 @@ SPECIMENS = [
         "moe",
         "PyTorch; rounds to bf16 before MXFP8 and after each route, and returns only the output",
     ),
+    Specimen(
+        "sound.torch_modes:stage2_in_every_mode",
+        "stage2",
+        "PyTorch on the packed layout; every output mode, sorted rows and an expert mask",
+    ),
+    Specimen(
+        "sound.torch_modes:stage2_from_preshuffled_operands",
+        "stage2",
+        "PyTorch; declares shuffled weights and scales, and tiled activation scales",
+    ),
+    Specimen(
+        "sound.torch_modes:reduce_last_slot_first",
+        "reduce",
+        "PyTorch; is not told the ids, and adds the last slot first",
+    ),
 ]

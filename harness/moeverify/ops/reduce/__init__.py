@@ -1,0 +1,76 @@
+"""The sum over each token's rows in stage 2's buffer of routes: its cases."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from moeverify.cases.case import SORTED_FIELDS, Case, Cost, call_sequences, routings
+from moeverify.cases.domains import Choice, Size, around, every
+from moeverify.errors import UsageError
+from moeverify.ops._a8w4.plans import PlanName
+from moeverify.ops.stage2 import check_route_out_width
+from moeverify_kernels.opus_plans import STAGE2_PLANS, stage2_plan
+
+_PLAN = PlanName(find=stage2_plan)
+_ELEMENTS_PER_STEP = 1024
+
+
+def _fewer(name: str, levels: tuple[int, ...], edges: tuple[int, ...]) -> Any:
+    return replace(Case.domains()[name], levels=levels, edges=edges).field(getattr(Case, name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceCase(Case):
+    op = "reduce"
+    operands = ("route_out",)
+    other_arguments = ()
+    lacks = ("block_size_m", *SORTED_FIELDS)
+    routing_arguments = ("topk_ids", "top_k", "num_experts")
+    launch_fields = ("plan",)
+
+    # The experts matter only in which ids count as dropped.
+    E: int = _fewer("E", levels=(8,), edges=(1,))
+    D: int = Size(levels=(40, 64, 288), edges=(1, 8, *around(64, 1024), 2056)).field(64)
+    out_mode: str = every("bf16", "fp8", option=True).field("bf16")
+    plan: str | None = _PLAN.field(None)
+    routing: str = Choice(choices=routings().choices, levels=("uniform", "single", "dropped")).field("uniform")
+    data: str = every("exact", "rounding", "normal", "wide", always_printed=True).field("normal")
+    strided: str = Choice(choices=("all", "route_out", "topk_ids")).field("all")
+    extra: str = Choice(choices=("none", "large_ids")).field("none")
+    sequence: str = call_sequences("linear", "zero_padded", "permuted").field("repeat")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_route_out_width(self.out_mode, self.D)
+
+    @classmethod
+    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        if values.get("plan") is None:
+            return {}
+        _PLAN.check("plan", values["plan"])
+        if (mode := stage2_plan(values["plan"]).out_mode) == "atomic":
+            raise UsageError(f"{values['plan']} adds atomically, so it has no reduce")
+        return {"out_mode": mode}
+
+    def cost(self) -> Cost:
+        elements = self.routes * self.D
+        operand_bytes = elements * 9 // 8 if self.out_mode == "fp8" else 2 * elements
+        return Cost(elements, operand_bytes, 2 * self.T * self.D, 0, 1 + self.T * self.D // _ELEMENTS_PER_STEP)
+
+    @classmethod
+    def special_cases(cls) -> Iterator[Self]:
+        for out_mode in ("bf16", "fp8"):
+            for data in ("rounding", "normal"):
+                yield cls(T=9, E=17, top_k=17, out_mode=out_mode, data=data)
+        # Each width of the reduce, with a tile and a part of another.
+        for width, plan in {plan.reduce_width: plan for plan in STAGE2_PLANS}.items():
+            if width:
+                yield cls.of(T=2, E=6, top_k=6, D=width + 256, plan=plan.name, data="rounding")
+
+        # For a GPU: the buffer past 2**31 elements, then a grid axis past 65,535.
+        for out_mode in ("bf16", "fp8"):
+            yield cls(T=40_000, E=8, top_k=8, D=7168, out_mode=out_mode, data="exact")
+        yield cls(T=2_200_000, D=8, data="exact")
+
+
+CASE = ReduceCase

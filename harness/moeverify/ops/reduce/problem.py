@@ -1,0 +1,146 @@
+"""What a kernel that reduces a buffer of routes gets, and what it may return."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from moeverify.architectures import IEEE
+from moeverify.errors import UsageError
+from moeverify.operands.arguments import Arguments
+from moeverify.operands.draws import BELL_LEVELS, Draws
+from moeverify.operands.poison import as_bits
+from moeverify.operands.routes import Routes, draw_routes
+from moeverify.ops.problem import Baseline, Problem
+from moeverify.ops.reduce import ReduceCase
+from moeverify.verdict.estimate import Estimate
+from moeverify.verdict.expectation import Piece, rows_per_piece, zero_pieces
+from moeverify.verdict.output import OutputForm
+from moeverify.verdict.summation import Numerics, Sums, summed_in_fp32, with_narrow_roundings
+from moeverify_references import E4M3FN, encode
+from moeverify_references.formats import BF16, E8M0_BIAS, power_of_two
+from moeverify_references.route_out import GROUP, decode_route_out
+
+
+class ReduceProblem(Problem[ReduceCase]):
+    token_operands = ("route_out",)
+
+    @classmethod
+    def draw(cls, case: ReduceCase, draws: Draws, fp8: torch.dtype) -> Self:
+        buffer = _in_mxfp8(case, draws) if case.out_mode == "fp8" else _in_bf16(case, draws)
+        quantum = torch.full((1,), float(case.is_exact), dtype=torch.float64, device=draws.device)
+        return cls(case, draw_routes(case, draws), {"route_out": buffer}, quantum)
+
+    @classmethod
+    def of_arguments(cls, arguments: Arguments) -> Self:
+        if getattr(arguments.get("route_out"), "dtype", None) == torch.uint8:
+            buffer, top_k = arguments.tensor("route_out", (None, None), torch.uint8), arguments.top_k()
+            if len(buffer) % top_k or buffer.shape[1] % (GROUP + 1):
+                raise UsageError(f"route_out has shape {list(buffer.shape)}, not [T * {top_k}, D + D / {GROUP}]")
+            sizes = {"T": len(buffer) // top_k, "top_k": top_k, "D": buffer.shape[1] // (GROUP + 1) * GROUP}
+        else:
+            buffer = arguments.tensor("route_out", (None, None, None), torch.bfloat16)
+            sizes = dict(zip(("T", "top_k", "D"), buffer.shape, strict=True))
+        told = Arguments({**arguments.values, "out_mode": "fp8" if buffer.dtype == torch.uint8 else "bf16"})
+        has_ids = arguments.get("topk_ids") is not None
+        experts = arguments.count("num_experts") if has_ids or arguments.get("num_experts") else sizes["top_k"]
+        case = told.case(ReduceCase, E=experts, **sizes)
+        routes = told.routes(case) if has_ids else _all_live(case, buffer.device)
+        return cls(case, routes, {"route_out": buffer}, buffer.new_zeros(1, dtype=torch.float64))
+
+    @property
+    def uses_gates(self) -> bool:
+        return False
+
+    def unread(self) -> dict[str, Tensor]:
+        return {"route_out": self._is_dropped()}
+
+    def presented_to(self, parameters: Collection[str]) -> Self:
+        """A kernel that is not told the ids reads every row, so those of dropped routes hold zeros."""
+        if "topk_ids" in parameters or self.routes.live.all():
+            return self
+        buffer = self.operands["route_out"]
+        zeroed = as_bits(buffer).masked_fill(self._is_dropped(), 0).view(buffer.dtype)
+        return replace(self, routes=_all_live(self.case, self.device), operands={"route_out": zeroed})
+
+    def output_form(self, parameters: Collection[str]) -> OutputForm:
+        return OutputForm({"token": self.case.T, "d": self.case.D}, self.device, torch.bfloat16)
+
+    def doubled(self) -> Self:
+        buffer = self.operands["route_out"]
+        is_scale = torch.arange(buffer.shape[-1], device=self.device) >= self.case.D
+        return replace(self, operands={"route_out": buffer + is_scale if buffer.dtype == torch.uint8 else buffer * 2})
+
+    def expected(self, numerics: Numerics) -> Iterator[Piece]:
+        case, served = self.case, self.routes.live.any(1)
+        yield from zero_pieces((~served).nonzero().flatten(), case.D)
+        tokens = served.nonzero().flatten()
+        for some in tokens.split(rows_per_piece(case.top_k * case.D)) if len(tokens) else ():
+            yield Piece(some, self.summed(self._rows_of(some), numerics))
+
+    def summed(self, rows: Tensor, numerics: Numerics) -> Estimate:
+        """Of float64 [tokens, top_k, D]."""
+        count = rows.new_full((1, 1), self.case.top_k)
+        sums = Sums(rows.sum(1), rows.abs().sum(1), rows.square().sum(1), count, self.quantum)
+        roundings = self.case.top_k * numerics.accumulates_in_output + numerics.extra_roundings
+        return with_narrow_roundings(summed_in_fp32(sums, IEEE, terms_are_adjacent=True), sums, roundings, BF16)
+
+    def baseline(self) -> Baseline:
+        rows = self.operands["route_out"].new_zeros((self.case.T, self.case.top_k, self.case.D), dtype=torch.bfloat16)
+        return Baseline("the sum of a bf16 buffer", lambda: rows.sum(1))
+
+    def _is_dropped(self) -> Tensor:
+        return ~self.routes.live.reshape(*self.operands["route_out"].shape[:-1], 1)
+
+    def _rows_of(self, tokens: Tensor) -> Tensor:
+        buffer = self.operands["route_out"]
+        if buffer.dtype == torch.uint8:
+            rows = decode_route_out(torch.unflatten(buffer, 0, (self.case.T, self.case.top_k))[tokens])
+        else:
+            rows = buffer[tokens].double()
+        return rows.masked_fill(~self.routes.live[tokens, :, None], 0)
+
+
+def _all_live(case: ReduceCase, device: torch.device) -> Routes:
+    ids = torch.arange(case.top_k, dtype=torch.int32, device=device).repeat(case.T, 1)
+    return Routes(ids, torch.ones_like(ids, dtype=torch.float32), case.E)
+
+
+def _in_bf16(case: ReduceCase, draws: Draws) -> Tensor:
+    shape = (case.T, case.top_k, case.D)
+    if case.is_exact:
+        return draws.nonzero("routes", 7 if case.data == "exact" else 255, *shape).bfloat16()
+    values = draws.bell_choice("routes", (_bell(draws) / 7).bfloat16(), *shape)
+    return values * power_of_two(_exponents(case, draws, case.D)).bfloat16() if case.data == "wide" else values
+
+
+def _in_mxfp8(case: ReduceCase, draws: Draws) -> Tensor:
+    shape, groups = (case.T, case.top_k, case.D), case.D // GROUP
+    if case.is_exact:
+        most = 3 if case.data == "exact" else 15
+        integers = torch.tensor([value for value in range(-most, most + 1) if value], dtype=torch.float64)
+        codes = draws.choice("routes", encode(integers, E4M3FN), *shape)
+    elif case.data == "wide":
+        finite = torch.tensor([code for code in range(256) if code not in E4M3FN.nan_codes], dtype=torch.uint8)
+        codes = draws.choice("routes", finite, *shape)
+    else:
+        codes = draws.bell_choice("routes", encode(_bell(draws) / 2, E4M3FN), *shape)
+    exponents = draws.integers("scales", 0, 1 if case.data == "exact" else 6, case.T, case.top_k, groups)
+    if case.data == "wide":
+        zero = draws.one_in("zero group", 6, *exponents.shape) & (torch.arange(groups, device=draws.device) > 0)
+        codes.masked_fill_(zero.repeat_interleave(GROUP, -1), 0)
+        exponents = (exponents + _exponents(case, draws, groups)).masked_fill(zero, -E8M0_BIAS)
+    return torch.cat((codes, (exponents + E8M0_BIAS).byte()), -1).flatten(0, 1)
+
+
+def _bell(draws: Draws) -> Tensor:
+    return (torch.arange(BELL_LEVELS, device=draws.device) - BELL_LEVELS // 2).double()
+
+
+def _exponents(case: ReduceCase, draws: Draws, columns: int) -> Tensor:
+    return draws.integers("column exponent", -80, 80, columns) + draws.integers("route", -9, 9, case.T, case.top_k, 1)
+
+
+PROBLEM = ReduceProblem
