@@ -131,4 +131,5 @@ def _sorted_row_of_routes(sorted_ids: Tensor, num_valid_ids: Tensor, tokens: int
 def _untiled(tiled: Tensor, rows: Tensor, columns: int) -> Tensor:
     r, c = rows[..., None], torch.arange(columns, device=rows.device)
     offsets = r // 32 * 32 * tiled.shape[1] + c // 8 * 256 + c % 4 * 64 + r % 16 * 4 + c // 4 % 2 * 2 + r // 16 % 2
-    return tiled.view(torch.uint8).flatten()[offsets]
+    scales: Tensor = tiled.view(torch.uint8).flatten()[offsets]
+    return scales

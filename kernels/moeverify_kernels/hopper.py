@@ -50,7 +50,7 @@ def fits_hopper(w: Tensor, depth: int) -> bool:
 
 
 def decoded_activations(a: Tensor, a_scale: Tensor, depth: int) -> Tensor:
-    """bf16 [outer, inner, depth], in the order of `hopper_product`."""
+    """bf16 [outer, inner, depth], in the order of `load_weights`."""
     decoded = a.new_empty((*a.shape[:2], depth), dtype=torch.bfloat16)
     rows = len(a) * a.shape[1]
     _decode_activations[(triton.cdiv(rows, _DECODE_ROWS) * (depth // SPAN),)](
@@ -108,24 +108,16 @@ def _decoded_weights(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def hopper_product(
-    a_rows: tl.tensor,
-    a_mask: tl.tensor,
-    w_rows: tl.tensor,
-    w_scale_rows: tl.tensor,
-    w_scale_stride: tl.tensor,
-    groups: tl.tensor,
-    BLOCK_K: tl.constexpr,
+def load_activations(a_rows: tl.tensor, a_mask: tl.tensor, step: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    return tl.trans(tl.load(a_rows[:, None] + tl.arange(0, BLOCK_K)[None, :] + step * BLOCK_K, a_mask[:, None], 0.0))
+
+
+@triton.jit
+def load_weights(
+    w_rows: tl.tensor, w_scale_rows: tl.tensor, w_scale_stride: tl.tensor, step: tl.tensor, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """[a's rows, w's rows]. `w_rows` point to int32, and BLOCK_K divides the depth."""
-    GROUPS: tl.constexpr = BLOCK_K // 32
-    a = a_rows[:, None] + tl.arange(0, BLOCK_K)[None, :]
-    w = w_rows[:, None] + tl.arange(0, BLOCK_K // 8)[None, :]
-    w_scale = w_scale_rows[:, None] + tl.arange(0, GROUPS).to(tl.int64)[None, :] * w_scale_stride
-    total = tl.zeros((w_rows.shape[0], a_rows.shape[0]), tl.float32)
-    for step in range(groups // GROUPS):
-        weights = _decoded_weights(
-            tl.load(w + step * (BLOCK_K // 8)), tl.load(w_scale + (step * GROUPS).to(tl.int64) * w_scale_stride)
-        )
-        total = tl.dot(weights, tl.trans(tl.load(a + step * BLOCK_K, a_mask[:, None], 0.0)), total)
-    return tl.trans(total)
+    """`w_rows` point to int32."""
+    words = w_rows[:, None] + tl.arange(0, BLOCK_K // 8)[None, :]
+    scales = w_scale_rows[:, None] + tl.arange(0, BLOCK_K // 32).to(tl.int64)[None, :] * w_scale_stride
+    first_scale = tl.cast(step, tl.int64) * (BLOCK_K // 32) * w_scale_stride
+    return _decoded_weights(tl.load(words + step * (BLOCK_K // 8)), tl.load(scales + first_scale))

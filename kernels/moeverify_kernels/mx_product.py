@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moeverify_kernels.arguments import require_shape
-from moeverify_kernels.hopper import decoded_activations, fits_hopper, hopper_product
+from moeverify_kernels.hopper import decoded_activations, fits_hopper, load_activations, load_weights
 from moeverify_kernels.minifloats import apply_scales, decode_e2m1_pairs, decode_e4m3
 from moeverify_kernels.plans import Plan
 from moeverify_kernels.target import Target
@@ -117,6 +117,14 @@ def _load_columns(
 
 
 @triton.jit
+def held_activations(
+    operands: tl.tuple, outer: tl.tensor, inner: tl.tensor, real: tl.tensor, DEPTH: tl.constexpr
+) -> tl.tensor:
+    """On Hopper, whole rows that stay in shared memory for several calls of `expert_product`."""
+    return load_activations(_rows_of(operands[0], outer, inner), real, 0, DEPTH)
+
+
+@triton.jit
 def expert_product(
     operands: tl.tuple,
     outer: tl.tensor,
@@ -129,6 +137,7 @@ def expert_product(
     BLOCK_K: tl.constexpr,
     FNUZ: tl.constexpr,
     PATH: tl.constexpr,
+    held: tl.tensor = None,
 ) -> tl.tensor:
     """The rows a[outer, inner] that are `real` times the rows w[expert, w_row] that are `inside`. Indices are int64."""
     a, a_scale, w, w_scale = operands
@@ -139,7 +148,14 @@ def expert_product(
         _rows_of(w_scale, expert, w_row),
     )
     if PATH == "hopper":
-        total = hopper_product(a_rows, real, w_rows, w_scale_rows, w_scale[3], groups, BLOCK_K)
+        total = tl.zeros((w_rows.shape[0], a_rows.shape[0]), tl.float32)
+        if held is not None:
+            total = tl.dot(load_weights(w_rows, w_scale_rows, w_scale[3], 0, BLOCK_K), held, total)
+        else:
+            for step in range(groups // (BLOCK_K // 32)):
+                weights = load_weights(w_rows, w_scale_rows, w_scale[3], step, BLOCK_K)
+                total = tl.dot(weights, load_activations(a_rows, real, step, BLOCK_K), total)
+        total = tl.trans(total)
     else:
         GROUPS: tl.constexpr = BLOCK_K // 32
         a_scale_rows = _rows_of(a_scale, outer, inner)

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from moeverify_kernels.arguments import agreed, require_contiguous, require_no_objection, require_shape
 from moeverify_kernels.minifloats import quantize_route_out
-from moeverify_kernels.mx_product import Product, check_operands, expert_product, load_routes, rows_in_use, unpadded
+from moeverify_kernels.mx_product import (
+    Product,
+    check_operands,
+    expert_product,
+    held_activations,
+    load_routes,
+    rows_in_use,
+    unpadded,
+)
 from moeverify_kernels.opus_plans import OUT_MODES, stage2_plan
 from moeverify_kernels.plans import Config, stage_plan
 from moeverify_kernels.reduce import moe_reduce
@@ -62,7 +70,7 @@ def moe_stage2(
     tiling = product.fitted(tiling.under(config))
     routes = _route_buffer(a, tokens, top_k, model_dim, out_mode, reduce)
     if routes.numel():
-        _stage2[(len(sorted_ids) // tiling.block_m * triton.cdiv(model_dim, tiling.block_n),)](
+        _stage2[(len(sorted_ids) // tiling.block_m * triton.cdiv(model_dim, tiling.block_n * tiling.sweep),)](
             routes,
             bias,
             None if bias is None else bias.stride(),
@@ -76,6 +84,8 @@ def moe_stage2(
             SORT_BLOCK=sort_block,
             SORTED_ROWS=bool(sorted_rows),
             OUT_MODE=out_mode,
+            SWEEP=tiling.sweep,
+            HOLDS=product.path == "hopper" and tiling.block_k == product.depth,
             **product.arguments(),
             **tiling.launch_options(),
         )
@@ -119,6 +129,8 @@ def _stage2(
     SORT_BLOCK: tl.constexpr,
     SORTED_ROWS: tl.constexpr,
     OUT_MODE: tl.constexpr,
+    SWEEP: tl.constexpr,
+    HOLDS: tl.constexpr,
     FNUZ: tl.constexpr,
     PATH: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -127,12 +139,12 @@ def _stage2(
     NAME: tl.constexpr,
 ) -> None:
     tiles = (model_dim + BLOCK_N - 1) // BLOCK_N
-    first, tile = tl.program_id(0) // tiles * BLOCK_M, tl.program_id(0) % tiles
+    sweeps = (tiles + SWEEP - 1) // SWEEP
+    first, first_tile = tl.program_id(0) // sweeps * BLOCK_M, tl.program_id(0) % sweeps * SWEEP
+    end_tile = tl.minimum(first_tile + SWEEP, tiles) if SWEEP > 1 else first_tile + 1
     if first >= tl.load(num_valid_ids):
         return
     expert = tl.load(sorted_expert_ids + first // SORT_BLOCK).to(tl.int64)
-    column = (tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
-    inside = column < model_dim
 
     # An expert's last block is often nearly empty, and is then computed at a quarter of the height.
     SHORT: tl.constexpr = PATH == "hopper" and BLOCK_M >= 64
@@ -142,12 +154,19 @@ def _stage2(
             rows = first + tl.arange(0, BLOCK_M >> 2 * SHRINK)
             token, slot, real = load_routes(sorted_ids, rows, tokens, top_k)
             outer, inner = (rows.to(tl.int64), 0) if SORTED_ROWS else (token, slot)
-            y = expert_product(operands, outer, inner, real, expert, column, inside, groups, BLOCK_K, FNUZ, PATH)
-            if bias is not None:
-                y += tl.load(bias + expert * bias_strides[0] + column * bias_strides[1], inside, 0.0)[None, :]
-            if sorted_weights is not None:
-                y *= tl.load(sorted_weights + rows, mask=real, other=0.0)[:, None]
-            _store(routes, y.to(tl.bfloat16), token, token * top_k + slot, real, tile, model_dim, OUT_MODE)
+            held = held_activations(operands, outer, inner, real, BLOCK_K) if HOLDS else None
+            gates = None if sorted_weights is None else tl.load(sorted_weights + rows, real, 0.0)[:, None]
+            for tile in tl.range(first_tile, end_tile, flatten=SWEEP > 1 and not HOLDS):
+                column = (tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
+                inside = column < model_dim
+                y = expert_product(
+                    operands, outer, inner, real, expert, column, inside, groups, BLOCK_K, FNUZ, PATH, held
+                )
+                if bias is not None:
+                    y += tl.load(bias + expert * bias_strides[0] + column * bias_strides[1], inside, 0.0)[None, :]
+                if sorted_weights is not None:
+                    y *= gates
+                _store(routes, y.to(tl.bfloat16), token, token * top_k + slot, real, tile, model_dim, OUT_MODE)
 
 
 @triton.jit

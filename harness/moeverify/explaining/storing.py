@@ -103,14 +103,14 @@ def _dirty_memory(scene: Scene[Any]) -> Iterator[Hypothesis]:
         counts["rows of dropped routes, which nothing wrote, are summed"] = (~routes.live).sum(1)
     for words, count in counts.items():
         for dtype in dict.fromkeys((torch.float32, scene.output.values.dtype)):
-            added = partial(_plus, count.double() * junk_value(dtype), fmt)
+            added = partial(_plus, count.double() * junk_value(dtype), fmt.unit_roundoff * scene.problem.case.top_k)
             yield Hypothesis(Cause.UNWRITTEN, words, adjusted(scene.problem, added, scene.form.width))
 
 
-def _plus(terms: Tensor, fmt: FloatFormat, rows: Tensor, estimate: Estimate) -> Estimate:
+def _plus(terms: Tensor, roundings: float, rows: Tensor, estimate: Estimate) -> Estimate:
     term = terms[rows, None]
     total = between(estimate.low + term, estimate.high + term)
-    return total.widened(fmt.unit_roundoff * (term + estimate.largest) * (term > 0))
+    return total.widened(roundings * (term + estimate.largest) * (term > 0))
 
 
 def _scale_rules(scene: Scene[Any]) -> Iterator[Hypothesis]:

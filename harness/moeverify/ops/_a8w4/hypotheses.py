@@ -42,6 +42,9 @@ _SCALE_MISREADINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "all come from the first row": lambda scales: _held(scales, -2, scales.shape[-2]),
     "change only with every second row": lambda scales: _held(scales, -2, 2),
     "come from the next row": lambda scales: scales.roll(-1, -2),
+    "come from the other half of their tile of 32 rows": lambda scales: scales.index_select(
+        -2, (torch.arange(scales.shape[-2], device=scales.device) ^ 16) % scales.shape[-2]
+    ),
 }
 
 

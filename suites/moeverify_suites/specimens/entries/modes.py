@@ -58,7 +58,7 @@ SPECIMENS = [
         "sums the rows of routes that the expert mask gives to another rank",
         "expert-parallel and invalid ids",
         "stage2:expert_mask=1,routing=dropped,sorted_rows=1,sequence=refill,seed=2",
-        Cause.UNWRITTEN,
+        Cause.READS_POISON,
     ),
     Specimen(
         "faulty.torch_modes:stage2_swaps_halves_of_scale_tiles",
