@@ -133,9 +133,9 @@ def test_any_value_in_an_interval_requantises_within_its_reach(fmt, width):
 
 
 def test_on_long_sums_the_rms_limit_sees_what_the_intervals_admit():
-    problem = draw("moe:T=24,E=2,top_k=1,D=7168,I=512,routing=single")
+    problem = draw("moe:T=1,E=2,top_k=1,D=7168,I=512,routing=single")
     values = ref.moe(**arguments(problem))
-    right, low = (verdict(problem, stored(values * gain), LOOSEST) for gain in (1, 0.7))
+    right, low = (verdict(problem, stored(values * gain), LOOSEST) for gain in (1, 0.8))
     assert (right.complaint, right.blind) == (None, False)
     assert low.complaint.startswith("every element is within its bound")
 

@@ -111,8 +111,8 @@ class MoeProblem(Problem[MoeCase]):
         return replace(self, operands=operands)
 
     def correlated_elements(self, numerics: Numerics) -> int:
-        """An activation that takes the neighbouring code moves its token's whole row."""
-        return self.case.D
+        """Whichever codes stage 1 chose, the columns' errors are independent, because their weights' signs are."""
+        return max(1, self.case.T)
 
     def judge(self, output: Output, form: OutputForm, expected: Expected, numerics: Numerics) -> Verdict:
         if isinstance(output, Arrays):
