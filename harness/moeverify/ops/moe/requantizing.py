@@ -44,7 +44,7 @@ def _carried(low: Tensor, high: Tensor, fmt: FloatFormat, storing: Storing) -> t
     low, high = low - flushed, high + flushed
     least, largest = torch.maximum(low, -high).clamp(min=0), torch.maximum(-low, high)
     least_amax, most_amax = in_blocks(least).amax(-1), in_blocks(largest).amax(-1)
-    least_code, most_code = storing.scales(least_amax, fmt), storing.scale_rule(most_amax, fmt)
+    least_code, most_code = storing.scales(least_amax, fmt), storing.scales(most_amax, fmt)
     fine, coarse = (_per_element(decode_e8m0(code)) for code in (least_code, most_code))
     lowest = torch.minimum(_stored(low, fine, fmt, storing), _stored(low, coarse, fmt, storing))
     highest = torch.maximum(_stored(high, fine, fmt, storing), _stored(high, coarse, fmt, storing))
