@@ -83,9 +83,10 @@ def stage2(
     gates = sorted_weights if doweight else None
     operands = (*_typed(a, w, a_scale, w_scale), sorted_ids, gates, sorted_expert_ids, num_valid_ids)
     sizes = {"inter_dim_pad": inter_dim_pad, "token_num": len(topk_ids), "topk": topk_ids.shape[1]}
-    out: Tensor
     if reduce:
-        out = module.opus_moe_stage2_a8w4_fwd(*operands, launch=module.stage2_launch_config(opus.kernel_id), **sizes)
+        out: Tensor = module.opus_moe_stage2_a8w4_fwd(
+            *operands, launch=module.stage2_launch_config(opus.kernel_id), **sizes
+        )
     else:
         out = module.opus_moe_stage2_a8w4_decode_fwd(
             *operands, block_m=opus.sort_block_m, kernel_id=opus.kernel_id, return_per_slot=True, **sizes

@@ -56,10 +56,12 @@ class Product:
         # dot_scaled takes no FNUZ, and Triton 3.6 cannot build it for gfx942 with scales on both sides.
         return "decoded" if self.is_fnuz or self.target.arch == "gfx942" else "scaled"
 
-    def fitted(self, plan: Plan) -> Plan:
-        """Hopper's loop has no masks, so its step must divide the depth."""
+    def fitted(self, plan: Plan, sort_block: int) -> Plan:
+        if sort_block % plan.block_m:
+            raise NotImplementedError(f"a tile of {plan.block_m} rows would span two sort blocks of {sort_block}")
         if self.path != "hopper":
             return plan
+        # Hopper's loop has no masks, so its step must divide the depth.
         return replace(plan, block_k=max(128, min(plan.block_k, self.depth & -self.depth)))
 
     def arguments(self) -> dict[str, Any]:

@@ -38,15 +38,62 @@ class Plan:
         }
 
 
-def wgrad_plan(sort_block: int, element_bytes: int, backend: str | None) -> Plan:
+def wgrad_plan(sort_block: int, element_bytes: int, backend: str | None, on_hopper: bool = False) -> Plan:
     # A step never spans two sort blocks, and fp32 tiles must fit gfx942's 64 KiB of LDS.
     depth = min(checked_sort_block(sort_block), 128 // element_bytes)
+    if on_hopper:
+        return Plan(128, 256, depth, num_warps=8, num_stages=192 // depth)
     return Plan(128, 128, depth, num_warps=8, num_stages=_pipeline_depth(backend))
 
 
 def stage_plan(sort_block: int, backend: str | None) -> Plan:
     warps = 8 if checked_sort_block(sort_block) > 64 else 4
     return Plan(sort_block, 128, 128, num_warps=warps, num_stages=_pipeline_depth(backend))
+
+
+def hopper_stage1_plan(sort_block: int) -> Plan:
+    """With few rows, speed comes from the bytes of weights in flight. With many, from two programs that take turns."""
+    if checked_sort_block(sort_block) <= 32:
+        return Plan(sort_block, 64, 256, num_warps=4, num_stages=3)
+    return Plan(sort_block, 128, 128, num_warps=4, num_stages=3)
+
+
+def hopper_stage2_plan(sort_block: int, depth: int) -> Plan:
+    """The sum is short, so where its activations fit in shared memory they stay there for a sweep of tiles."""
+    rows = min(checked_sort_block(sort_block), 64)
+    if depth in (256, 512):
+        return Plan(rows, 64, depth, num_warps=4, num_stages=3, sweep=8 if rows == 16 else 28)
+    return Plan(rows, 128, 128, num_warps=4, num_stages=4 if rows == 16 else 3)
+
+
+def wgrad_candidates(case: Any) -> list[Config]:
+    tiles = ((128, 256, 8), (256, 128, 8), (128, 128, 8), (128, 128, 4), (64, 128, 4))
+    return [
+        {"block_m": rows, "block_n": columns, "block_k": depth, "num_warps": warps, "num_stages": stages}
+        for rows, columns, warps in tiles
+        for depth, stages in ((64, 2), (64, 3), (64, 5), (32, 2), (32, 6), (16, 3))
+        if case.block_size_m % depth == 0 and (depth > 16 or case.block_size_m == 16)
+    ]
+
+
+def stage1_candidates(case: Any) -> list[Config]:
+    return [] if case.plan else _stage_tiles()
+
+
+def stage2_candidates(case: Any) -> list[Config]:
+    sweeps = [
+        {"block_n": 64, "block_k": 512, "num_warps": 4, "num_stages": 3, "sweep": sweep} for sweep in (4, 8, 14, 28)
+    ]
+    return [] if case.plan else [*({**tile, "sweep": 1} for tile in _stage_tiles()), *sweeps]
+
+
+def _stage_tiles() -> list[Config]:
+    return [
+        {"block_n": columns, "block_k": depth, "num_warps": warps, "num_stages": stages}
+        for columns, warps in ((64, 4), (128, 4), (128, 8), (256, 8))
+        for depth in (128, 256)
+        for stages in (2, 3)
+    ]
 
 
 def checked_sort_block(sort_block: int) -> int:

@@ -10,7 +10,7 @@ from moeverify_kernels.arguments import agreed, require_contiguous, require_no_o
 from moeverify_kernels.minifloats import quantize_mxfp8
 from moeverify_kernels.mx_product import Product, check_operands, expert_product, load_routes, rows_in_use, unpadded
 from moeverify_kernels.opus_plans import stage1_plan
-from moeverify_kernels.plans import Config, stage_plan
+from moeverify_kernels.plans import Config, hopper_stage1_plan, stage1_candidates, stage_plan
 from moeverify_kernels.target import current_target, with_plan_in_name
 
 
@@ -56,9 +56,10 @@ def moe_stage1(
         agreed(plan, "requantize", requantize, True)
         require_no_objection(plan, opus.objections(model_dim, inter_dim, inter_dim_pad))
     product = Product(a[:, None], a_scale[:, None], w, w_scale, model_dim, current_target())
-    tiling = product.fitted(
-        stage_plan(32 if block_size_m is None else block_size_m, product.target.backend).under(config)
-    )
+    sort_block, target = 32 if block_size_m is None else block_size_m, product.target
+    sizes = {"T": tokens, "E": len(w), "top_k": top_k, "D": model_dim, "I": inter_dim, "block_size_m": sort_block}
+    tiling = hopper_stage1_plan(sort_block) if product.path == "hopper" else stage_plan(sort_block, target.backend)
+    tiling = product.fitted(tiling.under(config or target.tuned("moe_stage1", sizes)), sort_block)
     out = a.new_empty((tokens, top_k, inter_dim), dtype=torch.uint8 if requantize else torch.bfloat16)
     out_scale = a.new_empty((tokens, top_k, inter_dim // 32), dtype=torch.uint8) if requantize else None
     if tokens:
@@ -76,6 +77,7 @@ def moe_stage1(
             inter_dim,
             width,
             (clamp_limit(activation, swiglu_limit), float(situ_beta), float(situ_linear_beta)),
+            SORT_BLOCK=sort_block,
             ACTIVATION=activation,
             **product.arguments(),
             **tiling.launch_options(),
@@ -83,7 +85,7 @@ def moe_stage1(
     return out if out_scale is None else (out.view(a.dtype), out_scale)
 
 
-moe_stage1.__dict__["moeverify"] = {"op": "stage1", "deterministic": True}
+moe_stage1.__dict__["moeverify"] = {"op": "stage1", "deterministic": True, "candidates": stage1_candidates}
 
 
 @triton.jit(do_not_specialize=["tokens", "top_k", "groups"], repr=with_plan_in_name("moe_stage1"))
@@ -103,6 +105,7 @@ def _stage1(
     limit_and_betas: tl.tuple,
     operands: tl.tuple,
     groups: tl.tensor,
+    SORT_BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FNUZ: tl.constexpr,
     PATH: tl.constexpr,
@@ -116,11 +119,11 @@ def _stage1(
     block, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     if block * BLOCK_M >= tl.load(num_valid_ids):
         return
-    expert = tl.load(sorted_expert_ids + block).to(tl.int64)
-    # Gate and up rows alternate, so that one product serves both.
+    expert = tl.load(sorted_expert_ids + block * BLOCK_M // SORT_BLOCK).to(tl.int64)
+    # Gate and up rows alternate in eights, so that one product serves both and a thread holds both of a pair.
     lane = tl.arange(0, BLOCK_N)
-    column = tile * OUTPUTS + lane // 2
-    w_row = (column + lane % 2 * inter_dim).to(tl.int64)
+    column = tile * OUTPUTS + lane // 16 * 8 + lane % 8
+    w_row = (column + lane // 8 % 2 * inter_dim).to(tl.int64)
 
     # An expert's last block is often nearly empty, and is then computed at a quarter of the height.
     SHORT: tl.constexpr = PATH == "hopper" and BLOCK_M >= 64
@@ -134,7 +137,8 @@ def _stage1(
                 z *= tl.load(sorted_weights + rows, mask=real, other=0.0)[:, None]
             if bias is not None:
                 z += tl.load(bias + expert * bias_strides[0] + w_row * bias_strides[1], column < width, 0.0)[None, :]
-            g, u = tl.split(tl.reshape(z, (z.shape[0], OUTPUTS, 2)))
+            pairs = tl.permute(tl.reshape(z, (z.shape[0], OUTPUTS // 8, 2, 8)), (0, 1, 3, 2))
+            g, u = tl.split(tl.reshape(pairs, (z.shape[0], OUTPUTS, 2)))
             h = activate(g, u, limit_and_betas[0], limit_and_betas[1], limit_and_betas[2], ACTIVATION)
             _store(out, out_scale, h, token * top_k + slot, real, tile, inter_dim, width, FNUZ)
 

@@ -18,8 +18,8 @@ from moeverify_kernels.mx_product import (
     rows_in_use,
     unpadded,
 )
-from moeverify_kernels.opus_plans import OUT_MODES, stage2_plan
-from moeverify_kernels.plans import Config, stage_plan
+from moeverify_kernels.opus_plans import OUT_MODES, Stage2Plan, stage2_plan
+from moeverify_kernels.plans import Config, Plan, hopper_stage2_plan, stage2_candidates, stage_plan
 from moeverify_kernels.reduce import moe_reduce
 from moeverify_kernels.target import current_target, with_plan_in_name
 
@@ -64,10 +64,9 @@ def moe_stage2(
     if sorted_rows:
         a, a_scale = a[:, None], a_scale[:, None]
     product = Product(a, a_scale, w, w_scale, unpadded(inter_dim, inter_dim_pad), current_target())
-    tiling = stage_plan(opus.block_m if opus else sort_block, product.target.backend)
-    if opus:
-        tiling = replace(tiling, block_n=opus.block_n)
-    tiling = product.fitted(tiling.under(config))
+    sizes = {"T": tokens, "E": experts, "top_k": top_k, "D": model_dim, "I": inter_dim, "block_size_m": sort_block}
+    config = config or product.target.tuned("moe_stage2", {**sizes, "plan": plan, "out_mode": out_mode})
+    tiling = product.fitted(_default_tiling(product, sort_block, opus).under(config), sort_block)
     routes = _route_buffer(a, tokens, top_k, model_dim, out_mode, reduce)
     if routes.numel():
         _stage2[(len(sorted_ids) // tiling.block_m * triton.cdiv(model_dim, tiling.block_n * tiling.sweep),)](
@@ -95,7 +94,22 @@ def moe_stage2(
     return moe_reduce(routes, top_k, topk_ids, all_experts, expert_mask, plan=plan)
 
 
-moe_stage2.__dict__["moeverify"] = {"op": "stage2", "deterministic": True, "accepts": ["large_ids"]}
+moe_stage2.__dict__["moeverify"] = {
+    "op": "stage2",
+    "deterministic": True,
+    "accepts": ["large_ids"],
+    "candidates": stage2_candidates,
+}
+
+
+def _default_tiling(product: Product, sort_block: int, opus: Stage2Plan | None) -> Plan:
+    """An Opus plan gives the tile of outputs. The step along the sum stays ours, to fit any target's shared memory."""
+    if opus:
+        tiling = stage_plan(opus.block_m, product.target.backend)
+        return replace(tiling, block_n=opus.block_n, num_warps=8 if opus.block_n > 128 else 4)
+    if product.path == "hopper":
+        return hopper_stage2_plan(sort_block, product.depth)
+    return stage_plan(sort_block, product.target.backend)
 
 
 def _route_buffer(like: Tensor, tokens: int, top_k: int, model_dim: int, out_mode: str, reduce: bool) -> Tensor:
@@ -148,7 +162,10 @@ def _stage2(
 
     # An expert's last block is often nearly empty, and is then computed at a quarter of the height.
     SHORT: tl.constexpr = PATH == "hopper" and BLOCK_M >= 64
-    is_short = rows_in_use(sorted_ids, first, tokens, top_k, BLOCK_M) <= BLOCK_M // 4 if SHORT else False
+    in_use = rows_in_use(sorted_ids, first, tokens, top_k, BLOCK_M) if SHORT else BLOCK_M
+    if in_use == 0:
+        return
+    is_short = in_use <= BLOCK_M // 4 if SHORT else False
     for SHRINK in tl.static_range(1 + SHORT):
         if is_short == (SHRINK == 1):
             rows = first + tl.arange(0, BLOCK_M >> 2 * SHRINK)
@@ -156,7 +173,7 @@ def _stage2(
             outer, inner = (rows.to(tl.int64), 0) if SORTED_ROWS else (token, slot)
             held = held_activations(operands, outer, inner, real, BLOCK_K) if HOLDS else None
             gates = None if sorted_weights is None else tl.load(sorted_weights + rows, real, 0.0)[:, None]
-            for tile in tl.range(first_tile, end_tile, flatten=SWEEP > 1 and not HOLDS):
+            for tile in range(first_tile, end_tile):
                 column = (tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
                 inside = column < model_dim
                 y = expert_product(

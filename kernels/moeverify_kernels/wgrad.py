@@ -1,8 +1,11 @@
 """The gating-weighted weight gradient.
 
-A first pass gathers and gates the rows into sorted order, because doing either inside the product's loop
-is slow. Then one program owns each output tile, so there are no atomics and the result is deterministic.
+Gating inside the product's loop is slow, so a first pass gates the narrower operand and puts it in sorted order.
+The wider one is gathered as it is used. One program owns each output tile, so there are no atomics and the result is
+deterministic.
 """
+
+from importlib import import_module
 
 import torch
 import triton
@@ -10,9 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from moeverify_kernels.arguments import require_contiguous, require_shape
-from moeverify_kernels.plans import wgrad_plan
-from moeverify_kernels.target import current_target
+from moeverify_kernels.plans import Config, wgrad_candidates, wgrad_plan
+from moeverify_kernels.target import current_target, with_plan_in_name
 
+_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _GATHER_COLUMNS = 256
 _GATHER_ROWS = 32
 _SPAN_BLOCKS = 256
@@ -31,12 +35,13 @@ def moe_wgrad(
     topk_weights: Tensor | None = None,
     grad_per_route: bool = False,
     input_per_route: bool = False,
+    config: Config | None = None,
 ) -> Tensor:
     """dW[e] = sum over the routes r of e of gate[r] * outer(grad[r], input[r]), in grad's dtype.
 
     An operand has one row per token or, with its `per_route` flag, one per route.
     """
-    if grad.dtype not in (torch.bfloat16, torch.float16, torch.float32) or input.dtype != grad.dtype:
+    if grad.dtype not in _DTYPES or input.dtype != grad.dtype:
         raise TypeError(f"grad and input must both be bf16, fp16 or fp32, not {grad.dtype} and {input.dtype}")
     _, n, k = weight_shape
     tokens = len(grad) // top_k if grad_per_route else len(grad)
@@ -47,45 +52,50 @@ def moe_wgrad(
         require_shape("topk_weights", topk_weights, tokens, top_k)
     if weight_shape[0] != num_experts:
         raise ValueError(f"weight_shape {tuple(weight_shape)} does not begin with num_experts={num_experts}")
-    plan = wgrad_plan(block_size_m, grad.element_size(), current_target().backend)
+    target, gates_grad = current_target(), n < k
+    narrow, wide = (grad, input) if gates_grad else (input, grad)
+    on_hopper = target.is_hopper and _suits_the_copy_engine(wide, n, k)
+    sizes = {"T": tokens, "E": num_experts, "top_k": top_k, "N": n, "K": k, "block_size_m": block_size_m}
+    config = config or target.tuned("moe_wgrad", {**sizes, "dtype": _DTYPES[grad.dtype]})
+    plan = wgrad_plan(block_size_m, grad.element_size(), target.backend, on_hopper).under(config)
+    if block_size_m % plan.block_k:
+        raise NotImplementedError(f"a step of {plan.block_k} rows would span two sort blocks of {block_size_m}")
     blocks = len(sorted_token_ids) // block_size_m
     if not (tokens and blocks and n and k):
         return grad.new_zeros(weight_shape)
 
-    def gathered(operand: Tensor, per_route: bool, gates: Tensor | None) -> Tensor:
-        rows, width = min(block_size_m, _GATHER_ROWS), operand.shape[1]
-        result = operand.new_empty((blocks * block_size_m, width))
-        _wgrad_gather[(len(result) // rows * triton.cdiv(width, _GATHER_COLUMNS),)](
-            result,
-            operand,
-            *operand.stride(),
-            gates,
-            *((0, 0) if gates is None else gates.stride()),
-            sorted_token_ids,
-            num_tokens_post_padded,
-            tokens * top_k,
-            top_k,
-            1 if per_route else top_k,
-            width,
-            rows,
-            _GATHER_COLUMNS,
-        )
-        return result
-
+    routes_per_row = [1 if per_route else top_k for per_route in (grad_per_route, input_per_route)]
+    rows, width = min(block_size_m, _GATHER_ROWS), narrow.shape[1]
+    gated = narrow.new_empty((blocks * block_size_m, width))
+    wide_rows = sorted_token_ids.new_empty(len(gated))
+    _wgrad_gather[(len(gated) // rows * triton.cdiv(width, _GATHER_COLUMNS),)](
+        gated,
+        wide_rows,
+        narrow,
+        *narrow.stride(),
+        topk_weights,
+        *((0, 0) if topk_weights is None else topk_weights.stride()),
+        sorted_token_ids,
+        num_tokens_post_padded,
+        tokens * top_k,
+        top_k,
+        *(routes_per_row if gates_grad else reversed(routes_per_row)),
+        width,
+        rows,
+        _GATHER_COLUMNS,
+    )
     spans = expert_ids.new_zeros((num_experts, 2))
     _wgrad_spans[(triton.cdiv(blocks, _SPAN_BLOCKS),)](
         spans, expert_ids, num_tokens_post_padded, block_size_m, _SPAN_BLOCKS
     )
     dw = grad.new_empty(weight_shape)
-    _wgrad[(num_experts * triton.cdiv(n, plan.block_m) * triton.cdiv(k, plan.block_n),)](
-        dw,
-        gathered(grad, grad_per_route, topk_weights),
-        gathered(input, input_per_route, None),
-        spans,
-        n,
-        k,
-        **plan.launch_options(),
-    )
+    if on_hopper:
+        multiply = import_module("moeverify_kernels.hopper_wgrad").multiply
+        multiply(dw, gated, wide, wide_rows, spans, gates_grad, plan, target.compute_units)
+    else:
+        _wgrad[(num_experts * triton.cdiv(n, plan.block_m) * triton.cdiv(k, plan.block_n),)](
+            dw, gated, (wide, *wide.stride()), wide_rows, spans, n, k, gates_grad, **plan.launch_options()
+        )
     return dw
 
 
@@ -93,7 +103,13 @@ moe_wgrad.__dict__["moeverify"] = {
     "op": "wgrad",
     "deterministic": True,
     "accepts": ["large_ids", "duplicate_ids"],
+    "candidates": wgrad_candidates,
 }
+
+
+def _suits_the_copy_engine(wide: Tensor, n: int, k: int) -> bool:
+    is_aligned = not any(size % 16 for size in (n, k, wide.stride(0), wide.data_ptr()))
+    return wide.element_size() == 2 and wide.stride(1) == 1 and is_aligned
 
 
 @triton.jit(do_not_specialize=["sort_block"])
@@ -114,9 +130,12 @@ def _wgrad_spans(
     tl.store(spans + 2 * expert + 1, (block + 1) * sort_block, (expert >= 0) & (expert != after))
 
 
-@triton.jit(do_not_specialize=["token_stride", "slot_stride", "routes", "top_k", "routes_per_row"])
+@triton.jit(
+    do_not_specialize=["token_stride", "slot_stride", "routes", "top_k", "routes_per_row", "routes_per_wide_row"]
+)
 def _wgrad_gather(
     result: tl.tensor,
+    wide_rows: tl.tensor,
     operand: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
@@ -128,6 +147,7 @@ def _wgrad_gather(
     routes: tl.tensor,
     top_k: tl.tensor,
     routes_per_row: tl.tensor,
+    routes_per_wide_row: tl.tensor,
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -140,6 +160,8 @@ def _wgrad_gather(
     column = (tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     route = tl.load(sorted_token_ids + row)
     real = route < routes
+    if tl.program_id(0) % tiles == 0:
+        tl.store(wide_rows + row, tl.where(real, route // routes_per_wide_row, -1))
     source = operand + (route // routes_per_row).to(tl.int64) * row_stride + column * column_stride
     values = tl.load(source, real & (column < width), 0.0)
     if gates is not None:
@@ -149,14 +171,16 @@ def _wgrad_gather(
     tl.store(result + row * width + column, values, column < width)
 
 
-@triton.jit
+@triton.jit(repr=with_plan_in_name("moe_wgrad"))
 def _wgrad(
     dw: tl.tensor,
-    grad: tl.tensor,
-    input: tl.tensor,
+    gated: tl.tensor,
+    wide: tl.tuple,
+    wide_rows: tl.tensor,
     spans: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    GATES_GRAD: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -164,13 +188,28 @@ def _wgrad(
 ) -> None:
     tiles_n, tiles_k = (N + BLOCK_M - 1) // BLOCK_M, (K + BLOCK_N - 1) // BLOCK_N
     expert, tile = tl.program_id(0) // (tiles_n * tiles_k), tl.program_id(0) % (tiles_n * tiles_k)
-    n = tile // tiles_k * BLOCK_M + tl.arange(0, BLOCK_M)
-    k = tile % tiles_k * BLOCK_N + tl.arange(0, BLOCK_N)
+    # Tiles that share columns of the wider operand run together, while those are in the cache.
+    tile_n, tile_k = (tile % tiles_n, tile // tiles_n) if GATES_GRAD else (tile // tiles_k, tile % tiles_k)
+    n, k = tile_n * BLOCK_M + tl.arange(0, BLOCK_M), tile_k * BLOCK_N + tl.arange(0, BLOCK_N)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in range(tl.load(spans + 2 * expert), tl.load(spans + 2 * expert + 1), BLOCK_K):
-        row = (first + tl.arange(0, BLOCK_K)).to(tl.int64)[:, None]
-        grad_rows = tl.load(grad + row * N + n[None, :], n[None, :] < N, 0.0)
-        input_rows = tl.load(input + row * K + k[None, :], k[None, :] < K, 0.0)
-        total = tl.dot(tl.trans(grad_rows), input_rows, total)
+        row = first + tl.arange(0, BLOCK_K)
+        source = tl.load(wide_rows + row)
+        if GATES_GRAD:
+            grad, input = _sorted_rows(gated, row, n, N), _gathered_rows(wide, source, k, K)
+        else:
+            grad, input = _gathered_rows(wide, source, n, N), _sorted_rows(gated, row, k, K)
+        total = tl.dot(tl.trans(grad), input, total)
     destination = dw + (expert.to(tl.int64) * N + n[:, None]) * K + k[None, :]
     tl.store(destination, total.to(dw.dtype.element_ty), (n[:, None] < N) & (k[None, :] < K))
+
+
+@triton.jit
+def _sorted_rows(operand: tl.tensor, row: tl.tensor, column: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.load(operand + row.to(tl.int64)[:, None] * width + column[None, :], column[None, :] < width, 0.0)
+
+
+@triton.jit
+def _gathered_rows(operand: tl.tuple, source: tl.tensor, column: tl.tensor, width: tl.tensor) -> tl.tensor:
+    offsets = source.to(tl.int64)[:, None] * operand[1] + column.to(tl.int64)[None, :] * operand[2]
+    return tl.load(operand[0] + offsets, (source >= 0)[:, None] & (column < width)[None, :], 0.0)

@@ -1,7 +1,10 @@
 """The commands work on ops that have no routing, no sizes of their own, or several results."""
 
 import pytest
+import torch
 
+import moeverify as library
+import moeverify_references as ref
 from moeverify.errors import UsageError
 from moeverify.ops import parse_case
 from moeverify.results.grouping import groups_of
@@ -61,3 +64,24 @@ def test_failures_are_grouped_by_the_rule_that_they_break(checker):
     results = [checker.check(kernel, parse_case(f"sort:T={tokens},routing=hot")) for tokens in (64, 99, 200)]
     (group,) = groups_of(results)
     assert group.title.endswith("rows of sorted_ids hold the wrong route")
+
+
+def test_a_layer_has_a_bundle_and_an_exact_op_is_refused_one(moeverify):
+    assert "Its reproduce.py passes here too" in moeverify("bundle", "moe:T=3").stdout
+    refused = moeverify("bundle", "align:")
+    assert (refused.returncode, "there is no bundle for align" in refused.stderr) == (2, True)
+
+
+def test_a_users_own_arrays_are_judged_and_captured(moeverify):
+    given = {"topk_ids": torch.tensor([[0, 1], [2, -1]]).int(), "topk_weights": torch.rand(2, 2), "num_experts": 4}
+    arrays = ref.sort_routes(*given.values(), 32)
+    assert library.verify(arrays, **given)
+    assert "do not hold their route's gate" in library.verify((arrays[0], -arrays[1], *arrays[2:]), **given).message
+    assert library.verify(ref.align_routes(given["topk_ids"], 4, 64), topk_ids=given["topk_ids"], num_experts=4)
+
+    def quantize(x, mx_format):
+        return ref.quantize(x, ref.E2M1, ref.ScaleRule.CEIL)
+
+    library.capture(quantize, moeverify.folder / "call.zip")(torch.arange(256.0).reshape(4, 64), "mxfp4")
+    done = moeverify("repro", "call.zip")
+    assert (done.returncode, "scales follow ceil, not round_up" in done.stdout) == (1, True)

@@ -23,7 +23,6 @@ from moeverify.reports.failures import detail_lines
 from moeverify.results.bundle import Bundle
 from moeverify.results.kernel_info import known_parameters
 from moeverify.results.result import GIVEN, Result
-from moeverify.verdict.judge import judge
 from moeverify.verdict.summation import Numerics
 
 _CASE = "the given tensors"
@@ -82,7 +81,7 @@ def _judged(result: Result, returned: object, given: Given, numerics: Numerics) 
     problem, values = given.problem, given.arguments.values
     form = problem.output_form(values)
     output, expected = form.read(returned), partial(problem.expected, numerics)
-    verdict = judge(output, form, expected(), problem.correlated_elements(numerics) if problem.is_random else None)
+    verdict = problem.judge(output, form, expected, numerics)
     result = replace(result, accuracy=verdict.accuracy, notes=list(given.remarks(verdict.blind)))
     if verdict.complaint is None:
         return result

@@ -120,7 +120,8 @@ class Tuning:
 
 
 def compare(returned: Any, forms: dict[str, dict[str, str]], tensors: dict[str, Tensor]) -> None:
-    values, scales = returned if isinstance(returned, tuple | list) else (returned, None)
+    values, *others = returned if isinstance(returned, tuple | list) else [returned]
+    scales = others[0] if len(others) == 1 else None  # More are a layer's intermediates.
     dtype = str(getattr(values, "dtype", type(values))).removeprefix("torch.")
     if dtype not in forms:
         raise Failure(f"it returned {dtype}, not {' or '.join(forms)}")

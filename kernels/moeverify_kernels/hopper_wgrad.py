@@ -1,0 +1,170 @@
+"""wgrad's product on NVIDIA's Hopper, in Triton's Gluon dialect.
+
+One program stays on each multiprocessor. Four warps fetch rows into a ring of buffers, straight on from one tile to
+the next, while the others multiply and hand each finished tile to the copy engine.
+"""
+
+import torch
+import triton
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from moeverify_kernels.plans import Plan
+from moeverify_kernels.target import with_plan_in_name
+
+_FETCHING_WARPS = gl.constexpr(4)
+_FETCHING_REGISTERS = gl.constexpr(88)
+_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}
+
+
+def multiply(
+    dw: Tensor, gated: Tensor, wide: Tensor, wide_rows: Tensor, spans: Tensor, gates_grad: bool, plan: Plan, units: int
+) -> None:
+    experts, n, k = dw.shape
+
+    def described(tensor: Tensor, *block: int) -> TensorDescriptor:
+        layout = gl.NVMMASharedLayout.get_default_for(list(block), _DTYPES[dw.dtype])
+        return TensorDescriptor.from_tensor(tensor, list(block), layout)
+
+    tiles = experts * triton.cdiv(n, plan.block_m) * triton.cdiv(k, plan.block_n)
+    _wgrad[(min(tiles, units),)](
+        described(dw, 1, plan.block_m, plan.block_n),
+        described(gated, plan.block_k, plan.block_m if gates_grad else plan.block_n),
+        wide,
+        wide.stride(0),
+        wide_rows,
+        spans,
+        tiles,
+        n,
+        k,
+        gates_grad,
+        plan.num_stages,
+        **plan.launch_options(),
+    )
+
+
+@gluon.jit(do_not_specialize=["tiles"], repr=with_plan_in_name("moe_wgrad_hopper"))
+def _wgrad(
+    dw: gl.tensor,
+    gated: gl.tensor,
+    wide: gl.tensor,
+    wide_stride: gl.tensor,
+    wide_rows: gl.tensor,
+    spans: gl.tensor,
+    tiles: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    GATES_GRAD: gl.constexpr,
+    BUFFERS: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    BLOCK_K: gl.constexpr,
+    NAME: gl.constexpr,
+) -> None:
+    WIDE: gl.constexpr = BLOCK_N if GATES_GRAD else BLOCK_M
+    wide_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([BLOCK_K, WIDE], gated.dtype)
+    gated_ring = gl.allocate_shared_memory(gated.dtype, [BUFFERS, BLOCK_K, gated.block_type.shape[1]], gated.layout)
+    wide_ring = gl.allocate_shared_memory(gated.dtype, [BUFFERS, BLOCK_K, WIDE], wide_layout)
+    filled = gl.allocate_shared_memory(gl.int64, [BUFFERS, 1], mbarrier.MBarrierLayout())
+    emptied = gl.allocate_shared_memory(gl.int64, [BUFFERS, 1], mbarrier.MBarrierLayout())
+    for buffer in gl.static_range(BUFFERS):
+        # Each fetching thread arrives for its own copies, and the copy engine for its one.
+        mbarrier.init(filled.index(buffer), count=32 * _FETCHING_WARPS + 1)
+        mbarrier.init(emptied.index(buffer), count=1)
+    ring = (gated_ring, wide_ring, filled, emptied)
+    walk = (spans, tiles, (N + BLOCK_M - 1) // BLOCK_M, (K + BLOCK_N - 1) // BLOCK_N)
+    gl.warp_specialize(
+        [
+            (_multiply, (dw, ring, walk, GATES_GRAD)),
+            (_fetch, (gated, wide, wide_stride, wide_rows, K if GATES_GRAD else N, ring, walk, GATES_GRAD)),
+        ],
+        [_FETCHING_WARPS],
+        [_FETCHING_REGISTERS],
+    )
+
+
+@gluon.jit
+def _locate(walk: gl.tuple, tile: gl.tensor, GATES_GRAD: gl.constexpr) -> gl.tuple:
+    """(expert, which tile of the gated operand's columns, which of the wide one's, first row, end row)"""
+    spans, tiles, tiles_n, tiles_k = walk
+    expert, within = tile // (tiles_n * tiles_k), tile % (tiles_n * tiles_k)
+    start, end = gl.load(spans + 2 * expert, tile < tiles, 0), gl.load(spans + 2 * expert + 1, tile < tiles, 0)
+    # Tiles that share columns of the wider operand run together, while those are in the cache.
+    gated_tiles = tiles_n if GATES_GRAD else tiles_k
+    return expert, within % gated_tiles, within // gated_tiles, start, end
+
+
+@gluon.jit
+def _fetch(
+    gated: gl.tensor,
+    wide: gl.tensor,
+    wide_stride: gl.tensor,
+    wide_rows: gl.tensor,
+    width: gl.tensor,
+    ring: gl.tuple,
+    walk: gl.tuple,
+    GATES_GRAD: gl.constexpr,
+) -> None:
+    gated_ring, wide_ring, filled, emptied = ring
+    BUFFERS: gl.constexpr = wide_ring.shape[0]
+    ROWS: gl.constexpr = wide_ring.shape[1]
+    WIDE: gl.constexpr = wide_ring.shape[2]
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [_FETCHING_WARPS, 1], [1, 0])
+    turn, following = 0, _locate(walk, gl.program_id(0), GATES_GRAD)
+    for tile in range(gl.program_id(0), walk[1], gl.num_programs(0)):
+        _, gated_tile, wide_tile, start, end = following
+        following = _locate(walk, tile + gl.num_programs(0), GATES_GRAD)
+        column = (wide_tile * WIDE + gl.arange(0, WIDE, gl.SliceLayout(0, layout)))[None, :]
+        for first in range(start, end, ROWS):
+            source = gl.load(wide_rows + first + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None]
+            buffer = turn % BUFFERS
+            mbarrier.wait(emptied.index(buffer), (turn // BUFFERS & 1) ^ 1)
+            mbarrier.expect(filled.index(buffer), gated.block_type.nbytes)
+            corner = [first, gated_tile * gated_ring.shape[2]]
+            tma.async_copy_global_to_shared(gated, corner, filled.index(buffer), gated_ring.index(buffer))
+            # A masked copy writes zeros.
+            pointers = wide + source.to(gl.int64) * wide_stride + column
+            async_copy.async_copy_global_to_shared(wide_ring.index(buffer), pointers, (source >= 0) & (column < width))
+            async_copy.mbarrier_arrive(filled.index(buffer), increment_count=False)
+            turn += 1
+
+
+@gluon.jit
+def _multiply(dw: gl.tensor, ring: gl.tuple, walk: gl.tuple, GATES_GRAD: gl.constexpr) -> None:
+    gated_ring, wide_ring, filled, emptied = ring
+    BUFFERS: gl.constexpr = wide_ring.shape[0]
+    BLOCK_M: gl.constexpr = dw.block_type.shape[1]
+    BLOCK_N: gl.constexpr = dw.block_type.shape[2]
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK_N, 16])
+    finished = gl.allocate_shared_memory(dw.dtype, dw.block_type.shape, dw.layout)
+    turn, following = 0, _locate(walk, gl.program_id(0), GATES_GRAD)
+    for tile in range(gl.program_id(0), walk[1], gl.num_programs(0)):
+        expert, gated_tile, wide_tile, start, end = following
+        following = _locate(walk, tile + gl.num_programs(0), GATES_GRAD)
+        total = gl.zeros((BLOCK_M, BLOCK_N), gl.float32, layout)
+        for first in range(start, end, wide_ring.shape[1]):
+            buffer = turn % BUFFERS
+            mbarrier.wait(filled.index(buffer), turn // BUFFERS & 1)
+            hopper.fence_async_shared()
+            if GATES_GRAD:
+                grad, input = gated_ring.index(buffer), wide_ring.index(buffer)
+            else:
+                grad, input = wide_ring.index(buffer), gated_ring.index(buffer)
+            pending = hopper.warpgroup_mma(grad.permute((1, 0)), input, total, is_async=True)
+            total = hopper.warpgroup_mma_wait(1, deps=(pending,))
+            mbarrier.arrive(emptied.index((turn + BUFFERS - 1) % BUFFERS), pred=first > start)
+            turn += 1
+        total = hopper.warpgroup_mma_wait(0, deps=(total,))
+        mbarrier.arrive(emptied.index((turn + BUFFERS - 1) % BUFFERS), pred=end > start)
+        tile_n, tile_k = (gated_tile, wide_tile) if GATES_GRAD else (wide_tile, gated_tile)
+        rounded = total.to(dw.dtype).reshape(dw.block_type.shape)
+        tma.store_wait(0)
+        finished.store(rounded)
+        hopper.fence_async_shared()
+        tma.async_copy_shared_to_global(dw, [expert, tile_n * BLOCK_M, tile_k * BLOCK_N], finished)
+    tma.store_wait(0)
