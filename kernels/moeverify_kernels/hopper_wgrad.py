@@ -115,10 +115,10 @@ def _fetch(
     ROWS: gl.constexpr = wide_ring.shape[1]
     WIDE: gl.constexpr = wide_ring.shape[2]
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [_FETCHING_WARPS, 1], [1, 0])
-    turn, following = 0, _locate(walk, gl.program_id(0), GATES_GRAD)
+    turn = 0
     for tile in range(gl.program_id(0), walk[1], gl.num_programs(0)):
-        _, gated_tile, wide_tile, start, end = following
-        following = _locate(walk, tile + gl.num_programs(0), GATES_GRAD)
+        # Not looked up a tile ahead: Triton 3.6 drops a carried value that only bounds an inner loop.
+        _, gated_tile, wide_tile, start, end = _locate(walk, tile, GATES_GRAD)
         column = (wide_tile * WIDE + gl.arange(0, WIDE, gl.SliceLayout(0, layout)))[None, :]
         for first in range(start, end, ROWS):
             source = gl.load(wide_rows + first + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None]

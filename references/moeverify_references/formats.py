@@ -94,8 +94,12 @@ def encode(values: Tensor, fmt: FloatFormat) -> Tensor:
 
 def decode_e8m0(codes: Tensor) -> Tensor:
     """Code c is 2**(c - 127). Code 0 is not zero, and code 255 is NaN."""
-    codes = codes.view(torch.uint8)
-    return torch.where(codes == E8M0_NAN, math.nan, power_of_two(codes.long() - E8M0_BIAS))
+    return _scales_by_code(codes.device)[codes.view(torch.uint8).int()]
+
+
+def decode_pairs(packed: Tensor) -> Tensor:
+    """The float64 values of E2M1 codes that are packed two to a byte."""
+    return _pairs_by_byte(packed.device)[packed.view(torch.uint8).int()].flatten(-2)
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
@@ -111,6 +115,17 @@ def unpack_nibbles(packed: Tensor) -> Tensor:
 def _values_by_code(fmt: FloatFormat, device: torch.device) -> Tensor:
     values = [_value_of(code, fmt) for code in range(2 * fmt.sign_bit)]
     return torch.tensor(values, dtype=torch.float64, device=device)
+
+
+@cache
+def _scales_by_code(device: torch.device) -> Tensor:
+    codes = torch.arange(256, device=device)
+    return torch.where(codes == E8M0_NAN, math.nan, power_of_two(codes - E8M0_BIAS))
+
+
+@cache
+def _pairs_by_byte(device: torch.device) -> Tensor:
+    return decode(unpack_nibbles(torch.arange(256, dtype=torch.uint8, device=device)[:, None]), E2M1)
 
 
 def _value_of(code: int, fmt: FloatFormat) -> float:

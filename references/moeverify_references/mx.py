@@ -11,9 +11,9 @@ from moeverify_references.formats import (
     FloatFormat,
     decode,
     decode_e8m0,
+    decode_pairs,
     encode,
     pack_nibbles,
-    unpack_nibbles,
 )
 
 BLOCK = 32
@@ -56,8 +56,7 @@ def quantize(values: Tensor, fmt: FloatFormat, rule: ScaleRule = ScaleRule.ROUND
 
 
 def dequantize(codes: Tensor, scales: Tensor, fmt: FloatFormat) -> Tensor:
-    codes = codes.view(torch.uint8)
-    elements = decode(unpack_nibbles(codes) if fmt == E2M1 else codes, fmt)
+    elements = decode_pairs(codes) if fmt == E2M1 else decode(codes, fmt)
     return (in_blocks(elements) * decode_e8m0(scales)[..., None]).flatten(-2)
 
 

@@ -52,6 +52,14 @@ def reduce_routes(routes: Tensor, top_k: int) -> Tensor:
     return torch.unflatten(rows, 0, (len(rows) // top_k, top_k)).sum(1)
 
 
+def add_atomically(routes: Tensor) -> Tensor:
+    """bf16 [T, D] from [T, top_k, D], by bf16 atomics that happen to come in the order of the slots."""
+    total = routes.new_zeros((len(routes), routes.shape[2]), dtype=torch.bfloat16)
+    for route in routes.unbind(1):
+        total = _rounded_to_bf16(total.double() + _rounded_to_bf16(route))
+    return total
+
+
 def _rounded_to_bf16(values: Tensor) -> Tensor:
     # The cast is exact after round_to, except that it takes an overflow to infinity.
     return round_to(values, BF16).to(torch.bfloat16)

@@ -58,14 +58,45 @@ def stage2(
     """out[t] = sum over j of gate * (W[e] a[t, j] + bias[e]), as float64 [T, D]."""
     tokens, top_k = topk_ids.shape
     out = a.new_zeros((tokens, w.shape[1]), dtype=torch.float64)
+    for routes, y in _gated_routes(a, a_scale, w, w_scale, topk_ids, topk_weights, bias, doweight, inter_dim_pad):
+        out.index_add_(0, routes // top_k, y)
+    return out
+
+
+def stage2_routes(
+    a: Tensor,
+    a_scale: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    bias: Tensor | None = None,
+    doweight: bool = True,
+    inter_dim_pad: int = 0,
+) -> Tensor:
+    """The terms of stage 2's sum, as float64 [T, top_k, D]. `route_out` has the ways to store and add them."""
+    out = a.new_zeros((topk_ids.numel(), w.shape[1]), dtype=torch.float64)
+    for routes, y in _gated_routes(a, a_scale, w, w_scale, topk_ids, topk_weights, bias, doweight, inter_dim_pad):
+        out[routes] = y
+    return out.reshape(*topk_ids.shape, w.shape[1])
+
+
+def _gated_routes(
+    a: Tensor,
+    a_scale: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    bias: Tensor | None,
+    doweight: bool,
+    inter_dim_pad: int,
+) -> Iterator[tuple[Tensor, Tensor]]:
     for expert, routes, rows, weight in expert_operands(a, a_scale, w, w_scale, topk_ids, inter_dim_pad):
         y = rows @ weight.T
         if bias is not None:
             y = y + bias[expert]
-        if doweight:
-            y = y * topk_weights.flatten()[routes, None]
-        out.index_add_(0, routes // top_k, y)
-    return out
+        yield routes, y * topk_weights.flatten()[routes, None] if doweight else y
 
 
 def expert_operands(

@@ -20,6 +20,8 @@ from moeverify.verdict.judge import judge
 from moeverify.verdict.output import Output, OutputForm
 from moeverify.verdict.summation import Numerics
 from moeverify_references.formats import BF16, FORMAT_OF_DTYPE, round_to, spacing
+from moeverify_references.route_out import decode_route_out, encode_route_out
+from moeverify_references.stages import stage2_routes
 
 CPU = torch.device("cpu")
 STRICT = Numerics(IEEE, tf32=False)
@@ -34,8 +36,13 @@ def draw(case):
 def reference(problem, **changes):
     case, routes = problem.case, problem.routes
     arguments = {**problem.arguments(), "topk_ids": routes.topk_ids, "topk_weights": routes.topk_weights, **changes}
-    for name in ("weight_shape", "requantize", "out_mode"):
+    for name in ("weight_shape", "requantize", "num_experts", "expert_mask", *case.launch_fields):
         arguments.pop(name, None)
+    if case.op == "stage2":
+        if not case.reduce:
+            return stage2_routes(**arguments)
+        if case.out_mode == "fp8":
+            return decode_route_out(encode_route_out(stage2_routes(**arguments))).sum(1)
     return getattr(ref, case.op)(**arguments, **({"num_experts": case.E} if case.op == "wgrad" else {}))
 
 
@@ -43,7 +50,8 @@ def stored(problem, values):
     if getattr(problem.case, "requantize", False):
         codes, scales = ref.quantize(values, ref.E4M3FN)
         return Output(codes.view(torch.float8_e4m3fn), scales)
-    dtype = problem.output_form(()).dtype
+    if (dtype := problem.output_form(()).dtype) is None:
+        return problem.output_form(()).read(encode_route_out(values).flatten(0, 1))
     return Output(round_to(values, FORMAT_OF_DTYPE[dtype]).to(dtype))
 
 

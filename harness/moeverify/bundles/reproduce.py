@@ -122,6 +122,10 @@ class Tuning:
 def compare(returned: Any, forms: dict[str, dict[str, str]], tensors: dict[str, Tensor]) -> None:
     values, *others = returned if isinstance(returned, tuple | list) else [returned]
     scales = others[0] if len(others) == 1 else None  # More are a layer's intermediates.
+    if getattr(values, "dtype", None) == torch.uint8 and "float8_e4m3fn" in forms:  # Each row ends with its scales.
+        shape = tensors[forms["float8_e4m3fn"]["expected"]].shape
+        codes, scales = values.reshape(*shape[:2], shape[2] * 9 // 8).split(shape[2], dim=-1)
+        values = codes.view(torch.float8_e4m3fn)
     dtype = str(getattr(values, "dtype", type(values))).removeprefix("torch.")
     if dtype not in forms:
         raise Failure(f"it returned {dtype}, not {' or '.join(forms)}")
@@ -130,7 +134,7 @@ def compare(returned: Any, forms: dict[str, dict[str, str]], tensors: dict[str, 
         raise Failure(f"it returned shape {list(values.shape)}, not {list(allowed['expected'].shape)}")
     actual, right = values.double(), torch.ones_like(allowed["judged"])
     if scales is not None:
-        codes = scales.view(torch.uint8).repeat_interleave(32, dim=-1)
+        codes = scales.view(torch.uint8).repeat_interleave(values.shape[-1] // scales.shape[-1], dim=-1)
         actual = actual * ((codes.long() + 1023 - 127) << 52).view(torch.float64)
         right = (codes >= allowed["least_scale"]) & (codes <= allowed["most_scale"])
     right &= ((actual >= allowed["low"]) & (actual <= allowed["high"])) | (actual.isnan() & allowed["expected"].isnan())

@@ -92,6 +92,8 @@ def new_trial(spec: str, case_id: str, target: Target, capture: str | None = Non
 def warm_up(target: dict[str, Any]) -> None:
     found = Target.from_json(target)
     _triton_problems(found.formats, found.is_interpreted)
+    # Later collections would otherwise walk all of torch's objects, after every large case.
+    gc.freeze()
 
 
 @cache

@@ -20,6 +20,7 @@ ROUTING = (
 )
 
 _MOST_PACKED_SLOTS = 127
+_OURS = "moeverify_kernels"
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,10 @@ class KernelInfo:
             caveats.append("Relaxed numerics: it accumulates in the output dtype.")
         if self.extra_roundings:
             caveats.append(f"Relaxed numerics: {self.extra_roundings} more roundings to the output dtype.")
+        if "plan" in self.parameters and self.spec in (built_in := case_type(op).built_in(), f"{_OURS}:{built_in}"):
+            caveats.append(
+                "Where a case names a plan, moeverify's own Triton kernels ran under it, not aiter's Opus binaries."
+            )
         if self.has_supports:
             caveats.append("It limits the cases that it supports.")
         return caveats

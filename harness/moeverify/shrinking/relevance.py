@@ -13,6 +13,7 @@ _ROUND_DIMENSION = 256
 _LADDER = sorted({factor << bits for factor in (2, 3) for bits in range(20)})
 # Fields with so many values are varied only if the shrunk case needed another than the simplest.
 _COSTLY = ("routing", "layout", "strided", "sequence", "extra", "seed")
+_MOST_STEPS = 200
 
 
 class Relevance:
@@ -35,16 +36,17 @@ class Relevance:
         case = self._smallest
         sizes = {name: max(getattr(case, name), getattr(type(case), name)) for name in size_names(case)}
         dimensions = {name: sizes[name] for name in case.dimensions()}
-        for room in (sizes, dimensions):
-            roomy = changed(case, **room, seed=case.seed ^ 1), changed(case, **room)
-            if found := next((other for other in roomy if other and other != case and self._fails(other)), None):
-                yield found
-                break
+        redrawn = (changed(case, **room, seed=case.seed ^ 1) for room in (sizes, dimensions))
+        roomy = next((other for other in redrawn if other and self._fails(other)), None)
+        # If only rare values show the fault, nearly any change hides it. The first case had more of them.
+        if roomy is None and (first := next(iter(self._failures))).cost().steps <= _MOST_STEPS:
+            roomy = first
+        yield from [roomy] if roomy and roomy != case else []
         # Another field may only have moved a size to the fault's edge, as padding does to a depth.
         for name in case.dimensions():
             domain = case.domains()[name]
             assert isinstance(domain, Size)
-            longer = changed(case, **{name: getattr(case, name) + domain.step})
+            longer = changed(roomy or case, **{name: getattr(case, name) + domain.step})
             if domain.step > 1 and longer and self._fails(longer):
                 yield longer
 

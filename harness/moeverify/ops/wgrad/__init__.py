@@ -81,7 +81,9 @@ class WgradCase(Case):
         yield cls(T=9, E=2, top_k=1, N=1160, K=136, data="exact")
         yield cls(T=9, E=2, top_k=1, N=136, K=1160, data="exact")
 
-        # For a GPU: the output, then the gathered rows, past 2**31 elements; then each grid axis past 65,535.
+        # For a GPU: many more tiles than a persistent grid has programs, with uneven sums.
+        # Then the output, then the gathered rows, past 2**31 elements; then each grid axis past 65,535.
+        yield cls(T=900, E=21, N=2064, K=1040, routing="empty", data="rounding")
         yield cls(T=40, E=132, N=4096, K=4096, data="exact")
         yield cls(T=40_000, E=8, top_k=8, N=7168, K=32, data="rounding")
         yield cls(T=530_000, E=16, top_k=8, N=32, K=32, data="rounding")

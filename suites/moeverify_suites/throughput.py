@@ -1,0 +1,68 @@
+"""Measures the harness's own speed and memory on a GPU, with the built-in kernels already compiled.
+
+python -m moeverify_suites.throughput
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from moeverify.execution.checker import Checker
+from moeverify.execution.conditions import Conditions
+from moeverify.execution.target import GIB
+from moeverify.ops import parse_case
+from moeverify.outcome import Status
+from moeverify.runs.catalogue import suite_cases
+from moeverify.runs.planning import Planner
+from moeverify_suites.models import LAYERS
+
+_OPS = ("wgrad", "stage1", "stage2")
+_TOKENS = (8192, 81920)
+
+
+def peak_bytes(target: dict[str, Any]) -> int:
+    """A task for a child: the most that it has held since it was last asked."""
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak
+
+
+def _seconds(checker: Checker, case_ids: list[str]) -> float:
+    """Of the second pass."""
+    cases = [parse_case(case_id) for case_id in case_ids]
+    kernel = checker.describe(cases[0].built_in())
+    for _ in range(2):
+        began = time.monotonic()
+        results = [checker.check(kernel, case) for case in cases]
+        assert all(result.status is Status.PASSED for result in results), [result.message for result in results]
+    return time.monotonic() - began
+
+
+def lines(checker: Checker) -> Iterator[str]:
+    for op in _OPS:
+        small = [case.id for case in suite_cases("smoke", op)]
+        yield f"{op}: {len(small) / _seconds(checker, small):.1f} cases of the smoke suite a second"
+    for tokens in _TOKENS:
+        for case_id in LAYERS["DeepSeek-V4"].case_ids(tokens):
+            seconds, case = _seconds(checker, [case_id]), parse_case(case_id)
+            peak, cost = checker.run(f"{__spec__.name}:peak_bytes"), case.cost()
+            tensors = (cost.operand_bytes + cost.output_bytes) / GIB
+            yield f"{case.op}, T={tokens}: {seconds:.2f} s, peak {peak / GIB:.1f} GiB for {tensors:.1f} GiB of tensors"
+
+
+def main() -> None:
+    with closing(Planner(Conditions())) as planner:
+        machine = planner.machine
+    if not machine.gpus:
+        raise SystemExit("this measures the harness on a GPU, and there is none")
+    with closing(Checker(machine, Conditions())) as checker:
+        print(machine.gpus[0].name)
+        for line in lines(checker):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
