@@ -36,6 +36,7 @@ class Declaration:
     configs: Sequence[object] = ()
     candidates: Candidates = ()
     layouts: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
+    note: str = ""
 
     def __post_init__(self) -> None:
         if self.accumulate not in ("fp32", "output"):
@@ -95,13 +96,14 @@ def kernel(
     configs: Sequence[object] = (),
     candidates: Candidates = (),
     layouts: Mapping[str, str | Sequence[str]] = ...,
+    note: str = "",
 ) -> Callable[[Function], Function]: ...
 
 
 def kernel(op: Any = None, **stated: Any) -> Any:
     """Declare what a kernel computes and how. The function itself is returned, unwrapped.
 
-    op: "wgrad", "stage1" or "stage2".
+    op: such as "wgrad", "stage1" or "stage2".
     accumulate: "output" if partial sums are rounded to the output dtype and added in it.
     extra_roundings: how many more times than by default a product is rounded to the output dtype.
     deterministic: repeated calls give the same bits on any data.
@@ -112,6 +114,7 @@ def kernel(op: Any = None, **stated: Any) -> Any:
     candidates: what `moeverify tune` searches in place of `configs`: a list of configs that JSON can hold, or a
         function from a case to such a list. No other command uses them.
     layouts: the storage order of operands that are not in logical order, such as {"w": "shuffled"}.
+    note: a sentence for every report on this kernel.
     """
     function = op if callable(op) else None
 

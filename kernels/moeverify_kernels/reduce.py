@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moeverify_kernels.arguments import agreed, require_contiguous, require_shape
 from moeverify_kernels.minifloats import apply_scales, decode_e4m3
-from moeverify_kernels.opus_plans import stage2_plan
+from moeverify_kernels.opus_plans import NOT_OPUS, stage2_plan
 
 _ELEMENTS = 1 << 13
 _SLOTS = 8
@@ -66,7 +66,7 @@ def moe_reduce(
     return out
 
 
-moe_reduce.__dict__["moeverify"] = {"op": "reduce", "deterministic": True, "accepts": ["large_ids"]}
+moe_reduce.__dict__["moeverify"] = {"op": "reduce", "deterministic": True, "accepts": ["large_ids"], "note": NOT_OPUS}
 
 
 @triton.jit(do_not_specialize=["token_stride", "slot_stride", "tokens", "top_k", "experts"])

@@ -9,7 +9,7 @@ from moeverify_kernels.activations import activate, clamp_limit
 from moeverify_kernels.arguments import agreed, require_contiguous, require_no_objection
 from moeverify_kernels.minifloats import quantize_mxfp8
 from moeverify_kernels.mx_product import Product, check_operands, expert_product, load_routes, rows_in_use, unpadded
-from moeverify_kernels.opus_plans import stage1_plan
+from moeverify_kernels.opus_plans import NOT_OPUS, stage1_plan
 from moeverify_kernels.plans import Config, hopper_stage1_plan, stage1_candidates, stage_plan
 from moeverify_kernels.target import current_target, with_plan_in_name
 
@@ -85,7 +85,12 @@ def moe_stage1(
     return out if out_scale is None else (out.view(a.dtype), out_scale)
 
 
-moe_stage1.__dict__["moeverify"] = {"op": "stage1", "deterministic": True, "candidates": stage1_candidates}
+moe_stage1.__dict__["moeverify"] = {
+    "op": "stage1",
+    "deterministic": True,
+    "candidates": stage1_candidates,
+    "note": NOT_OPUS,
+}
 
 
 @triton.jit(do_not_specialize=["tokens", "top_k", "groups"], repr=with_plan_in_name("moe_stage1"))

@@ -18,7 +18,7 @@ from moeverify_kernels.mx_product import (
     rows_in_use,
     unpadded,
 )
-from moeverify_kernels.opus_plans import OUT_MODES, Stage2Plan, stage2_plan
+from moeverify_kernels.opus_plans import NOT_OPUS, OUT_MODES, Stage2Plan, stage2_plan
 from moeverify_kernels.plans import Config, Plan, hopper_stage2_plan, stage2_candidates, stage_plan
 from moeverify_kernels.reduce import moe_reduce
 from moeverify_kernels.target import current_target, with_plan_in_name
@@ -99,6 +99,7 @@ moe_stage2.__dict__["moeverify"] = {
     "deterministic": True,
     "accepts": ["large_ids"],
     "candidates": stage2_candidates,
+    "note": NOT_OPUS,
 }
 
 

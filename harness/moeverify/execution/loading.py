@@ -46,6 +46,7 @@ class LoadedKernel:
             configs=len(declared.configs),
             has_candidates=bool(declared.candidates),
             layouts={name: list(steps) for name, steps in declared.steps.items()},
+            note=str(declared.note),
             has_supports=declared.supports is not None,
             source_hash=self.source and hashlib.sha256(Path(self.source).read_bytes()).hexdigest()[:16],
         )

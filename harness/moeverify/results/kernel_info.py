@@ -20,7 +20,6 @@ ROUTING = (
 )
 
 _MOST_PACKED_SLOTS = 127
-_OURS = "moeverify_kernels"
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ class KernelInfo:
     has_candidates: bool = False
     layouts: dict[str, list[str]] = field(default_factory=dict)
     has_supports: bool = False
+    note: str = ""
     # Of the file that its spec names.
     source_hash: str | None = None
     # (status, message) if it could not be loaded. That is then the result of every case.
@@ -122,13 +122,9 @@ class KernelInfo:
             caveats.append("Relaxed numerics: it accumulates in the output dtype.")
         if self.extra_roundings:
             caveats.append(f"Relaxed numerics: {self.extra_roundings} more roundings to the output dtype.")
-        if "plan" in self.parameters and self.spec in (built_in := case_type(op).built_in(), f"{_OURS}:{built_in}"):
-            caveats.append(
-                "Where a case names a plan, moeverify's own Triton kernels ran under it, not aiter's Opus binaries."
-            )
         if self.has_supports:
             caveats.append("It limits the cases that it supports.")
-        return caveats
+        return [*caveats, self.note] if self.note else caveats
 
     def _named(self, names: tuple[str, ...]) -> list[str]:
         return [name for name in names if name in self.parameters]
