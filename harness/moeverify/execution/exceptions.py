@@ -13,6 +13,11 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED",
 _NO_GPU = re.compile(
     r"not compiled with CUDA|No (CUDA|HIP) GPUs are available|Found no NVIDIA driver|Expected a cuda device"
 )
+# torch appends this to every error of the device.
+_DEBUGGING_ADVICE = re.compile(
+    r"^(Search for `|(CUDA|HIP) kernel errors might be|For debugging consider|Compile with `TORCH_USE).*\n?",
+    re.MULTILINE,
+)
 _MOST_TEXT = 1500
 
 
@@ -58,7 +63,7 @@ def summary(error: BaseException) -> str:
 
 
 def _clipped(error: BaseException) -> str:
-    text = str(error).strip()
+    text = _DEBUGGING_ADVICE.sub("", str(error)).strip()
     if len(text) > _MOST_TEXT:
         text = f"{text[: _MOST_TEXT // 2]} [...] {text[-_MOST_TEXT // 2 :]}"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

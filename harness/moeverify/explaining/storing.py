@@ -128,6 +128,7 @@ def _scale_rules(scene: Scene[Any]) -> Iterator[Hypothesis]:
             if most != fmt.largest
         },
         **{f"a block's maximum is taken to be at least {floor:g}": partial(_floored, floor) for floor in _AMAX_FLOORS},
+        f"a block whose maximum would scale to exactly {fmt.largest:g} gets the next scale": _stepping_early,
     }
     for words, rule in rules.items():
         yield Hypothesis(Cause.SCALE_RULE, words, scene.problem, Storing(_saturated, rule))
@@ -149,6 +150,10 @@ def _with_nan_for_negative_zero(values: Tensor, fmt: FloatFormat) -> Tensor:
 
 def _for_largest(largest: float, amax: Tensor, fmt: FloatFormat) -> Tensor:
     return scale_codes(amax, replace(fmt, largest=largest))
+
+
+def _stepping_early(amax: Tensor, fmt: FloatFormat) -> Tensor:
+    return scale_codes(amax * (1 + 2 * FP32.unit_roundoff), fmt)
 
 
 def _floored(floor: float, amax: Tensor, fmt: FloatFormat) -> Tensor:
