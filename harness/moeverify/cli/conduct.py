@@ -54,9 +54,8 @@ def conduct_benchmark(plan: Plan, benchmark: Benchmark, out: Path | None) -> NoR
             run.remarks.append(f"This device's ceilings: {run.ceilings}.")
         except Finding as finding:
             run.remarks.append(f"This device's ceilings could not be measured: {finding.message}")
-        gpu = plan.machine.gpus[0]
-        if product := architecture(gpu.arch).product(gpu.name, gpu.compute_units):
-            run.remarks.append(f"Its maker's peaks: {product}.")
+        products = {architecture(gpu.arch).product(gpu.name, gpu.compute_units) for gpu in plan.machine.gpus}
+        run.remarks += [f"Its maker's peaks: {product}." for product in products if product]
         recorder.folder.save_header(run)
 
         def record(item: str, results: list[Result]) -> None:
