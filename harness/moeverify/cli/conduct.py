@@ -1,6 +1,6 @@
-"""What `run` and `bench` do once they have a plan."""
+"""What `run`, `bench` and `compile` do once they have a plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import typer
 
+from moeverify.architectures import architecture
 from moeverify.cli.progress import progress
 from moeverify.execution.checker import Checker
 from moeverify.outcome import Finding
@@ -15,12 +16,15 @@ from moeverify.reports.terminal import closing_lines
 from moeverify.reports.text import printable
 from moeverify.results.result import Result
 from moeverify.runs.benchmark import Benchmark
+from moeverify.runs.compiling import carry_out_builds
 from moeverify.runs.planning import Plan
 from moeverify.runs.recording import Recorder
 from moeverify.runs.scheduling import Stop, carry_out
 
 
-def conduct(plan: Plan, recorder: Recorder, workers: int | None, exit_first: bool = False) -> NoReturn:
+def conduct(
+    plan: Plan, recorder: Recorder, workers: int | None, exit_first: bool = False, tx: Sequence[str] = ()
+) -> NoReturn:
     remaining = replace(plan, items=recorder.run.missing)
     with finishing(recorder), progress(len(remaining.items), "cases") as advance:
 
@@ -31,7 +35,7 @@ def conduct(plan: Plan, recorder: Recorder, workers: int | None, exit_first: boo
                 if exit_first and result.status.is_failure:
                     raise Stop
 
-        carry_out(remaining, "test_kernels", workers, record)
+        carry_out(remaining, "test_kernels", workers, record, tx=tx)
     raise typer.Exit(recorder.run.exit_status)
 
 
@@ -50,6 +54,8 @@ def conduct_benchmark(plan: Plan, benchmark: Benchmark, out: Path | None) -> NoR
             run.remarks.append(f"This device's ceilings: {run.ceilings}.")
         except Finding as finding:
             run.remarks.append(f"This device's ceilings could not be measured: {finding.message}")
+        products = {architecture(gpu.arch).product(gpu.name, gpu.compute_units) for gpu in plan.machine.gpus}
+        run.remarks += [f"Its maker's peaks: {product}." for product in products if product]
         recorder.folder.save_header(run)
 
         def record(item: str, results: list[Result]) -> None:
@@ -60,6 +66,17 @@ def conduct_benchmark(plan: Plan, benchmark: Benchmark, out: Path | None) -> NoR
         # A second worker at a GPU would only wait for it, and take the host's cores from the one that is timing.
         carry_out(plan, "benchmarking", len(plan.machine.gpus), record, benchmark.to_json(), checker)
     raise typer.Exit(run.exit_status)
+
+
+def conduct_builds(plan: Plan, recorder: Recorder, workers: int | None) -> NoReturn:
+    with finishing(recorder), progress(len(plan.items), "cases") as advance:
+
+        def record(result: Result) -> None:
+            recorder.add(result)
+            advance(1, result.status.is_failure)
+
+        carry_out_builds(plan, workers, record)
+    raise typer.Exit(recorder.run.exit_status)
 
 
 @contextmanager

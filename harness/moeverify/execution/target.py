@@ -10,6 +10,7 @@ from moeverify.errors import UsageError
 from moeverify.execution.conditions import Conditions
 from moeverify.results.calibration import load_calibration
 from moeverify.results.machine import Gpu, Machine
+from moeverify.results.part import Label
 
 GIB = 1 << 30
 
@@ -54,6 +55,10 @@ class Target:
         return Target(**{**row, "accumulator": Accumulator(**row["accumulator"])})
 
     @property
+    def label(self) -> Label:
+        return Label(self.arch, self.formats, self.evidence)
+
+    @property
     def is_interpreted(self) -> bool:
         return self.evidence == "interpreted"
 
@@ -72,9 +77,7 @@ class Target:
             remarks = [f"Accumulation model of {self.arch}: {model.source} ({bits}).{advice}"]
         if self.shortfalls:
             remarks.append(f"This device is worse than the built-in model, so the bounds are wider: {self.shortfalls}.")
-        if not (formats := architecture(self.formats)).known:
-            remarks.append(f"{formats.name} is not in moeverify's table; its FP8 type is assumed to be {formats.fp8}.")
-        return remarks
+        return [*remarks, *architecture(self.formats).assumptions]
 
     def memory_needed(self, case: Case) -> int:
         """The operands twice, as drawn and as placed, a few outputs, the kernel's scratch and the oracle's."""

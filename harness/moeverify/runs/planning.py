@@ -1,10 +1,12 @@
 """The plan of a run. It is made once, and sent to the workers, so that they all collect the same tests."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from moeverify.cases.case import Case
+from moeverify.cases.hashing import stable_hash
 from moeverify.errors import UsageError
 from moeverify.execution.checker import describe_kernel, survey_machine
 from moeverify.execution.conditions import Conditions
@@ -14,6 +16,8 @@ from moeverify.execution.target import Target
 from moeverify.ops import case_type, op_names
 from moeverify.results.kernel_info import ROUTING, KernelInfo, known_parameters
 from moeverify.results.machine import Machine
+from moeverify.results.part import Label, Shard, parsed_fields
+from moeverify.results.stored import from_known
 from moeverify.runs.catalogue import built_in_kernel
 from moeverify.runs.selection import Selection
 
@@ -27,16 +31,20 @@ class Plan:
     # One test each: for an ordinary run, case ids.
     items: list[str]
     remarks: list[str] = field(default_factory=list)
-    timed: bool = False
+    shard: Shard | None = None
+    # If the workers are on other hosts. `machine` is then the first.
+    hosts: list[Machine] = field(default_factory=list)
+
+    @property
+    def labels(self) -> list[Label]:
+        return sorted({target.label for target in Target.all_on(self.machine, self.conditions)})
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @staticmethod
     def from_json(row: dict[str, Any]) -> "Plan":
-        kernels = {op: KernelInfo(**kernel) for op, kernel in row["kernels"].items()}
-        machine, conditions = Machine.from_json(row["machine"]), Conditions(**row["conditions"])
-        return Plan(**{**row, "machine": machine, "conditions": conditions, "kernels": kernels})
+        return from_known(Plan, {**row, **parsed_fields(row), "conditions": Conditions(**row["conditions"])})
 
 
 class Planner:
@@ -56,25 +64,10 @@ class Planner:
         self._sandbox.close()
 
     def kernels(self, spec: str | None, ops: Sequence[str]) -> dict[str, KernelInfo]:
-        """The given kernel under its one op, or the built-in kernel of each."""
-        if spec is None:
-            return {op: self._describe(built_in_kernel(op)) for op in ops or op_names()}
-        kernel = self._describe(spec)
-        if kernel.load_failure:
-            return dict.fromkeys(ops or op_names(), kernel)
-        op = _op_of(kernel, ops)
-        kernel.check_signature(op)
-        _check_routing(kernel, op)
-        return {op: kernel}
+        return kernels_by_op(spec, ops, self._describe)
 
     def plan(self, spec: str | None, selection: Selection) -> Plan:
-        kernels = self.kernels(spec, selection.implied_ops())
-        if selection.shapes and not any(case.op in kernels for case in selection.table.cases):
-            raise UsageError(f"{selection.shapes} gives no case of {' or '.join(kernels)}")
-        if stray := [case for case in selection.named_cases() if case.op not in kernels]:
-            raise UsageError(f"{stray[0]} is not a case of {' or '.join(kernels)}")
-        items = [case.id for case in selection.cases(kernels)]
-        return Plan(self.machine, self.conditions, kernels, items, [*self.target.remarks, *selection.remarks])
+        return plan_for(self.machine, self.conditions, self.kernels(spec, selection.implied_ops()), selection)
 
     def _describe(self, spec: str) -> KernelInfo:
         return describe_kernel(self._sandbox, spec, self.target, self.conditions.timeout)
@@ -84,6 +77,41 @@ def make_plan(spec: str | None, selection: Selection, conditions: Conditions) ->
     selection.check()
     with closing(Planner(conditions)) as planner:
         return planner.plan(spec, selection)
+
+
+def plan_for(machine: Machine, conditions: Conditions, kernels: dict[str, KernelInfo], selection: Selection) -> Plan:
+    items = [case.id for case in cases_for(selection, kernels)]
+    remarks = [*Target.all_on(machine, conditions)[0].remarks, *selection.remarks]
+    return Plan(machine, conditions, kernels, items, remarks, _shard_of(selection, kernels))
+
+
+def kernels_by_op(spec: str | None, ops: Sequence[str], describe: Callable[[str], KernelInfo]) -> dict[str, KernelInfo]:
+    """The given kernel under its one op, or the built-in kernel of each."""
+    if spec is None:
+        return {op: describe(built_in_kernel(op)) for op in ops or op_names()}
+    kernel = describe(spec)
+    if kernel.load_failure:
+        return dict.fromkeys(ops or op_names(), kernel)
+    op = _op_of(kernel, ops)
+    kernel.check_signature(op)
+    _check_routing(kernel, op)
+    return {op: kernel}
+
+
+def cases_for(selection: Selection, kernels: dict[str, KernelInfo]) -> list[Case]:
+    if selection.shapes and not any(case.op in kernels for case in selection.table.cases):
+        raise UsageError(f"{selection.shapes} gives no case of {' or '.join(kernels)}")
+    if stray := [case for case in selection.named_cases() if case.op not in kernels]:
+        raise UsageError(f"{stray[0]} is not a case of {' or '.join(kernels)}")
+    return selection.cases(kernels)
+
+
+def _shard_of(selection: Selection, kernels: dict[str, KernelInfo]) -> Shard | None:
+    if not selection.shard:
+        return None
+    index, count = map(int, selection.shard.split("/"))
+    whole = sorted(case.id for case in replace(selection, shard=None).cases(kernels))
+    return Shard(index, count, f"{stable_hash(*whole):x}")
 
 
 def _op_of(kernel: KernelInfo, asked: Sequence[str]) -> str:

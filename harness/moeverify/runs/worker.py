@@ -1,13 +1,13 @@
 """The pytest plugin of a process that checks cases: an xdist worker, or pytest itself without xdist."""
 
 import json
-import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
 import pytest
 
+from moeverify.compiling.builder import Builder
 from moeverify.execution.checker import Checker, survey_machine
 from moeverify.execution.sandbox import Sandbox
 from moeverify.results.result import Result
@@ -47,11 +47,16 @@ class Worker:
         """One for the life of the worker."""
         if self._checker is None:
             machine = self._plan.machine
-            if machine.host != platform.node():
+            if self._plan.hosts:  # Hosts can share a name, as containers do, so each looks for itself.
                 with closing(Sandbox()) as sandbox:
                     machine = survey_machine(sandbox)
             self._checker = Checker(machine, self._plan.conditions)
         return self._checker
+
+    @pytest.fixture(scope="session")
+    def moeverify_builder(self) -> Iterator[Builder]:
+        with closing(Builder(self._plan.conditions.timeout)) as builder:
+            yield builder
 
     @pytest.fixture
     def moeverify_record(self, request: pytest.FixtureRequest) -> Callable[[Result], None]:
