@@ -1,0 +1,85 @@
+"""Finding what changed between two runs."""
+
+from collections.abc import Iterator
+
+from moeverify.outcome import Status
+from moeverify.results.comparison import Comparison, Difference
+from moeverify.results.environment import environment_changes
+from moeverify.results.pairing import by_subject, paired
+from moeverify.results.result import Result
+from moeverify.results.run import Run
+from moeverify.results.speed import time_changes
+
+_NOT_RUN = "not run"
+# Each figure, and the least step that counts. Atomic sums move them a little from run to run.
+_FIGURES = {
+    "RMS / limit": ("rms_share", 0.05),
+    "bias / limit": ("bias_share", 0.05),
+    "error / bound": ("bound_share", 0.05),
+    "relative L2": ("relative_l2", 1e-7),
+}
+_LEAST_DRIFT = 1.25
+
+
+def compared(base: Run, new: Run) -> Comparison:
+    found = Comparison(environment=environment_changes(base, new))
+    befores, afters = by_subject(base.results), by_subject(new.results)
+    # A case that is in no plan was drawn by the fuzzer, and the next run draws others.
+    planned, expected = set(new.planned), set(base.planned)
+    pairs = []
+    for old_subject, subject in paired(befores, afters):
+        before, after = befores[old_subject] if old_subject else {}, afters[subject] if subject else {}
+        if old_subject and subject and old_subject != subject:
+            found.remarks.append(f"{subject} is compared with {old_subject}.")
+        causes = {result.cause for result in before.values() if result.cause}
+        for case, result in after.items():
+            if case in before:
+                pairs.append((before[case], result))
+            elif result.status.is_failure:
+                is_old = case not in planned and result.cause in causes
+                (found.persisting if is_old else found.new_failures).append(result)
+        lost = (result for case, result in before.items() if case not in after and case in expected)
+        found.no_longer_run += [Difference.at(r, "status", r.status, _NOT_RUN) for r in lost if _is_judged(r)]
+    lost_count, found.shared = len(found.no_longer_run), len(pairs)
+    for earlier, later in pairs:
+        _note(found, earlier, later)
+    found.timings, remarks = time_changes(base, new, pairs)
+    found.remarks += remarks
+    found.gaps = [*new.gaps, *[f"{lost_count} no longer run"] * bool(lost_count)]
+    if not pairs and expected:
+        found.gaps.append("the runs share no case")
+    return found
+
+
+def _note(found: Comparison, before: Result, after: Result) -> None:
+    difference = Difference.at(after, "status", before.status, after.status)
+    if after.status.is_failure:
+        (found.persisting if _fail_alike(before, after) else found.new_failures).append(after)
+    elif after.status is Status.PASSED and before.status.is_failure:
+        found.fixes.append(difference)
+    elif after.status is Status.PASSED:
+        found.drifts += _drifts(before, after)
+    elif after.status is Status.UNSUPPORTED and before.status is Status.PASSED:
+        found.now_unsupported.append(difference)
+    elif _is_judged(before):
+        found.no_longer_run.append(difference)
+
+
+def _is_judged(result: Result) -> bool:
+    return result.status is Status.PASSED or result.status.is_failure
+
+
+def _fail_alike(before: Result, after: Result) -> bool:
+    """Messages are left out, because they name source lines, which any edit moves."""
+    return before.status is after.status and len({before.cause, after.cause} - {None}) < 2
+
+
+def _drifts(before: Result, after: Result) -> Iterator[Difference]:
+    """The figures move together, so the first that moved speaks for all."""
+    if not (before.accuracy and after.accuracy):
+        return
+    for what, (name, least_step) in _FIGURES.items():
+        old, new = getattr(before.accuracy, name), getattr(after.accuracy, name)
+        if abs(new - old) > least_step and max(old, new) > _LEAST_DRIFT * min(old, new):
+            yield Difference.at(after, what, f"{old:.3g}", f"{new:.3g}")
+            return

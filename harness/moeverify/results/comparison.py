@@ -1,0 +1,105 @@
+"""What changed between two runs. `comparing.compared` finds it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from moeverify.results.result import Result
+from moeverify.results.rounds import Change
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of one case."""
+
+    case: str
+    op: str
+    kernel: str
+    arch: str
+    evidence: str
+    # What differs, such as the status, a figure of accuracy, or a launch's registers.
+    what: str
+    before: str
+    after: str
+
+    @staticmethod
+    def at(result: Result, what: str, before: object, after: object) -> "Difference":
+        place = result.case, result.op, result.kernel, result.arch, result.evidence
+        return Difference(*place, what, str(before), str(after))
+
+
+@dataclass(frozen=True)
+class TimeChange:
+    """Times are in microseconds."""
+
+    case: str
+    op: str
+    kernel: str
+    arch: str
+    before: float
+    after: float
+    change: Change
+
+    @property
+    def ratio(self) -> float:
+        return self.after / self.before
+
+    @staticmethod
+    def from_json(row: dict[str, Any]) -> "TimeChange":
+        return TimeChange(**{**row, "change": Change(row["change"])})
+
+
+@dataclass
+class Comparison:
+    # How many cases have a result in both runs.
+    shared: int = 0
+    # They did not fail before, or failed in another way.
+    new_failures: list[Result] = field(default_factory=list)
+    persisting: list[Result] = field(default_factory=list)
+    fixes: list[Difference] = field(default_factory=list)
+    # They passed before, so this is a regression.
+    now_unsupported: list[Difference] = field(default_factory=list)
+    no_longer_run: list[Difference] = field(default_factory=list)
+    # Of accuracy, among the cases that passed both times.
+    drifts: list[Difference] = field(default_factory=list)
+    resources: list[Difference] = field(default_factory=list)
+    # Every pair that may be compared, the largest ratio first.
+    timings: list[TimeChange] = field(default_factory=list)
+    # By name: before, and after.
+    environment: dict[str, list[str]] = field(default_factory=dict)
+    # What was not compared, and why.
+    remarks: list[str] = field(default_factory=list)
+    # Why the verdict is incomplete.
+    gaps: list[str] = field(default_factory=list)
+
+    @property
+    def slower(self) -> list[TimeChange]:
+        return [timing for timing in self.timings if timing.change is Change.SLOWER]
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if self.new_failures or self.now_unsupported or self.slower else 2 if self.gaps else 0
+
+    @property
+    def headline(self) -> str:
+        word = ("NO REGRESSION", "REGRESSED", "INCOMPLETE")[self.exit_status]
+        times = Counter(timing.change for timing in self.timings)
+        counts = {
+            "newly failing": len(self.new_failures),
+            "now unsupported": len(self.now_unsupported),
+            "fixed": len(self.fixes),
+            "still failing": len(self.persisting),
+            **{change.value: times[change] for change in Change},
+        }
+        found = [f"{count} {what}" for what, count in counts.items() if count]
+        return f"{word}: {', '.join([f'{self.shared} compared', *found, *self.gaps])}"
+
+    @staticmethod
+    def from_json(row: dict[str, Any]) -> "Comparison":
+        failures = {name: list(map(Result.from_json, row[name])) for name in ("new_failures", "persisting")}
+        differences = {
+            name: [Difference(**one) for one in row[name]]
+            for name in ("fixes", "now_unsupported", "no_longer_run", "drifts", "resources")
+        }
+        timings = list(map(TimeChange.from_json, row["timings"]))
+        return Comparison(**{**row, **failures, **differences, "timings": timings})
