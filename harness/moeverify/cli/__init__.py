@@ -13,6 +13,7 @@ from moeverify.cli import (
     doctor,
     fuzz,
     listing,
+    report,
     repro,
     run,
     save,
@@ -36,6 +37,7 @@ app.command()(repro.repro)
 app.command()(shrink.shrink)
 app.command()(bundle.bundle)
 app.command()(save.save)
+app.command()(report.report)
 app.command("list")(listing.list_cases)
 app.command()(fuzz.fuzz)
 app.command()(selftest.selftest)

@@ -2,15 +2,25 @@
 
 from pathlib import Path
 
+from moeverify.reports.flat import builds_csv, results_csv
 from moeverify.reports.html import html
 from moeverify.reports.junit import junit
 from moeverify.reports.markdown import markdown
+from moeverify.reports.report import Report
 from moeverify.results.folder import RunFolder
+from moeverify.results.night import load_night
 from moeverify.results.run import Run
 
 
 def write_reports(folder: RunFolder, run: Run) -> Path:
     """Of the run and whatever else its folder holds. Returns the path of the one for people."""
-    for name, render in (("report.html", html), ("report.md", markdown), ("junit.xml", junit)):
-        folder.write(name, render(run))
+    return write_report(folder, Report.of(run, load_night(folder.path)))
+
+
+def write_report(folder: RunFolder, report: Report) -> Path:
+    forms = {"report.html": html, "report.md": markdown, "junit.xml": junit, "results.csv": results_csv}
+    if any(result.builds for result in report.run.results):
+        forms["builds.csv"] = builds_csv
+    for name, render in forms.items():
+        folder.write(name, render(report))
     return folder.path / "report.html"

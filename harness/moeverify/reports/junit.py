@@ -1,31 +1,72 @@
-"""junit.xml, with one test for each planned case."""
+"""junit.xml, with one test for each planned case, and one for whatever else decides the verdict."""
 
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from moeverify.outcome import Status
+from moeverify.reports.report import Report, report_of
 from moeverify.reports.text import printable
+from moeverify.results.result import Result
 from moeverify.results.run import Run
 
+_TAGS = {Status.PASSED: "", Status.UNSUPPORTED: "skipped", Status.INVALID: "error"}
 
-def junit(run: Run) -> str:
+
+class _Test(NamedTuple):
+    group: str
+    name: str
+    # Empty if it passed.
+    tag: str
+    kind: str
+    message: str
+    command: str = ""
+    seconds: float = 0.0
+
+
+def junit(subject: Run | Report) -> str:
+    report = report_of(subject)
+    tests = [*(_of_result(report, result) for result in report.run.results), *_others(report)]
+    tags = Counter(test.tag for test in tests)
     root = Element("testsuites")
     suite = SubElement(
         root,
         "testsuite",
         name="moeverify",
-        timestamp=run.started,
-        tests=str(len(run.results) + len(run.missing)),
-        failures=str(len(run.failures)),
-        errors=str(len(run.invalid) + len(run.missing)),
-        skipped=str(run.counts[Status.UNSUPPORTED]),
+        timestamp=printable(report.run.started),
+        tests=str(len(tests)),
+        failures=str(tags["failure"]),
+        errors=str(tags["error"]),
+        skipped=str(tags["skipped"]),
     )
-    for result in run.results:
-        group = printable(f"{result.arch}.{result.evidence}.{result.kernel}")
-        test = SubElement(suite, "testcase", classname=group, name=result.case, time=str(result.seconds))
-        if result.status is not Status.PASSED:
-            tag = "failure" if result.status.is_failure else "error" if result.status is Status.INVALID else "skipped"
-            detail = SubElement(test, tag, type=result.status, message=printable(result.message))
-            detail.text = printable(result.repro or "")
-    for case in run.missing:
-        SubElement(SubElement(suite, "testcase", classname="not run", name=case), "error", message="not run")
+    for test in tests:
+        names = {"classname": printable(test.group), "name": printable(test.name)}
+        element = SubElement(suite, "testcase", names, time=str(test.seconds))
+        if test.tag:
+            detail = SubElement(element, test.tag, type=test.kind, message=printable(test.message))
+            detail.text = printable(test.command)
     return tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def _of_result(report: Report, result: Result) -> _Test:
+    tag, message = _TAGS.get(result.status, "failure"), result.message
+    if (excuse := report.excuse(result)) is not None:
+        tag, message = "skipped", f"known to fail: {excuse}\n{message}"
+    formats = f".{result.formats} formats" * (result.formats != result.arch)
+    group = f"{result.arch}{formats}.{result.evidence}.{result.kernel}"
+    return _Test(group, result.case, tag, result.status, message, result.repro or "", result.seconds)
+
+
+def _others(report: Report) -> Iterator[_Test]:
+    missing = report.run.missing
+    yield from (_Test("not run", case, "error", "not run", "not run") for case in missing)
+    if report.night and report.comparison and not report.night.is_accepted:
+        for time in report.comparison.slower:
+            message = f"{time.before:.1f} us in {report.baseline}, and now {time.after:.1f} us"
+            yield _Test(f"{time.arch}.speed.{time.kernel}", time.case, "failure", "slower", message)
+        for lost in report.comparison.now_unsupported:
+            message = f"it passed in {report.baseline}"
+            yield _Test(f"{lost.arch}.support.{lost.kernel}", lost.case, "failure", "now unsupported", message)
+    if report.verdict.gaps and not (missing or report.run.invalid):
+        yield _Test("verdict", "is complete", "error", "incomplete", ", ".join(report.verdict.gaps))

@@ -1,44 +1,106 @@
 """report.md, which fits a CI summary."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
-from moeverify.reports.failures import group_heading, group_lines
-from moeverify.reports.summary import caveats, environment, failure_lists, sections
+from moeverify.reports.coverage import coverage_table
+from moeverify.reports.differences import night_tables, topics
+from moeverify.reports.exhibits import Exhibit, exhibits
+from moeverify.reports.failures import group_lines
+from moeverify.reports.matrix import Matrix
+from moeverify.reports.report import Report, report_of
+from moeverify.reports.sections import sections
+from moeverify.reports.summary import EVIDENCE, environment, meaning, title
 from moeverify.reports.table import Table
-from moeverify.reports.text import markdown_block, markdown_text
+from moeverify.reports.text import clipped, markdown_block, markdown_text
+from moeverify.results.grouping import Group
 from moeverify.results.run import Run
 
+# GitHub drops a summary of more than 1 MiB whole, and the step may have more to say.
+_MOST_BYTES = 900_000
 _MOST_LISTED = 50
+_MOST_ROWS = 40
+_LONGEST_TEXT = 2000
 
 
-def markdown(run: Run) -> str:
-    return "\n\n".join(_blocks(run)) + "\n"
+def markdown(subject: Run | Report) -> str:
+    kept, size = [], 0
+    for block in _blocks(report_of(subject)):
+        size += len(block.encode()) + 2
+        if size > _MOST_BYTES:
+            kept.append("This is all that fits a CI summary. report.html has the rest.")
+            break
+        kept.append(block)
+    return "\n\n".join(kept) + "\n"
 
 
-def _blocks(run: Run) -> Iterator[str]:
-    yield f"# moeverify: {markdown_text(run.headline)}"
-    if remarks := [*caveats(run), *run.remarks]:
-        yield "\n".join(f"- {markdown_text(remark)}" for remark in remarks)
-    for section in sections(run):
-        yield f"## {markdown_text(section.title)}\n\nThese cases {section.meaning}."
-        for table in section.tables:
-            yield from _table(table)
-    for title, groups in failure_lists(run).items():
-        yield f"## {title}"
-        for group in groups[:_MOST_LISTED]:
-            yield f"**{markdown_text(group_heading(group))}**"
-            yield markdown_block("\n".join(group_lines(group)))
-        if len(groups) > _MOST_LISTED:
-            yield f"report.html has the other {len(groups) - _MOST_LISTED} groups."
-    yield "## Environment"
-    yield "\n".join(f"- {name}: {markdown_text(value)}" for name, value in environment(run))
+def _blocks(report: Report) -> Iterator[str]:
+    """The gravest first, since the end may be cut."""
+    yield f"# moeverify: {_text(report.verdict.headline)}"
+    if report.comparison:
+        yield f"Against {_text(report.baseline or '')}: {_text(report.comparison.headline)}."
+    lists = exhibits(report)
+    lead = next((exhibit for found in lists.values() for exhibit in found if exhibit.excuse is None), None)
+    if lead:
+        yield from _exhibit(lead)
+    present = dict.fromkeys(label.evidence for label in report.by_label if label.evidence in EVIDENCE)
+    legend = " ".join(f"{evidence.capitalize()}: the cases {EVIDENCE[evidence]}." for evidence in present)
+    yield from _table(replace(Matrix.of(report).table(), explanation=legend), "##")
+    yield from _list(report.remarks)
+    for heading, found in lists.items():
+        yield f"## {heading}"
+        for exhibit in found[:_MOST_LISTED]:
+            yield from ["The first is at the top."] if exhibit is lead else _exhibit(exhibit)
+        if len(found) > _MOST_LISTED:
+            yield f"report.html has the other {len(found) - _MOST_LISTED} groups."
+    changes, remarks = topics(report), report.comparison.remarks if report.comparison else []
+    if changes or remarks:
+        yield "## What changed"
+        yield from _list(remarks)
+        yield from _tables(topic.table for topic in changes)
+    for section in sections(report):
+        yield f"## {_text(title(section.label))}\n\nThese cases {meaning(section.label)}."
+        yield from _tables([section.accuracy, section.timings, *section.resources, coverage_table(section.coverages)])
+        yield from _tables([section.untested, section.remarks, section.history])
+    if report.night:
+        yield "## The night"
+        yield from _tables(night_tables(report.night))
+    yield from _table(environment(report.run), "##")
 
 
-def _table(table: Table) -> Iterator[str]:
+def _exhibit(exhibit: Exhibit) -> Iterator[str]:
+    yield f"**{_text(exhibit.heading)}**" + f" ({_text(', '.join(exhibit.tags))})" * bool(exhibit.tags)
+    places = ", ".join(f"{len(members)} on {label}" for label, members in exhibit.by_label.items())
+    conditions = f" It fails only when: {'; '.join(exhibit.conditions)}." * bool(exhibit.conditions)
+    yield _text(f"{places}.{conditions}" + f" In the ledger: {exhibit.excuse}" * bool(exhibit.excuse))
+    lead = replace(exhibit.lead, message=clipped(exhibit.lead.message, _LONGEST_TEXT))
+    others = [member for member in exhibit.members if member != exhibit.lead]
+    yield markdown_block("\n".join(group_lines(Group(None, exhibit.title, [lead, *others]))))
+
+
+def _list(lines: Sequence[str]) -> Iterator[str]:
+    if lines:
+        yield "\n".join(f"- {_text(line)}" for line in lines)
+
+
+def _tables(tables: Iterable[Table]) -> Iterator[str]:
+    for table in tables:
+        yield from _table(table, "###")
+
+
+def _table(table: Table, level: str) -> Iterator[str]:
     def line(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(map(markdown_text, cells))} |"
+        return f"| {' | '.join(map(_text, cells[: table.shown]))} |"
 
-    yield f"### {table.title}"
-    yield "\n".join([line(table.columns), "|" + " --- |" * len(table.columns), *map(line, table.rows)])
+    if not table.rows:
+        return
+    yield f"{level} {table.title}"
+    yield "\n".join([line(table.columns), "|" + " --- |" * table.shown, *map(line, table.rows[:_MOST_ROWS])])
+    if len(table.rows) > _MOST_ROWS:
+        yield f"report.html has the other {len(table.rows) - _MOST_ROWS} rows."
     if table.explanation:
-        yield markdown_text(table.explanation)
+        yield _text(table.explanation)
+
+
+def _text(text: str) -> str:
+    return markdown_text(clipped(text, _LONGEST_TEXT))

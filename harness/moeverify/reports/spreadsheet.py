@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from moeverify.reports.text import printable
 
@@ -14,8 +15,8 @@ def csv_text(rows: Sequence[Mapping[str, str]], columns: Sequence[str] = ()) -> 
     """With these columns, and then any others that a row has."""
     header = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
     lines = [header, *([row.get(name, "") for name in header] for row in rows)]
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_cell, line) for line in lines)
+    text, cell = io.StringIO(), cache(_cell)  # Most cells recur.
+    csv.writer(text, lineterminator="\n").writerows(map(cell, line) for line in lines)
     return text.getvalue()
 
 

@@ -10,3 +10,9 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     explanation: str = ""
+    # So many of the last columns are long. The page shows them when a row is opened, and Markdown leaves them out.
+    details: int = 0
+
+    @property
+    def shown(self) -> int:
+        return len(self.columns) - self.details

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from moeverify.outcome import Status
 from moeverify.reports.failures import group_heading, group_lines, table_lines
-from moeverify.reports.summary import caveats, failure_lists, sections
+from moeverify.reports.summary import caveats, failure_lists, labels, meaning, title
 from moeverify.reports.text import counted, printable
 from moeverify.reports.timings import timings
 from moeverify.results.run import Run
@@ -18,8 +18,8 @@ def closing_lines(run: Run) -> list[str]:
 
 
 def _closing_lines(run: Run) -> Iterator[str]:
-    for title, groups in failure_lists(run).items():
-        yield f"\n{title}"
+    for heading, groups in failure_lists(run).items():
+        yield f"\n{heading}"
         for group in groups:
             yield f"\n{group_heading(group)}"
             yield from group_lines(group)
@@ -32,6 +32,6 @@ def _closing_lines(run: Run) -> Iterator[str]:
     for remark, count in Counter([*skips, *(note for r in run.results for note in r.notes)]).most_common(_MOST_REMARKS):
         yield f"{remark} ({counted(count, 'case')})"
     yield from run.remarks
-    for section in sections(run):
-        yield f"{section.title}: {section.meaning}."
+    for label in labels(run):
+        yield f"{title(label)}: {meaning(label)}."
     yield run.headline

@@ -2,13 +2,18 @@
 
 import re
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|#~&!$@]|(?<=www)\.|:(?=//)")
 
 
 def printable(text: object) -> str:
-    """Spell out control characters, which a terminal would obey and XML forbids."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
+    """Spell out control characters, which a terminal would obey and XML forbids, and those that reorder a line."""
+    plain = str(text)
+    return plain if plain.isprintable() else _CONTROL.sub(lambda found: ascii(found[0])[1:-1], plain)
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,0 +1,53 @@
+"""The matrix of op by architecture, with each cell's evidence."""
+
+from dataclasses import dataclass
+
+from moeverify.architectures import ARCHITECTURES
+from moeverify.reports.report import Report, op_of
+from moeverify.reports.resources import flag_counts
+from moeverify.reports.summary import grouped
+from moeverify.reports.table import Table
+from moeverify.results.part import Label
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One kind of evidence, in one cell."""
+
+    label: Label
+    tally: dict[str, int]
+    # Of its builds.
+    flags: list[str]
+
+    def __str__(self) -> str:
+        formats = f" with the formats of {self.label.formats}" * (self.label.formats != self.label.arch)
+        counts = (f"{count} {outcome}" for outcome, count in self.tally.items())
+        return f"{self.label.evidence}{formats}: {', '.join([*counts, *self.flags])}"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    architectures: list[str]
+    # By op and kernel, and then by architecture.
+    rows: dict[tuple[str, str], dict[str, list[Entry]]]
+
+    @staticmethod
+    def of(report: Report) -> "Matrix":
+        """Every known architecture has a column, so that what was not checked is seen."""
+        architectures = list(dict.fromkeys([*ARCHITECTURES, *(label.arch for label in report.by_label)]))
+        rows: dict[tuple[str, str], dict[str, list[Entry]]] = {}
+        for label, results in report.by_label.items():
+            done = grouped(results, lambda result: (result.op, result.kernel))
+            missing = grouped(report.missing.get(label, ()), lambda pair: (op_of(pair[1]), pair[0]))
+            for key in done | missing:
+                own = done.get(key, [])
+                entry = Entry(label, report.tally(own, len(missing.get(key, ()))), list(flag_counts(own)))
+                rows.setdefault(key, {arch: [] for arch in architectures})[label.arch].append(entry)
+        return Matrix(architectures, dict(sorted(rows.items())))
+
+    def table(self) -> Table:
+        rows = [
+            (*key, *("; ".join(map(str, entries)) or "not checked" for entries in cells.values()))
+            for key, cells in self.rows.items()
+        ]
+        return Table("Evidence", ("op", "kernel", *self.architectures), rows)

@@ -1,0 +1,101 @@
+"""What a report is of: a run, and what is known of the runs before it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import TYPE_CHECKING
+
+from moeverify.cases.case import Case
+from moeverify.ops import parse_case
+from moeverify.outcome import Status
+from moeverify.reports.summary import caveats, grouped, labels
+from moeverify.results.part import Label
+from moeverify.results.result import Result
+from moeverify.results.run import Run
+
+if TYPE_CHECKING:  # They bring in scipy, which a plain run should not wait for.
+    from moeverify.results.comparison import Comparison
+    from moeverify.results.night import Night, Point
+
+FAILED, KNOWN, BUILT, NOT_RUN = "failed", "known to fail", "built", "not run"
+
+
+@dataclass(frozen=True)
+class Report:
+    run: Run
+    night: Night | None = None
+    # The name of an earlier run, and what changed since.
+    baseline: str | None = None
+    comparison: Comparison | None = None
+    # The oldest first, and this run last.
+    history: dict[Label, list[Point]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(run: Run, night: Night | None) -> Report:
+        if night is None:
+            return Report(run)
+        # A night's history is that of its hardware, which gave the strongest evidence.
+        return Report(run, night, night.baseline, night.comparison, dict.fromkeys(labels(run)[:1], night.history))
+
+    @property
+    def verdict(self) -> Run | Night:
+        """A night forgives the failures in its ledger, and fails for a slowdown."""
+        return self.night or self.run
+
+    @property
+    def remarks(self) -> list[str]:
+        accepted = ["This night was accepted as the baseline, whatever it found."]
+        return [*caveats(self.run), *self.run.remarks, *accepted * bool(self.night and self.night.is_accepted)]
+
+    @cached_property
+    def by_label(self) -> dict[Label, list[Result]]:
+        """The strongest evidence first."""
+        results = grouped(self.run.results, lambda result: result.label)
+        return {label: results.get(label, []) for label in labels(self.run)}
+
+    @cached_property
+    def missing(self) -> dict[Label, list[tuple[str, str]]]:
+        """The kernels and cases that were planned, and have no result."""
+        missing: dict[Label, list[tuple[str, str]]] = {}
+        for part, cases in self.run.missing_by_part:
+            if cases and part.labels:
+                kernels = (part.kernels.get(op_of(case)) for case in cases)
+                names = (kernel.name if kernel else "" for kernel in kernels)
+                missing.setdefault(part.labels[0], []).extend(zip(names, cases, strict=True))
+        return missing
+
+    @cached_property
+    def case(self) -> Callable[[str], Case]:
+        """Reads each id once, however many tables need it."""
+        return cache(parse_case)
+
+    def excuse(self, result: Result) -> str | None:
+        """The ledger's reason, if it covers this failure."""
+        key = result.case, result.kernel, result.arch, result.evidence
+        return self._excuses.get(key) if result.status.is_failure else None
+
+    def outcome(self, result: Result) -> str:
+        if result.status.is_failure:
+            return FAILED if self.excuse(result) is None else KNOWN
+        return BUILT if result.is_only_built else result.status
+
+    def tally(self, results: Iterable[Result], not_run: int = 0) -> dict[str, int]:
+        """The gravest first."""
+        counts = Counter(map(self.outcome, results)) + Counter({NOT_RUN: not_run})
+        order = (FAILED, Status.INVALID, NOT_RUN, Status.PASSED, BUILT, KNOWN, Status.UNSUPPORTED)
+        return {outcome: counts[outcome] for outcome in order if counts[outcome]}
+
+    @cached_property
+    def _excuses(self) -> dict[tuple[str, ...], str]:
+        return {tuple(key): entry.reason for entry in (self.night.known if self.night else ()) for key in entry.failed}
+
+
+def op_of(case: str) -> str:
+    return case.partition(":")[0]
+
+
+def report_of(subject: Run | Report) -> Report:
+    return subject if isinstance(subject, Report) else Report(subject)

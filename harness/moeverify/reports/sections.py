@@ -1,0 +1,49 @@
+"""All that the report says of one architecture, under one kind of evidence."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from moeverify.reports.accuracy import accuracy_table
+from moeverify.reports.coverage import Coverage, coverages
+from moeverify.reports.report import Report
+from moeverify.reports.resources import resource_tables
+from moeverify.reports.table import Table
+from moeverify.reports.timings import timings
+from moeverify.reports.trends import history_table
+from moeverify.reports.untested import untested_table
+from moeverify.results.part import Label
+from moeverify.results.result import COMPILED, Result
+
+
+@dataclass(frozen=True)
+class Section:
+    label: Label
+    tally: dict[str, int]
+    accuracy: Table
+    timings: Table
+    resources: list[Table]
+    coverages: list[Coverage]
+    untested: Table
+    remarks: Table
+    history: Table
+
+
+def sections(report: Report) -> list[Section]:
+    return [_section(report, label, results) for label, results in report.by_label.items()]
+
+
+def _section(report: Report, label: Label, results: list[Result]) -> Section:
+    # A build tests no value of any field.
+    covered = [] if label.evidence == COMPILED else coverages(report, label)
+    remarks = Counter((result.kernel, note) for result in results for note in result.notes)
+    return Section(
+        label,
+        report.tally(results, len(report.missing.get(label, ()))),
+        accuracy_table(report, results),
+        timings(results),
+        resource_tables(results),
+        covered,
+        untested_table(report, label, covered),
+        Table("Remarks", ("kernel", "remark", "cases"), [(*key, str(n)) for key, n in remarks.most_common()]),
+        history_table(report.history.get(label, [])),
+    )
