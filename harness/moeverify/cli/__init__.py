@@ -9,10 +9,12 @@ from moeverify.cli import (
     bench,
     bundle,
     calibrate,
+    compare,
     configs,
     doctor,
     fuzz,
     listing,
+    nightly,
     repro,
     run,
     save,
@@ -43,6 +45,8 @@ app.command()(calibrate.calibrate)
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(doctor.doctor)
+app.command()(compare.compare)
+app.command()(nightly.nightly)
 app.command()(configs.configs)
 
 

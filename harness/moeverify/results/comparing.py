@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from moeverify.outcome import Status
 from moeverify.results.comparison import Comparison, Difference
 from moeverify.results.environment import environment_changes
-from moeverify.results.pairing import by_subject, paired
+from moeverify.results.pairing import SUBJECT_LIKENESSES, Subject, by_subject, paired
+from moeverify.results.resources import resource_changes
 from moeverify.results.result import Result
 from moeverify.results.run import Run
 from moeverify.results.speed import time_changes
@@ -24,13 +25,12 @@ _LEAST_DRIFT = 1.25
 def compared(base: Run, new: Run) -> Comparison:
     found = Comparison(environment=environment_changes(base, new))
     befores, afters = by_subject(base.results), by_subject(new.results)
-    # A case that is in no plan was drawn by the fuzzer, and the next run draws others.
-    planned, expected = set(new.planned), set(base.planned)
     pairs = []
-    for old_subject, subject in paired(befores, afters):
+    for old_subject, subject in paired(sorted(befores), sorted(afters), SUBJECT_LIKENESSES):
         before, after = befores[old_subject] if old_subject else {}, afters[subject] if subject else {}
         if old_subject and subject and old_subject != subject:
             found.remarks.append(f"{subject} is compared with {old_subject}.")
+        expected, planned = _planned(base, old_subject), _planned(new, subject)
         causes = {result.cause for result in before.values() if result.cause}
         for case, result in after.items():
             if case in before:
@@ -43,12 +43,19 @@ def compared(base: Run, new: Run) -> Comparison:
     lost_count, found.shared = len(found.no_longer_run), len(pairs)
     for earlier, later in pairs:
         _note(found, earlier, later)
+        found.resources += resource_changes(earlier, later)
     found.timings, remarks = time_changes(base, new, pairs)
     found.remarks += remarks
     found.gaps = [*new.gaps, *[f"{lost_count} no longer run"] * bool(lost_count)]
-    if not pairs and expected:
+    if not pairs and base.planned:
         found.gaps.append("the runs share no case")
     return found
+
+
+def _planned(run: Run, subject: Subject | None) -> set[str]:
+    """Its other cases were drawn by the fuzzer, and the next run draws others."""
+    parts = run.parts_under(subject.label) if subject else []
+    return {case for part in parts if subject and subject.kernel_in(part) for case in part.planned}
 
 
 def _note(found: Comparison, before: Result, after: Result) -> None:

@@ -47,7 +47,7 @@ class KnownFailure:
     kernel: str
     symptom: str
     reason: str
-    # The results that it covers, as [case, kernel, arch, evidence].
+    # The results that it covers, the smallest first, as [case, kernel, arch, evidence].
     failed: list[list[str]]
     passed: int
 

@@ -1,10 +1,14 @@
 """Which result of one run answers to which of another."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from moeverify.outcome import Status
-from moeverify.results.result import Result
+from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.part import Label, Part
+from moeverify.results.result import COMPILED, Result
+
+Item = TypeVar("Item")
 
 
 class Subject(NamedTuple):
@@ -12,40 +16,44 @@ class Subject(NamedTuple):
 
     op: str
     kernel: str
-    arch: str
-    formats: str
-    evidence: str
+    label: Label
 
     @staticmethod
     def of(result: Result) -> "Subject":
-        return Subject(result.op, result.kernel, result.arch, result.formats, result.evidence)
+        return Subject(result.op, result.kernel, result.label)
+
+    def kernel_in(self, part: Part) -> KernelInfo | None:
+        kernels = [part.kernels.get(self.op), *part.rivals.get(self.op, ())]
+        return next((kernel for kernel in kernels if kernel and self.kernel in (kernel.name, kernel.spec)), None)
 
     def __str__(self) -> str:
-        formats = f", with the formats of {self.formats}" * (self.formats != self.arch)
-        return f"{self.kernel} ({self.arch}, {self.evidence}{formats})"
+        return f"{self.kernel} on {self.label}"
 
 
-# From the same subject, through a renamed kernel and another machine, to both at once.
-_LIKENESSES: tuple[Callable[[Subject], Hashable], ...] = (
+# The same subject, a renamed kernel, another machine, and both at once. A build never answers to a run.
+SUBJECT_LIKENESSES: Sequence[Callable[[Subject], Hashable]] = (
     lambda subject: subject,
-    lambda subject: subject._replace(kernel=""),
-    lambda subject: (subject.op, subject.kernel, subject.evidence == "compiled"),
-    lambda subject: (subject.op, subject.evidence == "compiled"),
+    lambda subject: (subject.op, subject.label),
+    lambda subject: (subject.op, subject.kernel, subject.label.evidence == COMPILED),
+    lambda subject: (subject.op, subject.label.evidence == COMPILED),
 )
 
 
 def by_subject(results: Iterable[Result]) -> dict[Subject, dict[str, Result]]:
     """And then by case. Where a case was checked twice, as by a suite and a benchmark, the most telling counts."""
     found: dict[Subject, dict[str, Result]] = {}
-    for result in sorted(results, key=lambda r: (r.status.is_failure, bool(r.timing), r.status is Status.PASSED)):
-        found.setdefault(Subject.of(result), {})[result.case] = result
+    for result in results:
+        cases = found.setdefault(Subject.of(result), {})
+        cases[result.case] = max(cases.get(result.case, result), result, key=_weight)
     return found
 
 
-def paired(base: Iterable[Subject], new: Iterable[Subject]) -> Iterator[tuple[Subject | None, Subject | None]]:
-    """Subjects that differ are paired only where there is no choice."""
-    befores, afters = sorted(base), sorted(new)
-    for likeness in _LIKENESSES:
+def paired(
+    base: Iterable[Item], new: Iterable[Item], likenesses: Sequence[Callable[[Item], Hashable]]
+) -> Iterator[tuple[Item | None, Item | None]]:
+    """By each likeness in turn, among those that are left, and only where there is no choice."""
+    befores, afters = list(base), list(new)
+    for likeness in likenesses:
         for before in list(befores):
             rivals, fits = ([one for one in side if likeness(one) == likeness(before)] for side in (befores, afters))
             if len(rivals) == len(fits) == 1:
@@ -54,3 +62,12 @@ def paired(base: Iterable[Subject], new: Iterable[Subject]) -> Iterator[tuple[Su
                 yield before, fits[0]
     yield from ((before, None) for before in befores)
     yield from ((None, after) for after in afters)
+
+
+def _weight(result: Result) -> tuple[bool, ...]:
+    return (
+        result.status.is_failure,
+        result.status is Status.INVALID,
+        bool(result.timing),
+        result.status is Status.PASSED,
+    )

@@ -47,12 +47,16 @@ def is_stable(rounds: Rounds) -> bool:
     return max(high - low, drift) <= max(_STABLE_WIDTH * typical(rounds), _RESOLUTION)
 
 
+def least_effect(microseconds: float) -> float:
+    return max(_LEAST_EFFECT * microseconds, _RESOLUTION)
+
+
 def change(base: Rounds, new: Rounds, comparisons: int = 1) -> Change:
     """A change must be shown to exceed the least effect. The false-alarm rate holds for so many comparisons."""
     if min(len(base), len(new)) < LEAST_ROUNDS:
         return Change.UNDECIDED
     before, after = list(map(median, base)), list(map(median, new))
-    margin = max(_LEAST_EFFECT * median(before), _RESOLUTION)
+    margin = least_effect(median(before))
 
     def is_shown(side: str, shift: float) -> bool:
         test = mannwhitneyu(after, [time + shift for time in before], alternative=side)

@@ -31,7 +31,7 @@ def time_changes(base: Run, new: Run, pairs: Sequence[tuple[Result, Result]]) ->
 def _obstacle(base: Run, new: Run, before: Result, after: Result) -> str | None:
     assert before.timing
     assert after.timing
-    old, now = gpu_kinds(base.machine, before.arch), gpu_kinds(new.machine, after.arch)
+    old, now = _devices(base, before), _devices(new, after)
     if old != now or len(now) > 1 or (before.arch, before.evidence) != (after.arch, after.evidence):
         return f"the hardware is unlike ({' or '.join(old) or before.arch}, then {' or '.join(now) or after.arch})"
     if before.formats != after.formats:
@@ -39,6 +39,11 @@ def _obstacle(base: Run, new: Run, before: Result, after: Result) -> str | None:
     if before.timing.method != after.timing.method:
         return f"the methods are unlike ({before.timing.method}, then {after.timing.method})"
     return None
+
+
+def _devices(run: Run, result: Result) -> list[str]:
+    gpus = (gpu for part in run.parts_under(result.label) for gpu in part.machine.gpus)
+    return gpu_kinds(gpu for gpu in gpus if gpu.arch == result.arch)
 
 
 def _change(before: Timing, after: Timing, comparisons: int) -> Change:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from filelock import FileLock
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError, missing_file
 from moeverify.ops import parse_case
+from moeverify.tables.project import project_folders, settings_in
 from moeverify.tables.text import encoding_of, text_of
 
 FORMAT_VERSION = 1
@@ -30,13 +30,11 @@ def regression_path(given: Path | None) -> Path:
     """The nearest from here up that pyproject.toml names or that has the default name. Else a new one at the root."""
     if given is not None:
         return given
-    folders = [Path.cwd(), *Path.cwd().parents]
-    root = next((folder for folder in folders if (folder / ".git").exists()), None)
-    for folder in folders[: folders.index(root) + 1] if root else folders[:1]:
+    for folder in project_folders():
         configured = _configured(folder / "pyproject.toml")
         if configured or (folder / DEFAULT_NAME).exists():
             return Path(os.path.relpath(configured or folder / DEFAULT_NAME))
-    return Path(os.path.relpath((root or Path.cwd()) / DEFAULT_NAME))
+    return Path(os.path.relpath(project_folders()[-1] / DEFAULT_NAME))
 
 
 def read_regressions(given: Path | None) -> Regressions:
@@ -81,12 +79,7 @@ def save_regression(path: Path, case: Case, note: str) -> bool:
 
 
 def _configured(pyproject: Path) -> Path | None:
-    if not pyproject.is_file() or "moeverify" not in (text := text_of(pyproject)):
-        return None
-    try:
-        name = tomllib.loads(text).get("tool", {}).get("moeverify", {}).get("regressions")
-    except (tomllib.TOMLDecodeError, AttributeError) as error:
-        raise UsageError(f"cannot read {pyproject}: {error}") from None
+    name = (settings_in(pyproject) or {}).get("regressions")
     if not isinstance(name, str | None):
         raise UsageError(f"{pyproject}: tool.moeverify.regressions must be a path in quotes")
     return pyproject.parent / name if name else None

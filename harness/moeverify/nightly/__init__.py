@@ -1,0 +1,1 @@
+"""A night: every check in turn, judged against the ledger and the last good night."""

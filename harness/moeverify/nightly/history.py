@@ -1,0 +1,102 @@
+"""The earlier nights on like hardware."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from statistics import geometric_mean
+
+from moeverify.errors import UsageError
+from moeverify.execution.target import Target
+from moeverify.outcome import Status
+from moeverify.results.environment import gpu_kinds
+from moeverify.results.folder import load_run
+from moeverify.results.machine import Machine
+from moeverify.results.night import Night, Point, load_night
+from moeverify.results.result import COMPILED
+from moeverify.results.run import Run
+
+_MOST_POINTS = 90
+
+
+@dataclass
+class Past:
+    # The last good night's name, and its run.
+    baseline_name: str | None = None
+    baseline: Run | None = None
+    # By name, the newest first, back to the last that ran in full. Tonight tries their failures again.
+    recent: dict[str, Night] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def read(history: Path, hardware: str) -> "Past":
+        past = Past()
+        for folder in sorted(history.iterdir(), reverse=True):
+            try:
+                if (night := load_night(folder)) and night.hardware == hardware:
+                    past._take(folder, night)
+            except UsageError as error:
+                past.remarks.append(f"An earlier night was passed over: {error}")
+            if past.baseline:
+                break
+        return past
+
+    def trend(self, tonight: Point) -> list[Point]:
+        """Each night hands its trend on, so that old folders may be deleted."""
+        earlier = next((night.history for night in self.recent.values()), [])
+        return [*earlier, tonight][-_MOST_POINTS:]
+
+    def failed_cases(self) -> Iterator[tuple[str, str]]:
+        """As (kernel, case). The fuzzer will not draw them again, and a fault must not vanish for that."""
+        for night in self.recent.values():
+            failed = [
+                (c, f.result.kernel, f.result.evidence) for f in night.faults for c in (f.result.case, f.cases[0])
+            ]
+            failed += [(case, kernel, how) for entry in night.known for case, kernel, _, how in entry.failed[:1]]
+            yield from ((kernel, case) for case, kernel, evidence in failed if evidence != COMPILED)
+
+    def _take(self, folder: Path, night: Night) -> None:
+        if all(_has_failed_step(later) for later in self.recent.values()):
+            self.recent[folder.name] = night
+        if night.is_good:
+            self.baseline, self.baseline_name = load_run(folder), folder.name
+
+
+def _has_failed_step(night: Night) -> bool:
+    return any(step.outcome == "failed" for step in night.steps)
+
+
+def hardware_of(machine: Machine, target: Target) -> str:
+    return f"{' and '.join(gpu_kinds(machine.gpus)) or 'a CPU'} with the formats of {target.formats}"
+
+
+def new_night_folder(history: Path) -> Path:
+    """The names sort as the nights began."""
+    stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
+    try:
+        history.mkdir(parents=True, exist_ok=True)
+        for attempt in count(1):
+            folder = history / (stamp if attempt == 1 else f"{stamp}-{attempt}")
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                continue
+            return folder
+    except OSError as error:
+        raise UsageError(f"cannot keep a night in {history}: {error.strerror}") from None
+    raise AssertionError
+
+
+def point_of(name: str, run: Run, night: Night) -> Point:
+    shares: dict[str, float] = {}
+    times: dict[str, list[float]] = {}
+    for result in run.results:
+        if result.status is Status.PASSED and result.accuracy:
+            shares[result.kernel] = max(shares.get(result.kernel, 0), result.accuracy.rms_share)
+        if result.timing:
+            times.setdefault(result.kernel, []).append(result.timing.microseconds)
+    failed = sum(len(fault.cases) for fault in night.faults)
+    counts = run.counts[Status.PASSED], failed, len(run.failures) - failed
+    means = {kernel: geometric_mean(found) for kernel, found in times.items()}
+    return Point(name, run.started, run.commit, night.exit_status, *counts, shares, means)

@@ -1,0 +1,82 @@
+"""A whole night, from its settings to its report."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from moeverify.errors import UsageError
+from moeverify.nightly.faults import faults_of, known_failures, unexcused
+from moeverify.nightly.history import Past, hardware_of, new_night_folder, point_of
+from moeverify.nightly.programme import Programme
+from moeverify.nightly.settings import Settings
+from moeverify.nightly.slowdowns import measured_again, suspects, unsettled
+from moeverify.nightly.steps import Steps
+from moeverify.reports.files import write_reports
+from moeverify.reports.text import counted
+from moeverify.results.comparing import compared
+from moeverify.results.folder import RunFolder
+from moeverify.results.merging import merged
+from moeverify.results.night import NIGHT_FILE, Night, Step
+from moeverify.results.pairing import by_subject
+from moeverify.results.run import Run
+from moeverify.runs.planning import Plan, Planner
+from moeverify.runs.recording import command_line, new_run, now
+
+
+def run_night(settings: Settings, launcher: Sequence[str], seed: int, accept: bool) -> tuple[Night, Path]:
+    """With the path of its report."""
+    with closing(Planner(settings.conditions)) as planner:
+        machine, hardware = planner.machine, hardware_of(planner.machine, planner.target)
+        path = new_night_folder(settings.history)
+        past, steps = Past.read(settings.history, hardware), Steps(path, launcher)
+        programmes = list(_programmes(planner, settings, steps, past.baseline))
+    runs = [run for programme in programmes for run in programme.runs(machine, seed, past.failed_cases()) if run]
+    run = _whole(runs) if runs else new_run(Plan(machine, settings.conditions, {}, []))
+    night = Night(hardware, seed, steps.taken, past.baseline_name)
+    if past.baseline:
+        night.suspected = suspects(compared(past.baseline, run))
+        run = measured_again(run, night.suspected, programmes)
+        night.comparison = compared(past.baseline, run)
+        night.comparison.new_failures = unexcused(settings.ledger, night.comparison.new_failures)
+    night.known = known_failures(settings.ledger, run)
+    night.faults = faults_of(run, past.recent, settings, steps)
+    failed_steps = sum(step.outcome == "failed" for step in steps.taken)
+    # What a broken night left out would never be missed again.
+    night.is_accepted = accept and not failed_steps
+    night.gaps = [*[f"{counted(failed_steps, 'step')} failed"] * bool(failed_steps), *_gaps(run, night)]
+    night.history = past.trend(point_of(path.name, run, night))
+    skipped = [f"{step.name}: {step.outcome}. {step.message}" for step in steps.taken if step.outcome != "done"]
+    run = replace(run, remarks=[*run.remarks, *skipped, *past.remarks], finished=now())
+    with closing(RunFolder(path)) as folder:
+        folder.save(run)
+        folder.write(NIGHT_FILE, night.to_text())
+        return night, write_reports(folder, run)
+
+
+def _programmes(planner: Planner, settings: Settings, steps: Steps, baseline: Run | None) -> Iterator[Programme]:
+    # A kernel that no longer loads cannot tell its op, and would fail on the cases of them all.
+    parts = baseline.all_parts if baseline else []
+    former_ops = {kernel.spec: op for part in parts for op, kernel in part.kernels.items()}
+    for named in settings.kernels:
+        try:
+            kernels = planner.kernels(named.spec, [named.op] if named.op else [])
+        except UsageError as error:
+            steps.note(Step(f"{named.spec or 'the built-in kernels'}, load", "failed", str(error)))
+            continue
+        for op, kernel in kernels.items():
+            if not kernel.load_failure or named.op or former_ops.get(kernel.spec, op) == op:
+                yield Programme(settings, steps, op, kernel)
+
+
+def _whole(runs: list[Run]) -> Run:
+    """Steps overlap, as when two suites share a case, and it must count once."""
+    run = merged(runs, command_line())
+    return replace(run, results=[result for cases in by_subject(run.results).values() for result in cases.values()])
+
+
+def _gaps(run: Run, night: Night) -> list[str]:
+    if not night.comparison or night.is_accepted:
+        return run.gaps
+    doubtful = len(unsettled(night.comparison))
+    return [*night.comparison.gaps, *[f"{counted(doubtful, 'slowdown')} undecided"] * bool(doubtful)]

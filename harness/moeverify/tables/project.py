@@ -1,0 +1,67 @@
+"""The user's project, and the TOML files in it."""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from moeverify.errors import UsageError, unknown
+from moeverify.tables.text import text_of
+
+TEXT, NUMBER, WHOLE, SWITCH, TEXTS, LIST = (
+    "text in quotes",
+    "a number",
+    "a whole number",
+    "true or false",
+    "a list of texts in quotes",
+    "a list",
+)
+_TYPES = {TEXT: (str,), NUMBER: (int, float), WHOLE: (int,), SWITCH: (bool,), TEXTS: (list,), LIST: (list,)}
+
+
+def project_folders() -> list[Path]:
+    """From here up to the root of the repository. Outside one, only this folder."""
+    folders = [Path.cwd(), *Path.cwd().parents]
+    root = next((folder for folder in folders if (folder / ".git").exists()), folders[0])
+    return folders[: folders.index(root) + 1]
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text_of(path).replace("\r\n", "\n").replace("\r", "\n"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
+
+
+def settings_in(pyproject: Path) -> dict[str, Any] | None:
+    """Its [tool.moeverify]. A file that does not mention moeverify is not ours to find fault with."""
+    if not pyproject.is_file() or "moeverify" not in text_of(pyproject):
+        return None
+    tools = read_toml(pyproject).get("tool", {})
+    settings = tools.get("moeverify") if isinstance(tools, dict) else tools
+    if not isinstance(settings, dict | None):
+        raise UsageError(f"{pyproject}: tool.moeverify must be a table")
+    return settings
+
+
+def checked(table: object, kinds: Mapping[str, str], required: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The table with its keys as Python spells them, if each is known and holds its kind of value."""
+    if not isinstance(table, dict):
+        raise UsageError(f"{table!r} is not a table")
+    for key, value in table.items():
+        if key not in kinds:
+            raise unknown("key", key, kinds)
+        if type(value) not in _TYPES[kinds[key]] or (kinds[key] == TEXTS and not all(type(v) is str for v in value)):
+            raise UsageError(f"{key} must be {kinds[key]}, not {value!r}")
+    if missing := [key for key in required if not str(table.get(key, "")).strip()]:
+        raise UsageError(f"it needs a `{missing[0]}`")
+    return {key.replace("-", "_"): value for key, value in table.items()}
+
+
+@contextmanager
+def reading(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
