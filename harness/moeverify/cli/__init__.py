@@ -9,11 +9,13 @@ from moeverify.cli import (
     bench,
     bundle,
     calibrate,
+    compare,
     configs,
     doctor,
     fuzz,
     listing,
     report,
+    nightly,
     repro,
     run,
     save,
@@ -45,6 +47,8 @@ app.command()(calibrate.calibrate)
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(doctor.doctor)
+app.command()(compare.compare)
+app.command()(nightly.nightly)
 app.command()(configs.configs)
 
 
