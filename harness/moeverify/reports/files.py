@@ -8,12 +8,15 @@ from moeverify.reports.junit import junit
 from moeverify.reports.markdown import markdown
 from moeverify.reports.report import Report
 from moeverify.results.folder import RunFolder
-from moeverify.results.night import load_night
 from moeverify.results.run import Run
 
 
 def write_reports(folder: RunFolder, run: Run) -> Path:
     """Of the run and whatever else its folder holds. Returns the path of the one for people."""
+    if not (folder.path / "night.json").exists():
+        return write_report(folder, Report(run))
+    from moeverify.results.night import load_night  # It brings in scipy, which a plain run should not wait for.
+
     return write_report(folder, Report.of(run, load_night(folder.path)))
 
 

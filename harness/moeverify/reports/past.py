@@ -23,8 +23,8 @@ def with_past(run: Run, past: Mapping[str, Run]) -> Report:
 def _history(runs: list[tuple[str, Run]], label: Label) -> list[Point]:
     """Times count only on the last run's hardware, and only of the cases that were timed every time."""
 
-    def hardware(run: Run) -> set[str]:
-        return {kind for part in run.parts_under(label) for kind in gpu_kinds(part.machine, label.arch)}
+    def hardware(run: Run) -> list[str]:
+        return gpu_kinds(gpu for part in run.parts_under(label) for gpu in part.machine.gpus if gpu.arch == label.arch)
 
     own = [(name, run, [r for r in run.results if r.label == label]) for name, run in runs if run.parts_under(label)]
     times = [
