@@ -10,7 +10,7 @@ from moeverify.cases.domains import Choice, Size
 from moeverify.ops import case_type
 from moeverify.outcome import Status
 from moeverify.reports.report import Report
-from moeverify.reports.summary import grouped, kernels_of
+from moeverify.reports.summary import grouped
 from moeverify.reports.table import Table
 from moeverify.results.kernel_info import ALIGNED_LAYOUT, PACKED_LAYOUT, KernelInfo
 from moeverify.results.part import Label
@@ -46,8 +46,13 @@ class Coverage:
 
 
 def coverages(report: Report, label: Label) -> list[Coverage]:
-    known = kernels_of(report.run.parts_under(label))
-    kernels = {(op, name): kernel for op, kernel in known for name in (kernel.name, kernel.spec)}
+    kernels = {
+        (op, name): kernel
+        for part in report.run.parts_under(label)
+        for op, first in part.kernels.items()
+        for kernel in (first, *part.rivals.get(op, ()))
+        for name in (kernel.name, kernel.spec)
+    }
     subjects = grouped(report.by_label[label], lambda result: (result.op, result.kernel))
     return [_coverage(report, results, kernels.get(key)) for key, results in sorted(subjects.items())]
 

@@ -71,7 +71,7 @@ def _blocks(report: Report) -> Iterator[str]:
 def _exhibit(exhibit: Exhibit) -> Iterator[str]:
     yield f"**{_text(exhibit.heading)}**" + f" ({_text(', '.join(exhibit.tags))})" * bool(exhibit.tags)
     places = ", ".join(f"{len(members)} on {label}" for label, members in exhibit.by_label.items())
-    conditions = f" It fails only when: {'; '.join(exhibit.conditions)}." * bool(exhibit.conditions)
+    conditions = f" It fails this way only when {' and '.join(exhibit.conditions)}." * bool(exhibit.conditions)
     yield _text(f"{places}.{conditions}" + f" In the ledger: {exhibit.excuse}" * bool(exhibit.excuse))
     lead = replace(exhibit.lead, message=clipped(exhibit.lead.message, _LONGEST_TEXT))
     others = [member for member in exhibit.members if member != exhibit.lead]

@@ -27,14 +27,16 @@ class Entry:
 
 @dataclass(frozen=True)
 class Matrix:
-    architectures: list[str]
+    # For each, the device that ran its cases, or that none did.
+    architectures: dict[str, str]
     # By op and kernel, and then by architecture.
     rows: dict[tuple[str, str], dict[str, list[Entry]]]
 
     @staticmethod
     def of(report: Report) -> "Matrix":
         """Every known architecture has a column, so that what was not checked is seen."""
-        architectures = list(dict.fromkeys([*ARCHITECTURES, *(label.arch for label in report.by_label)]))
+        names = [*ARCHITECTURES, *(label.arch for label in report.by_label)]
+        architectures = {arch: _devices(report, arch) for arch in names}
         rows: dict[tuple[str, str], dict[str, list[Entry]]] = {}
         for label, results in report.by_label.items():
             done = grouped(results, lambda result: (result.op, result.kernel))
@@ -51,3 +53,9 @@ class Matrix:
             for key, cells in self.rows.items()
         ]
         return Table("Evidence", ("op", "kernel", *self.architectures), rows)
+
+
+def _devices(report: Report, arch: str) -> str:
+    labels = [label for label in report.by_label if (label.arch, label.evidence) == (arch, "device")]
+    gpus = (gpu for label in labels for part in report.run.parts_under(label) for gpu in part.machine.gpus)
+    return ", ".join(sorted({gpu.name for gpu in gpus if gpu.arch == arch})) if labels else "nothing ran on a device"

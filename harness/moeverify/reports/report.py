@@ -56,6 +56,11 @@ class Report:
         results = grouped(self.run.results, lambda result: result.label)
         return {label: results.get(label, []) for label in labels(self.run)}
 
+    @property
+    def evidence(self) -> Counter[str]:
+        """How many results have each kind, the strongest first."""
+        return Counter(label.evidence for label, results in self.by_label.items() for _ in results)
+
     @cached_property
     def missing(self) -> dict[Label, list[tuple[str, str]]]:
         """The kernels and cases that were planned, and have no result."""

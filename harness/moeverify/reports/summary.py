@@ -7,9 +7,8 @@ from typing import TypeVar
 from moeverify.reports.table import Table
 from moeverify.reports.text import counted
 from moeverify.results.grouping import Group, groups_of
-from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
-from moeverify.results.part import Label, Part
+from moeverify.results.part import Label
 from moeverify.results.result import COMPILED
 from moeverify.results.run import Run
 
@@ -42,20 +41,9 @@ def meaning(label: Label) -> str:
     return EVIDENCE.get(label.evidence, "have evidence that this moeverify does not know")
 
 
-def kernels_of(parts: Iterable[Part]) -> list[tuple[str, KernelInfo]]:
-    """Each with its op."""
-    kernels = (
-        (op, kernel)
-        for part in parts
-        for op, first in part.kernels.items()
-        for kernel in (first, *part.rivals.get(op, ()))
-    )
-    return list({(op, kernel.spec): (op, kernel) for op, kernel in kernels}.values())
-
-
 def caveats(run: Run) -> list[str]:
-    lines = (f"{kernel.name}: {caveat}" for op, kernel in kernels_of(run.all_parts) for caveat in kernel.caveats(op))
-    return list(dict.fromkeys(lines))
+    kernels = (pair for part in run.all_parts for pair in part.kernels.items())
+    return list(dict.fromkeys(f"{kernel.name}: {caveat}" for op, kernel in kernels for caveat in kernel.caveats(op)))
 
 
 def failure_lists(run: Run) -> dict[str, list[Group]]:

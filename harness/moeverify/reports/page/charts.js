@@ -3,6 +3,7 @@
 const MARGIN = { left: 52, right: 16, top: 10, bottom: 36 };
 const HEIGHT = 240;
 const COLOURS = 7;
+const NAMED_COLOURS = new Map([["failed", "bad"], ["known to fail", "doubtful"], ["exact data", "series-2"]]);
 const REACH = 14;
 const PRODUCT = "all sizes";
 
@@ -21,7 +22,8 @@ function logScale(values) {
   const margin = Math.max(0.05 * (most - least), (0.7 - (most - least)) / 2);
   const [low, high] = [least - margin, most + margin];
   const powers = steps(Math.floor(low), Math.ceil(high), Math.ceil((high - low) / 6));
-  const ticks = powers.flatMap((power) => (high - low < 2.5 ? [1, 2, 5] : [1]).map((digit) => digit * 10 ** power));
+  const digits = high - low < 2.2 ? [1, 2, 5] : high - low < 3.5 ? [1, 3] : [1];
+  const ticks = powers.flatMap((power) => digits.map((digit) => digit * 10 ** power));
   const at = (value) => (Math.log10(value) - low) / (high - low);
   return { at, ticks: ticks.filter((tick) => at(tick) >= 0 && at(tick) <= 1).map((tick) => [tick, short(tick)]) };
 }
@@ -61,8 +63,7 @@ function scalesOf(chart, points) {
 }
 
 function colourOf(series, index) {
-  if (series.name === "failed") return "var(--bad)";
-  if (series.name === "known to fail") return "var(--doubtful)";
+  if (NAMED_COLOURS.has(series.name)) return `var(--${NAMED_COLOURS.get(series.name)})`;
   return /limit|reference/.test(series.style) ? "var(--faint)" : `var(--series-${index % COLOURS})`;
 }
 
@@ -94,7 +95,7 @@ function drawn(chart, width, onPick) {
   const placeX = (x) => MARGIN.left + scales[0].at(x) * (width - MARGIN.left - MARGIN.right);
   const placeY = (y) => HEIGHT - MARGIN.bottom - scales[1].at(y) * (HEIGHT - MARGIN.bottom - MARGIN.top);
   const svg = filled(blankChart.cloneNode(), { "aria-label": `${chart.y} against ${chart.x}` }, []);
-  svg.append(...axes(chart, scales, placeX, placeY, width));
+  const behind = svg.appendChild(shape("g", {}, ...axes(chart, scales, placeX, placeY, width)));
   const keys = element("div", { class: "keys" });
   const spots = [];
   allSeries.forEach((series, index) => {
@@ -107,11 +108,18 @@ function drawn(chart, width, onPick) {
       places.set(`${spot.x} ${spot.y}`, spot);
     }
     const corners = [...places.keys()];
-    const kind = series.style === "limit" ? "limit" : "line";
-    if (!series.style.endsWith("dots")) svg.append(shape("path", { class: kind, style, d: `M${corners.join("L")}` }));
-    if (kind !== "limit") svg.append(shape("path", { class: "dots", style, d: `M${corners.join("h0M")}h0` }));
+    const path = (kind, d) => shape("path", { class: kind, style, d });
+    const layer = /limit|reference/.test(series.style) ? behind : svg;
+    if (series.style === "limit") {
+      const { x, y } = [...places.values()].at(-1);
+      const name = shape("text", { class: "limit", x, y: y + 13, "text-anchor": "end" }, series.name);
+      layer.append(path("limit", `M${corners.join("L")}`), name);
+    } else {
+      if (series.style.endsWith("line")) layer.append(path("line", `M${corners.join("L")}`));
+      layer.append(path("dots", `M${corners.join("h0M")}h0`));
+      keys.append(element("span", {}, element("i", { style }), series.name));
+    }
     for (const spot of places.values()) if (spot.words) spots.push(spot);
-    keys.append(element("span", {}, element("i", { class: kind, style }), series.name));
   });
   followPointer(svg, spots, onPick);
   return [svg, keys];
@@ -166,16 +174,17 @@ function mountAccuracy(figure, results, onPick) {
   const filters = Object.entries(subject);
   const isOwn = (row) => row[at.case].startsWith(`${op}:`) && filters.every(([name, value]) => row[at[name]] === value);
   const chartOf = (share, size) => {
-    const points = { "realistic data": [], "exact data": [], failed: [] };
+    const points = { "realistic data": [], "exact data": [], "known to fail": [], failed: [] };
     for (const row of results.rows.filter((row) => row[at[share]] && isOwn(row))) {
       const fields = Object.fromEntries(row[at.case].slice(op.length + 1).split(",").map((entry) => entry.split("=")));
       const x = (size === PRODUCT ? sizes : [size]).reduce((product, name) => product * (fields[name] ?? 1), 1);
-      const kind = row[at.status] !== "passed" ? "failed" : exact.includes(fields.data) ? "exact data" : "realistic data";
+      const data = exact.includes(fields.data) ? "exact data" : "realistic data";
+      const kind = { passed: data, "known to fail": "known to fail" }[row[at.status]] ?? "failed";
       points[kind].push([x, numberOf(row[at[share]]), `${row[at[share]]}\n${row[at.case]}`]);
     }
     const series = Object.entries(points).map(([name, found]) => ({ name, style: "dots", points: found }));
     const ends = range(series.flatMap((one) => one.points.map(([x]) => x)).filter((x) => x > 0));
-    const limit = ends[0] <= ends[1] ? [[ends[0] / 1.5, 1], [ends[1] * 1.5, 1]] : [];
+    const limit = ends[0] <= ends[1] ? [[ends[0] / 1.5, 1], [ends[1] * 2.5, 1]] : [];
     const x = size === PRODUCT ? sizes.join(" \u00d7 ") : size;
     return { x, y: share, isShare: true, series: [...series, { name: "limit", style: "limit", points: limit }] };
   };

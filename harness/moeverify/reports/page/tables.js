@@ -26,7 +26,10 @@ class Grid {
   constructor(holder) {
     Object.assign(this, dataOf(holder));
     this.visible = this.columns.slice(0, this.shown);
-    this.numeric = this.visible.map((_, column) => this.rows.every((row) => BLANK.test(row[column]) || NUMBER.test(row[column])));
+    this.numeric = this.visible.map((_, column) => {
+      const cells = this.rows.map((row) => row[column]).filter((cell) => !BLANK.test(cell));
+      return cells.length > 0 && cells.every((cell) => NUMBER.test(cell));
+    });
     this.order = this.rows.map((_, index) => index);
     this.exact = {};
     this.headers = this.visible.map((name, column) =>
@@ -39,7 +42,7 @@ class Grid {
   }
 
   controls(title) {
-    const placeholder = "Filter, as in: top_k=2 -passed";
+    const placeholder = this.visible.includes("case") ? "Filter, as in: top_k=2 -data=exact" : "Filter";
     this.search = element("input", { type: "search", placeholder, "aria-label": `Filter ${title}` });
     this.search.addEventListener("input", () => this.filter());
     this.facets = {};
@@ -126,7 +129,9 @@ class Grid {
 
   cell(name, text, column) {
     if (name === "evidence") return element("td", {}, element("span", { class: "badge", "data-evidence": text }, text));
-    const cell = element("td", {}, text);
+    // An id is one long word, which reads best if it is broken at its commas.
+    const pieces = name === "case" ? text.split(/(?<=,)/).flatMap((piece) => [piece, element("wbr")]) : [text];
+    const cell = element("td", {}, ...pieces);
     if (STATUS_COLUMNS.includes(name)) cell.dataset.status = text;
     else if (name === "flags" && !BLANK.test(text)) cell.dataset.status = "flag";
     else if (CODE_COLUMNS.includes(name)) cell.className = "code";

@@ -1,0 +1,173 @@
+import csv
+import io
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from moeverify.reports.files import write_reports
+from moeverify.reports.flat import builds_csv, results_csv
+from moeverify.reports.junit import junit
+from moeverify.reports.markdown import markdown
+from moeverify.reports.past import with_past
+from moeverify.reports.report import Report
+from moeverify.reports.sections import sections
+from moeverify.reports.speed_charts import speed_figures
+from moeverify.reports.text import printable
+from moeverify.results.comparing import compared
+from moeverify.results.night import NIGHT_FILE, Fault, KnownFailure, Night
+
+
+def rows_of(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def test_coverage_counts_verdicts_and_says_why_a_value_has_none(make):
+    results = [
+        make.result("top_k=1,dtype=fp16"),
+        make.result("top_k=1,sentinel=max", "mismatch"),
+        make.result("top_k=3", "unsupported", message="too odd"),
+    ]
+    (section,) = sections(Report(make.run(results, missing=["top_k=4"])))
+    values = {
+        (name, v.text): (v.passed, v.failed, v.gap)
+        for name, found in section.coverages[0].fields.items()
+        for v in found
+    }
+    assert values["top_k", "1"] == (1, 1, "")
+    assert values["dtype", "fp16"] == (1, 0, "")
+    assert values["sentinel", "max"] == (0, 1, "")
+    assert values["top_k", "3"] == (0, 0, "its cases got no verdict")
+    assert values["routing", "hot"] == (0, 0, "no case of this run has it")
+    assert values["grad_per_route", "1"] == (0, 0, "the kernel does not name it")
+    assert values["extra", "large_ids"] == (0, 0, "the kernel has not opted in")
+    assert section.untested.rows[:2] == [
+        ("mine", "1 case", "not run: the run ended early"),
+        ("mine", "1 case", "unsupported: too odd"),
+    ]
+
+
+def test_a_sentinel_that_the_kernel_never_sees_is_not_covered(make):
+    (section,) = sections(Report(make.run([make.result("sentinel=max")], parameters=["topk_ids"])))
+    assert {value.gap for value in section.coverages[0].fields["sentinel"]} == {"the kernel takes no sorted layout"}
+
+
+def test_builds_show_their_resources_and_claim_no_coverage(make):
+    compiled = sections(Report(make.everything()))[-1]
+    worst, launches = compiled.resources
+    assert worst.rows == [("mine", "_first", "spills", "512", "7", "28", "32768", "50%", "1", "v_mfma")]
+    assert [(row[2], row[launches.columns.index("cases")]) for row in launches.rows] == [("spills", "2"), ("-", "2")]
+    assert (compiled.tally, compiled.coverages, compiled.accuracy.rows) == ({"built": 2}, [], [])
+
+
+def test_the_speed_charts_hold_the_kernel_its_baseline_and_the_ceilings(make):
+    report = Report(make.run([make.result(fields, time=20) for fields in ("T=8,N=8", "T=100", "T=10")]))
+    roofline, against_tokens = speed_figures(report, next(iter(report.by_label)))
+    points = {series.name: [point[:2] for point in series.points] for series in roofline.views[""].series}
+    flops = 2 * 200 * 64 * 64
+    assert points["mine"][1] == pytest.approx((flops / 1e4, flops / 20e6))
+    assert points["PyTorch"][1] == pytest.approx((flops / 1e4, flops / 500e6))
+    assert (points["bf16 ceiling"][1], points["FP8 ceiling"][1]) == ((200, 600), (400, 1200))
+    longest, _ = against_tokens.views.values()
+    assert [[point[:2] for point in series.points] for series in longest.series] == [
+        [(10, time), (100, time)] for time in (20, 500, 5)
+    ]
+
+
+def test_a_trend_keeps_to_like_hardware_and_to_the_cases_timed_every_time(make):
+    past = {
+        "second": make.run([make.result("T=1", time=20), make.result("T=2", "mismatch")], day=2),
+        "other card": make.run([make.result("T=1", time=999)], day=3, gpu="another"),
+        "first": make.run([make.result("T=1", time=10), make.result("T=2", time=1000)], day=1),
+    }
+    report = with_past(make.run([make.result("T=1", time=30), make.result("T=2", time=1000)], day=4), past)
+    (history,) = report.history.values()
+    assert [(point.name, point.failed, point.microseconds.get("mine")) for point in history] == [
+        ("first", 0, pytest.approx(10)),
+        ("second", 1, pytest.approx(20)),
+        ("other card", 0, None),
+        ("this run", 0, pytest.approx(30)),
+    ]
+    assert (report.baseline, report.comparison.timings) == ("other card", [])
+
+
+def test_a_night_leads_with_its_shrunk_fault_and_excuses_what_the_ledger_covers(make):
+    old = [make.explained(make.result(f"T={tokens}", "mismatch"), "old cause") for tokens in (1, 2, 3)]
+    new, shrunk = (make.explained(make.result(fields, "mismatch"), "new cause") for fields in ("T=99", "T=65,E=1"))
+    base = make.run([*old, make.result("T=99"), make.result("T=5", time=100)])
+    run = make.run([*old, new, make.result("T=5", time=150)])
+    known = KnownFailure("mine", "mismatch", "a reason", [[r.case, r.kernel, r.arch, r.evidence] for r in old], 0)
+    fault = Fault("new cause", [new.case], shrunk, is_shrunk=True, conditions=["T > 64"])
+    night = Night(
+        "card", 7, [], "last night", compared(base, run), [fault], [known, replace(known, failed=[], passed=2)]
+    )
+    folder = make.stored(run)
+    folder.write(NIGHT_FILE, night.to_text())
+    page = write_reports(folder, run).read_text().partition("<main>")[2]
+    text = (folder.path / "report.md").read_text().replace("\\", "")
+    for form in (page, text):
+        assert form.index("1 failed, 1 slower") < form.index("T > 64" if form is text else "T &gt; 64")
+        assert form.index(shrunk.case) < form.index("3 known to fail", form.index("gfx942")) < form.index("old cause")
+        assert "In the ledger but passing" in form
+    suite = ElementTree.parse(folder.path / "junit.xml")
+    assert [failure.get("type") for failure in suite.iter("failure")] == ["mismatch", "slower"]
+    assert [skip.get("message").splitlines()[0] for skip in suite.iter("skipped")] == ["known to fail: a reason"] * 3
+    assert [row["known_failure"] for row in rows_of((folder.path / "results.csv").read_text())][2:4] == ["a reason", ""]
+
+
+def test_junit_is_not_green_when_nothing_was_judged(make):
+    suite = ElementTree.fromstring(junit(make.run([make.result("", "unsupported")]))).find("testsuite")
+    assert (suite.get("errors"), suite.find(".//error").get("message")) == ("1", "nothing was judged")
+
+
+def test_csv_has_a_column_for_each_field_and_no_formula(make):
+    report = Report(make.everything())
+    results, builds = rows_of(results_csv(report)), rows_of(builds_csv(report))
+    assert (len(results), len(builds)) == (47, 4)
+    wanted = {"T": "3", "dtype": "bf16", "evidence": "device", "bound_share": "0.03", "microseconds": "13"}
+    assert wanted.items() <= results[2].items()
+    error = next(row for row in results if row["status"] == "error")
+    assert {error["kernel"], error["message"], error["repro"], builds[1]["config"]} == {f"'{printable(make.hostile)}"}
+
+
+def test_an_output_of_nans_is_not_shown_as_having_no_error(make):
+    result = make.explained(make.result("", "mismatch", share=0), "reads poison", cells=["nn"])
+    assert rows_of(results_csv(Report(make.run([result]))))[0]["bound_share"] == "inf"
+
+
+def test_markdown_keeps_hostile_text_as_text_in_every_section(make):
+    run = make.everything()
+    tokens = MarkdownIt().enable("table").parse(markdown(with_past(run, {make.hostile: run})))
+    kinds = {child.type for token in tokens for child in [token, *(token.children or ())]}
+    assert not kinds & {"html_block", "html_inline", "link_open", "image", "code_inline"}
+    assert [token.tag for token in tokens if token.type == "heading_open"].count("h1") == 1
+
+
+def test_markdown_fits_a_ci_summary_and_keeps_its_beginning(make):
+    results = [
+        make.result(f"T={n}", status, on=f"gfx{900 + n % 9} device", kernel=f"k{n}", message="\N{SNOWMAN}" * 9000)
+        for n in range(400)
+        for status in ("error", "unsupported")
+    ]
+    text = markdown(make.run(results))
+    assert 500_000 < len(text.encode()) < 1 << 20
+    assert text.startswith("# moeverify: FAILED: 400 error, 400 unsupported")
+    assert text.endswith("report.html has the rest.\n")
+    assert text.count("```") % 2 == 0
+
+
+def test_a_plain_runs_reports_import_nothing_heavy(make):
+    script = """
+import pathlib, sys
+from moeverify.reports.files import write_reports
+from moeverify.results.folder import RunFolder, load_run
+write_reports(RunFolder(pathlib.Path(sys.argv[1])), load_run(pathlib.Path(sys.argv[1])))
+print(sorted({"torch", "triton", "scipy", "numpy"} & set(sys.modules)))
+"""
+    roots = (str(Path(__file__).parents[2] / root) for root in ("harness", "kernels", "references"))
+    command = [sys.executable, "-c", script, make.stored(make.everything()).path]
+    assert subprocess.check_output(command, env={"PYTHONPATH": ":".join(roots)}, text=True) == "[]\n"
