@@ -111,7 +111,8 @@ def _values(
 
 
 def _obstacle(kind: type[Case], name: str, value: object, kernel: KernelInfo) -> str:
-    if name in SORTED_FIELDS and not {*ALIGNED_LAYOUT, *PACKED_LAYOUT} & set(kernel.parameters):
+    shapes_the_layout = name in (*SORTED_FIELDS, "block_size_m") and name not in kind.options()
+    if shapes_the_layout and not {name, *ALIGNED_LAYOUT, *PACKED_LAYOUT} & set(kernel.parameters):
         return "the kernel takes no sorted layout"
     if name in kernel.unnamed_options(kind.op) and value != getattr(kind, name):
         return "the kernel does not name it"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from moeverify.reports.chart import Chart, Figure, Series
@@ -17,7 +18,7 @@ def trend_figures(history: list[Point]) -> list[Figure]:
     def figure(title: str, unit: str, values: list[dict[str, float]]) -> Figure:
         series = []
         for name in dict.fromkeys(name for found in values for name in found):
-            known = ((x, found[name]) for x, found in enumerate(values) if name in found)
+            known = ((x, found[name]) for x, found in enumerate(values) if math.isfinite(found.get(name, math.nan)))
             series.append(Series(name, "line", [(x, y, f"{y:.4g}\n{history[x].name}") for x, y in known]))
         days = [point.started[5:10] for point in history]
         return Figure(title, {"": Chart("run", unit, series, days)} if series else {})

@@ -32,6 +32,7 @@ class Grid {
     });
     this.order = this.rows.map((_, index) => index);
     this.exact = {};
+    this.keys = [];
     this.headers = this.visible.map((name, column) =>
       element("th", this.numeric[column] ? { class: "numeric" } : {}, button(name, () => this.sort(column))),
     );
@@ -97,7 +98,7 @@ class Grid {
     this.headers.forEach((other) => other.removeAttribute("aria-sort"));
     header.setAttribute("aria-sort", descending ? "descending" : "ascending");
     const key = this.numeric[column] ? numberOf : naturalKey;
-    const keys = this.rows.map((row) => (BLANK.test(row[column]) ? null : key(row[column])));
+    const keys = (this.keys[column] ??= this.rows.map((row) => (BLANK.test(row[column]) ? null : key(row[column]))));
     const sign = descending ? -1 : 1;
     this.order.sort(
       (a, b) => (keys[a] === null) - (keys[b] === null) || sign * ((keys[a] > keys[b]) - (keys[a] < keys[b])),
