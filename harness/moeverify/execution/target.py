@@ -10,6 +10,7 @@ from moeverify.errors import UsageError
 from moeverify.execution.conditions import Conditions
 from moeverify.results.calibration import load_calibration
 from moeverify.results.machine import Gpu, Machine
+from moeverify.results.part import Label
 
 GIB = 1 << 30
 
@@ -52,6 +53,10 @@ class Target:
     @staticmethod
     def from_json(row: dict[str, Any]) -> "Target":
         return Target(**{**row, "accumulator": Accumulator(**row["accumulator"])})
+
+    @property
+    def label(self) -> Label:
+        return Label(self.arch, self.formats, self.evidence)
 
     @property
     def is_interpreted(self) -> bool:

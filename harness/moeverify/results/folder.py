@@ -10,11 +10,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from moeverify.errors import UsageError
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Machine
+from moeverify.results.part import Part, parsed_fields
 from moeverify.results.result import Result
 from moeverify.results.run import Run
-from moeverify.results.timing import Ceilings
+from moeverify.results.stored import from_known
 
 FORMAT_VERSION = 1
 
@@ -82,11 +81,9 @@ def load_run(path: Path) -> Run:
         version = header.pop("format_version")
         if version > FORMAT_VERSION:
             raise UsageError(f"{path} has format version {version}; this moeverify reads up to {FORMAT_VERSION}")
-        machine = Machine.from_json({**header.pop("hardware"), "versions": header.pop("versions")})
-        kernels = {op: KernelInfo(**kernel) for op, kernel in header.pop("kernels").items()}
-        header["rivals"] = {op: [KernelInfo(**k) for k in others] for op, others in header.get("rivals", {}).items()}
-        header["ceilings"] = header.get("ceilings") and Ceilings(**header["ceilings"])
-        return Run(**header, machine=machine, kernels=kernels, results=_results(path / "results.jsonl"))
+        header["machine"] = {**header["hardware"], "versions": header["versions"]}
+        parts, results = list(map(Part.from_json, header.get("parts", ()))), _results(path / "results.jsonl")
+        return from_known(Run, {**header, **parsed_fields(header), "parts": parts, "results": results})
     except UsageError:
         raise
     except OSError as error:

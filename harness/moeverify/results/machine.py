@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from moeverify.results.stored import from_known
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -26,4 +28,4 @@ class Machine:
 
     @staticmethod
     def from_json(row: dict[str, Any]) -> "Machine":
-        return Machine(**{**row, "gpus": [Gpu(**gpu) for gpu in row["gpus"]]})
+        return from_known(Machine, {**row, "gpus": [from_known(Gpu, gpu) for gpu in row["gpus"]]})

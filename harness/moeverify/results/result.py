@@ -4,11 +4,16 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from moeverify.outcome import Accuracy, Status
+from moeverify.results.build import Build
 from moeverify.results.explanation import Explanation
+from moeverify.results.part import Label
+from moeverify.results.stored import from_known
 from moeverify.results.timing import Timing
 
 # In place of evidence, for an output that a user computed.
 GIVEN = "given"
+# The evidence of a kernel that was built and never run. `passed` then says nothing of its numerics.
+COMPILED = "compiled"
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,16 @@ class Result:
     input_hashes: dict[str, str] = field(default_factory=dict)
     # On request: whether other projects' rules would have accepted the output that failed.
     accepted_by_peers: dict[str, bool] = field(default_factory=dict)
+    # Of a compiled result: one for each launch.
+    builds: list[Build] = field(default_factory=list)
+
+    @property
+    def label(self) -> Label:
+        return Label(self.arch, self.formats, self.evidence)
+
+    @property
+    def is_only_built(self) -> bool:
+        return self.evidence == COMPILED and self.status is Status.PASSED
 
     @property
     def cause(self) -> str | None:
@@ -46,7 +61,8 @@ class Result:
         known = {item.name: row[item.name] for item in fields(Result) if row.get(item.name) is not None}
         for name, convert in (("accuracy", Accuracy), ("timing", Timing)):
             if name in known:
-                known[name] = convert(**known[name])
+                known[name] = from_known(convert, known[name])
         if "explanation" in known:
             known["explanation"] = Explanation.from_json(known["explanation"])
+        known["builds"] = [from_known(Build, build) for build in known.get("builds", ())]
         return Result(**{**known, "status": Status(row["status"])})

@@ -1,12 +1,15 @@
 """A run: what was planned, on what, and the results so far."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from itertools import product
 
 from moeverify.outcome import Status
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
-from moeverify.results.result import Result
+from moeverify.results.part import Label, Part, Shard
+from moeverify.results.result import COMPILED, Result
+from moeverify.results.shards import shard_faults
 from moeverify.results.timing import Ceilings
 
 
@@ -26,10 +29,32 @@ class Run:
     # Of a benchmark: each op's other kernels, and what the device was measured to reach.
     rivals: dict[str, list[KernelInfo]] = field(default_factory=dict)
     ceilings: Ceilings | None = None
+    labels: list[Label] = field(default_factory=list)
+    shard: Shard | None = None
+    # Of a run that was merged, or compiled for several architectures. `machine` is then the foremost part's,
+    # `kernels` has each op's first, and `planned` has each case once.
+    parts: list[Part] = field(default_factory=list)
+
+    @property
+    def all_parts(self) -> list[Part]:
+        """An ordinary run is its own only part."""
+        if self.parts:
+            return self.parts
+        labels = self.labels or sorted({result.label for result in self.results})
+        return [Part(**{**{item.name: getattr(self, item.name) for item in fields(Part)}, "labels": labels})]
+
+    def parts_under(self, label: Label) -> list[Part]:
+        """Their machines gave the results that have this label."""
+        return [part for part in self.all_parts if label in part.labels]
 
     @property
     def counts(self) -> Counter[Status]:
-        return Counter(result.status for result in self.results)
+        """What was only built has not passed: see `built`."""
+        return Counter(result.status for result in self.results if not result.is_only_built)
+
+    @property
+    def built(self) -> int:
+        return sum(result.is_only_built for result in self.results)
 
     @property
     def failures(self) -> list[Result]:
@@ -41,15 +66,34 @@ class Run:
 
     @property
     def missing(self) -> list[str]:
-        done = {result.case for result in self.results}
-        return [case for case in self.planned if case not in done]
+        """A case is listed once for each part that lacks it."""
+        return [case for _, cases in self.missing_by_part for case in cases]
+
+    @property
+    def missing_by_part(self) -> list[tuple[Part, list[str]]]:
+        if not self.parts:
+            cases = {result.case for result in self.results}
+            return [(self.all_parts[0], [case for case in self.planned if case not in cases])]
+        done: dict[tuple[Label, str], set[str]] = {}
+        for result in self.results:
+            done.setdefault((result.label, result.kernel), set()).add(result.case)
+        missing = []
+        for part in self.parts:
+            names = {name for kernel in part.kernels.values() for name in (kernel.name, kernel.spec)}
+            found = [done[key] for key in product(part.labels, names) if key in done]
+            missing.append((part, [case for case in part.planned if not any(case in cases for cases in found)]))
+        return missing
+
+    @property
+    def shard_faults(self) -> list[str]:
+        """One sentence for each set of shards that are missing or doubled. A lone shard is a whole run."""
+        return list(shard_faults(self.parts))
 
     @property
     def gaps(self) -> list[str]:
         """Why the verdict is incomplete."""
         counted = ((len(self.invalid), "invalid"), (len(self.missing), "not run"))
-        gaps = [f"{count} {what}" for count, what in counted if count]
-        return gaps if self.counts[Status.PASSED] or self.failures else [*gaps, "nothing was judged"]
+        return [*(f"{count} {what}" for count, what in counted if count), *self.shard_faults, *self._unjudged()]
 
     @property
     def exit_status(self) -> int:
@@ -57,6 +101,17 @@ class Run:
 
     @property
     def headline(self) -> str:
-        word = ("PASSED", "FAILED", "INCOMPLETE")[self.exit_status]
-        counts = [f"{self.counts[status]} {status}" for status in Status if self.counts[status] and status != "invalid"]
-        return f"{word}: {', '.join([*counts, *self.gaps])}"
+        counts = self.counts
+        word = ("PASSED" if counts[Status.PASSED] else "BUILT", "FAILED", "INCOMPLETE")[self.exit_status]
+        statuses = [f"{counts[status]} {status}" for status in Status if counts[status] and status != "invalid"]
+        built = [f"{self.built} built but not run"] if self.built else []
+        return f"{word}: {', '.join([*statuses, *built, *self.gaps])}"
+
+    def _unjudged(self) -> list[str]:
+        """Neither a build nor another architecture makes up for an architecture on which nothing got a verdict."""
+        judged = {r.label for r in self.results if r.status is Status.PASSED or r.status.is_failure}
+        if not judged:
+            return ["nothing was judged"]
+        idle = (part.labels for part in self.parts if part.planned and not judged & set(part.labels))
+        labels = dict.fromkeys(label for labels in idle for label in labels if label.evidence != COMPILED)
+        return [f"nothing was judged on {label}" for label in labels]

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from moeverify.cases.hashing import stable_hash
 from moeverify.errors import UsageError
 from moeverify.execution.checker import describe_kernel, survey_machine
 from moeverify.execution.conditions import Conditions
@@ -14,6 +15,7 @@ from moeverify.execution.target import Target
 from moeverify.ops import case_type, op_names
 from moeverify.results.kernel_info import ROUTING, KernelInfo, known_parameters
 from moeverify.results.machine import Machine
+from moeverify.results.part import Label, Shard
 from moeverify.runs.catalogue import built_in_kernel
 from moeverify.runs.selection import Selection
 
@@ -27,7 +29,11 @@ class Plan:
     # One test each: for an ordinary run, case ids.
     items: list[str]
     remarks: list[str] = field(default_factory=list)
-    timed: bool = False
+    shard: Shard | None = None
+
+    @property
+    def labels(self) -> list[Label]:
+        return sorted({target.label for target in Target.all_on(self.machine, self.conditions)})
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -36,7 +42,8 @@ class Plan:
     def from_json(row: dict[str, Any]) -> "Plan":
         kernels = {op: KernelInfo(**kernel) for op, kernel in row["kernels"].items()}
         machine, conditions = Machine.from_json(row["machine"]), Conditions(**row["conditions"])
-        return Plan(**{**row, "machine": machine, "conditions": conditions, "kernels": kernels})
+        shard = row["shard"] and Shard(**row["shard"])
+        return Plan(**{**row, "machine": machine, "conditions": conditions, "kernels": kernels, "shard": shard})
 
 
 class Planner:
@@ -74,7 +81,8 @@ class Planner:
         if stray := [case for case in selection.named_cases() if case.op not in kernels]:
             raise UsageError(f"{stray[0]} is not a case of {' or '.join(kernels)}")
         items = [case.id for case in selection.cases(kernels)]
-        return Plan(self.machine, self.conditions, kernels, items, [*self.target.remarks, *selection.remarks])
+        remarks = [*self.target.remarks, *selection.remarks]
+        return Plan(self.machine, self.conditions, kernels, items, remarks, _shard_of(selection, kernels))
 
     def _describe(self, spec: str) -> KernelInfo:
         return describe_kernel(self._sandbox, spec, self.target, self.conditions.timeout)
@@ -84,6 +92,14 @@ def make_plan(spec: str | None, selection: Selection, conditions: Conditions) ->
     selection.check()
     with closing(Planner(conditions)) as planner:
         return planner.plan(spec, selection)
+
+
+def _shard_of(selection: Selection, kernels: dict[str, KernelInfo]) -> Shard | None:
+    if not selection.shard:
+        return None
+    index, count = map(int, selection.shard.split("/"))
+    whole = sorted(case.id for case in replace(selection, shard=None).cases(kernels))
+    return Shard(index, count, f"{stable_hash(*whole):x}")
 
 
 def _op_of(kernel: KernelInfo, asked: Sequence[str]) -> str:

@@ -10,7 +10,6 @@ from itertools import count
 from pathlib import Path
 
 from moeverify.errors import UsageError
-from moeverify.execution.target import Target
 from moeverify.outcome import Status
 from moeverify.reports.html import html
 from moeverify.reports.junit import junit
@@ -24,16 +23,14 @@ RUNS = Path("reports", "runs")
 
 
 class Recorder:
-    def __init__(self, plan: Plan, out: Path | None, resume: bool = False) -> None:
+    def __init__(self, plan: Plan | Run, out: Path | None, resume: bool = False) -> None:
         if resume and out is None:
             raise UsageError("--resume needs the --out of the run to complete")
         self.folder = RunFolder(out or new_folder())
-        self.run = Run(
-            command_line(), _now(), current_commit(), plan.machine, plan.kernels, list(plan.items), plan.remarks
-        )
+        self.run = plan if isinstance(plan, Run) else new_run(plan)
         try:
             if self.folder.holds_run:
-                self.run = _resumed(load_run(self.folder.path), plan) if resume else self._refuse()
+                self.run = _resumed(load_run(self.folder.path), self.run) if resume else self._refuse()
             self.folder.save(self.run)
         except UsageError:
             self.folder.close()
@@ -48,7 +45,7 @@ class Recorder:
         try:
             order = {case: index for index, case in enumerate(self.run.planned)}
             self.run.results.sort(key=lambda result: order.get(result.case, len(order)))
-            self.run.finished = _now()
+            self.run.finished = now()
             self.folder.save(self.run)
             for name, render in (("report.html", html), ("report.md", markdown), ("junit.xml", junit)):
                 self.folder.write(name, render(self.run))
@@ -60,16 +57,19 @@ class Recorder:
         raise UsageError(f"{self.folder.path} already holds a run; give another --out, or --resume to complete it")
 
 
-def _resumed(earlier: Run, plan: Plan) -> Run:
+def new_run(plan: Plan) -> Run:
+    run = Run(command_line(), now(), current_commit(), plan.machine, plan.kernels, list(plan.items), plan.remarks)
+    return replace(run, labels=plan.labels, shard=plan.shard)
+
+
+def _resumed(earlier: Run, fresh: Run) -> Run:
     """The earlier run, less the results that were no verdict. It must be the same run."""
-    targets = Target.all_on(plan.machine, plan.conditions)
-    labels = {(target.arch, target.formats, target.evidence) for target in targets}
     differences = {
-        "kernels": earlier.kernels != plan.kernels,
-        "conditions": earlier.remarks != plan.remarks,
-        "commits": earlier.commit != current_commit(),
-        "cases": earlier.planned != plan.items,
-        "architectures": any((r.arch, r.formats, r.evidence) not in labels for r in earlier.results),
+        "kernels": earlier.kernels != fresh.kernels,
+        "conditions": earlier.remarks != fresh.remarks,
+        "commits": earlier.commit != fresh.commit,
+        "cases": earlier.planned != fresh.planned,
+        "architectures": any(result.label not in fresh.labels for result in earlier.results),
     }
     if different := [name for name, differs in differences.items() if differs]:
         raise UsageError(f"--resume: the earlier run had other {' and '.join(different)}. It was: {earlier.command}")
@@ -94,7 +94,7 @@ def command_line() -> str:
     return shlex.join([program.parent.name if program.name == "__main__.py" else program.name, *sys.argv[1:]])
 
 
-def _now() -> str:
+def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 

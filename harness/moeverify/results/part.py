@@ -1,0 +1,59 @@
+"""One of the runs of which a larger run is made: what was planned, for which architecture, on which machine."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.machine import Machine
+from moeverify.results.stored import from_known
+from moeverify.results.timing import Ceilings
+
+
+class Label(NamedTuple):
+    arch: str
+    formats: str
+    evidence: str
+
+    def __str__(self) -> str:
+        formats = f", with the formats of {self.formats}" if self.formats != self.arch else ""
+        return f"{self.arch} ({self.evidence}{formats})"
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int
+    count: int
+    # A hash of the cases of all the shards together.
+    whole: str
+
+
+@dataclass(frozen=True)
+class Part:
+    command: str
+    started: str
+    commit: str | None
+    machine: Machine
+    # By op.
+    kernels: dict[str, KernelInfo]
+    planned: list[str]
+    # Each case was to run under one of these. There are several only if the workers' devices differed.
+    labels: list[Label]
+    shard: Shard | None = None
+    rivals: dict[str, list[KernelInfo]] = field(default_factory=dict)
+    ceilings: Ceilings | None = None
+
+    @staticmethod
+    def from_json(row: dict[str, Any]) -> "Part":
+        return from_known(Part, {**row, **parsed_fields(row)})
+
+
+def parsed_fields(row: dict[str, Any]) -> dict[str, Any]:
+    """Those that a part and a whole run have in common, and that JSON does not hold as they are."""
+    return {
+        "machine": Machine.from_json(row["machine"]),
+        "kernels": {op: from_known(KernelInfo, kernel) for op, kernel in row["kernels"].items()},
+        "labels": [Label(*label) for label in row.get("labels", ())],
+        "shard": row.get("shard") and from_known(Shard, row["shard"]),
+        "rivals": {op: [from_known(KernelInfo, k) for k in others] for op, others in row.get("rivals", {}).items()},
+        "ceilings": row.get("ceilings") and from_known(Ceilings, row["ceilings"]),
+    }
