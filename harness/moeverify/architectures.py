@@ -7,6 +7,7 @@ from moeverify.errors import unknown
 
 DEFAULT_INTERPRETED = "gfx950"
 FP32_FRACTION_BITS = 23
+KIB = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -29,22 +30,83 @@ ASSUMED = Accumulator("assumed", 4, 24, 13)
 
 
 @dataclass(frozen=True)
+class Product:
+    """A card, and its maker's dense peaks."""
+
+    name: str
+    compute_units: int
+    bf16_tflops: float
+    fp8_tflops: float
+    gigabytes_per_second: float
+
+
+@dataclass(frozen=True)
 class Architecture:
     name: str
     fp8: str
     tf32_by_default: bool
     accumulator: Accumulator
+    # The most bytes of LDS, or shared memory, that a workgroup may have, and how many the driver adds to each.
+    lds: int | None = None
+    reserved_lds: int = 0
+    # Whether a matrix instruction takes MX blocks with their scales. Without one, A8W4 runs at bf16's peak.
+    has_scaled_matrix: bool = False
+    products: tuple[Product, ...] = ()
     known: bool = True
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
+
+    @property
+    def wave_size(self) -> int:
+        return 64 if self.name.startswith("gfx9") else 32
+
+    @property
+    def assumptions(self) -> list[str]:
+        if self.known:
+            return []
+        return [f"{self.name} is not in moeverify's table; its FP8 type is assumed to be {self.fp8}."]
 
 
 # The published accumulators are from MMA-Sim (arXiv 2511.10909), with the smallest group of any operand type.
 ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (
-        Architecture("gfx942", "float8_e4m3fnuz", True, Accumulator("published", 4, 24, 24)),
-        Architecture("gfx950", "float8_e4m3fn", False, ASSUMED),
-        Architecture("gfx1250", "float8_e4m3fn", False, ASSUMED),
-        Architecture("sm_90", "float8_e4m3fn", True, Accumulator("published", 8, 25, 13)),
+        Architecture(
+            "gfx942",
+            "float8_e4m3fnuz",
+            tf32_by_default=True,
+            accumulator=Accumulator("published", 4, 24, 24),
+            lds=64 * KIB,
+            products=(Product("MI300X", 304, 1307.4, 2614.9, 5300), Product("MI325X", 304, 1307.4, 2614.9, 6000)),
+        ),
+        Architecture(
+            "gfx950",
+            "float8_e4m3fn",
+            tf32_by_default=False,
+            accumulator=ASSUMED,
+            lds=160 * KIB,
+            has_scaled_matrix=True,
+            products=(Product("MI355X", 256, 2500, 5000, 8000), Product("MI350X", 256, 2300, 4600, 8000)),
+        ),
+        Architecture(
+            "gfx1250",
+            "float8_e4m3fn",
+            tf32_by_default=False,
+            accumulator=ASSUMED,
+            lds=320 * KIB,
+            has_scaled_matrix=True,
+        ),
+        Architecture(
+            "sm_90",
+            "float8_e4m3fn",
+            tf32_by_default=True,
+            accumulator=Accumulator("published", 8, 25, 13),
+            lds=227 * KIB,
+            reserved_lds=KIB,
+            products=(Product("H100 SXM", 132, 989.4, 1978.9, 3350), Product("H200 SXM", 132, 989.4, 1978.9, 4800)),
+        ),
     )
 }
 

@@ -9,10 +9,12 @@ from moeverify.cli import (
     bench,
     bundle,
     calibrate,
+    compiling,
     configs,
     doctor,
     fuzz,
     listing,
+    merge,
     repro,
     run,
     save,
@@ -40,6 +42,8 @@ app.command("list")(listing.list_cases)
 app.command()(fuzz.fuzz)
 app.command()(selftest.selftest)
 app.command()(calibrate.calibrate)
+app.command("compile")(compiling.compile_kernels)
+app.command()(merge.merge)
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(doctor.doctor)

@@ -1,4 +1,4 @@
-"""What `run` and `bench` do once they have a plan."""
+"""What `run`, `bench` and `compile` do once they have a plan."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -15,6 +15,7 @@ from moeverify.reports.terminal import closing_lines
 from moeverify.reports.text import printable
 from moeverify.results.result import Result
 from moeverify.runs.benchmark import Benchmark
+from moeverify.runs.compiling import carry_out_builds
 from moeverify.runs.planning import Plan
 from moeverify.runs.recording import Recorder
 from moeverify.runs.scheduling import Stop, carry_out
@@ -60,6 +61,17 @@ def conduct_benchmark(plan: Plan, benchmark: Benchmark, out: Path | None) -> NoR
         # A second worker at a GPU would only wait for it, and take the host's cores from the one that is timing.
         carry_out(plan, "benchmarking", len(plan.machine.gpus), record, benchmark.to_json(), checker)
     raise typer.Exit(run.exit_status)
+
+
+def conduct_builds(plan: Plan, recorder: Recorder, workers: int | None) -> NoReturn:
+    with finishing(recorder), progress(len(plan.items), "cases") as advance:
+
+        def record(result: Result) -> None:
+            recorder.add(result)
+            advance(1, result.status.is_failure)
+
+        carry_out_builds(plan, workers, record)
+    raise typer.Exit(recorder.run.exit_status)
 
 
 @contextmanager

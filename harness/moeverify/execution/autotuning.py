@@ -13,7 +13,7 @@ from moeverify.interpreter.observer import Observer, active_observer
 from moeverify.interpreter.patching import wraps_attribute
 
 # An autotuner passes over a config that raises one of these.
-_UNUSABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+UNUSABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 
 def install() -> None:
@@ -59,7 +59,7 @@ def _run_first_usable(observer: Observer, pick: int, candidates: list[Any], tune
         observer.chosen.setdefault(description)
         try:
             return run()
-        except _UNUSABLE:
+        except UNUSABLE:
             del observer.chosen[description]
             if tried == len(candidates):
                 raise

@@ -77,9 +77,7 @@ class Target:
             remarks = [f"Accumulation model of {self.arch}: {model.source} ({bits}).{advice}"]
         if self.shortfalls:
             remarks.append(f"This device is worse than the built-in model, so the bounds are wider: {self.shortfalls}.")
-        if not (formats := architecture(self.formats)).known:
-            remarks.append(f"{formats.name} is not in moeverify's table; its FP8 type is assumed to be {formats.fp8}.")
-        return remarks
+        return [*remarks, *architecture(self.formats).assumptions]
 
     def memory_needed(self, case: Case) -> int:
         """The operands twice, as drawn and as placed, a few outputs, the kernel's scratch and the oracle's."""

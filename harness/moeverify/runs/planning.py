@@ -1,10 +1,11 @@
 """The plan of a run. It is made once, and sent to the workers, so that they all collect the same tests."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from moeverify.cases.case import Case
 from moeverify.cases.hashing import stable_hash
 from moeverify.errors import UsageError
 from moeverify.execution.checker import describe_kernel, survey_machine
@@ -63,24 +64,11 @@ class Planner:
         self._sandbox.close()
 
     def kernels(self, spec: str | None, ops: Sequence[str]) -> dict[str, KernelInfo]:
-        """The given kernel under its one op, or the built-in kernel of each."""
-        if spec is None:
-            return {op: self._describe(built_in_kernel(op)) for op in ops or op_names()}
-        kernel = self._describe(spec)
-        if kernel.load_failure:
-            return dict.fromkeys(ops or op_names(), kernel)
-        op = _op_of(kernel, ops)
-        kernel.check_signature(op)
-        _check_routing(kernel, op)
-        return {op: kernel}
+        return kernels_by_op(spec, ops, self._describe)
 
     def plan(self, spec: str | None, selection: Selection) -> Plan:
         kernels = self.kernels(spec, selection.implied_ops())
-        if selection.shapes and not any(case.op in kernels for case in selection.table.cases):
-            raise UsageError(f"{selection.shapes} gives no case of {' or '.join(kernels)}")
-        if stray := [case for case in selection.named_cases() if case.op not in kernels]:
-            raise UsageError(f"{stray[0]} is not a case of {' or '.join(kernels)}")
-        items = [case.id for case in selection.cases(kernels)]
+        items = [case.id for case in cases_for(selection, kernels)]
         remarks = [*self.target.remarks, *selection.remarks]
         return Plan(self.machine, self.conditions, kernels, items, remarks, _shard_of(selection, kernels))
 
@@ -92,6 +80,27 @@ def make_plan(spec: str | None, selection: Selection, conditions: Conditions) ->
     selection.check()
     with closing(Planner(conditions)) as planner:
         return planner.plan(spec, selection)
+
+
+def kernels_by_op(spec: str | None, ops: Sequence[str], describe: Callable[[str], KernelInfo]) -> dict[str, KernelInfo]:
+    """The given kernel under its one op, or the built-in kernel of each."""
+    if spec is None:
+        return {op: describe(built_in_kernel(op)) for op in ops or op_names()}
+    kernel = describe(spec)
+    if kernel.load_failure:
+        return dict.fromkeys(ops or op_names(), kernel)
+    op = _op_of(kernel, ops)
+    kernel.check_signature(op)
+    _check_routing(kernel, op)
+    return {op: kernel}
+
+
+def cases_for(selection: Selection, kernels: dict[str, KernelInfo]) -> list[Case]:
+    if selection.shapes and not any(case.op in kernels for case in selection.table.cases):
+        raise UsageError(f"{selection.shapes} gives no case of {' or '.join(kernels)}")
+    if stray := [case for case in selection.named_cases() if case.op not in kernels]:
+        raise UsageError(f"{stray[0]} is not a case of {' or '.join(kernels)}")
+    return selection.cases(kernels)
 
 
 def _shard_of(selection: Selection, kernels: dict[str, KernelInfo]) -> Shard | None:

@@ -44,7 +44,7 @@ class Recorder:
         """Write the reports, and return the path of the one for people."""
         try:
             order = {case: index for index, case in enumerate(self.run.planned)}
-            self.run.results.sort(key=lambda result: order.get(result.case, len(order)))
+            self.run.results.sort(key=lambda result: (order.get(result.case, len(order)), result.label))
             self.run.finished = now()
             self.folder.save(self.run)
             for name, render in (("report.html", html), ("report.md", markdown), ("junit.xml", junit)):

@@ -2,12 +2,13 @@
 
 import json
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
 import pytest
 
+from moeverify.compiling.builder import Builder
 from moeverify.execution.checker import Checker, survey_machine
 from moeverify.execution.sandbox import Sandbox
 from moeverify.results.result import Result
@@ -52,6 +53,11 @@ class Worker:
                     machine = survey_machine(sandbox)
             self._checker = Checker(machine, self._plan.conditions)
         return self._checker
+
+    @pytest.fixture(scope="session")
+    def moeverify_builder(self) -> Iterator[Builder]:
+        with closing(Builder(self._plan.conditions.timeout)) as builder:
+            yield builder
 
     @pytest.fixture
     def moeverify_record(self, request: pytest.FixtureRequest) -> Callable[[Result], None]:

@@ -1,0 +1,153 @@
+"""The tasks that a compiling child serves. The first names its architecture, and it serves no other."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from moeverify.architectures import ASSUMED, Architecture, architecture
+from moeverify.cases.case import Case
+from moeverify.compiling import launches, probe, stand_in
+from moeverify.compiling.blanks import Blanks
+from moeverify.compiling.launches import Capture, capturing
+from moeverify.compiling.operands import staged_arguments
+from moeverify.errors import UsageError
+from moeverify.execution.checking import finding_of, loaded
+from moeverify.execution.exceptions import finding_for_exception, summary
+from moeverify.execution.loading import LoadedKernel
+from moeverify.execution.phases import Phase, users_code
+from moeverify.execution.search_space import declared_configs
+from moeverify.execution.target import Target
+from moeverify.execution.torch_defaults import defaults_of
+from moeverify.ops import parse_case
+from moeverify.outcome import Finding, Status
+from moeverify.results.build import Build, Flag
+from moeverify.results.kernel_info import ROUTING, KernelInfo
+from moeverify.results.result import COMPILED
+
+
+def warm_up() -> None:
+    launches.install()
+    torch.empty(1, device="meta").add(1)  # The first such call imports much of torch.
+
+
+def become(arch: str) -> str | None:
+    """Returns why Triton cannot build for it, if it cannot."""
+    stand_in.install(architecture(arch))
+    try:
+        with capturing(Capture(architecture(arch))):
+            probe.launch()
+    except Exception as error:
+        return summary(error)
+    return None
+
+
+def describe(spec: str, arch: str) -> dict[str, Any]:
+    try:
+        return asdict(_loaded(spec, architecture(arch)).info())
+    except UsageError as error:
+        return {"usage_error": str(error)}
+    except Finding as finding:
+        return asdict(KernelInfo(spec, load_failure=[finding.status, finding.message]))
+
+
+def build(spec: str, case_id: str, arch: str) -> dict[str, Any]:
+    """The fields of a result that only the child knows."""
+    builds: list[Build] = []
+    try:
+        findings = list(_build_all(_loaded(spec, architecture(arch)), parse_case(case_id), architecture(arch), builds))
+    except Exception as error:
+        findings = [finding_of(error)]
+    # As in a run, a failure under any config outweighs a refusal under another.
+    worst = max(findings, key=lambda f: (f.status.is_failure, f.status is Status.INVALID), default=None)
+    outcome = {"status": worst.status, "message": worst.message} if worst else {"status": Status.PASSED}
+    return {**outcome, "builds": [asdict(found) for found in _told_apart(builds)]}
+
+
+def _loaded(spec: str, target: Architecture) -> LoadedKernel:
+    with _without_gpu(Capture(target)):
+        return loaded(spec, Target(target.name, target.name, COMPILED, 0, ASSUMED))
+
+
+def _build_all(kernel: LoadedKernel, case: Case, target: Architecture, builds: list[Build]) -> Iterator[Finding]:
+    presented, arguments = staged_arguments(kernel, case, target)
+    if (supports := kernel.declaration.supports) and not _call(kernel, partial(supports, presented), Capture(target)):
+        raise Finding(Status.UNSUPPORTED, "outside the cases that the kernel declares")
+    addresses = {
+        name: value.untyped_storage().data_ptr() for name, value in arguments.items() if torch.is_tensor(value)
+    }
+    inputs, routing = set(addresses.values()), {addresses[name] for name in ROUTING if name in addresses}
+    sizes = (False, True) if target.is_amd and not set(case.operands) <= set(ROUTING) else (False,)
+    configs = {text: {"config": config} for text, config in declared_configs(kernel).items()}
+    for text, config in configs.items() or [("", {})]:
+        # One for both sizes, so that a launch which the size does not change is listed once.
+        capture = Capture(target, inputs, routing)
+        try:
+            for capture.over_2gib in sizes:
+                _call(kernel, partial(kernel, {**arguments, **config}), capture)
+                if not capture.builds:
+                    raise Finding(Status.UNSUPPORTED, "it launches no Triton kernel, so there is nothing to compile")
+            if not any(found.is_usable for found in capture.builds.values()):
+                raise Finding(Status.ERROR, "none of its launches can run")
+        except Finding as finding:
+            yield _with_launch(finding, capture, text)
+        builds += (replace(found, declared_config=text or None) for found in _flagged(capture, case))
+
+
+def _call(kernel: LoadedKernel, call: Callable[[], object], capture: Capture) -> object:
+    """Each new launch that builds restarts the deadline, since an autotuner may have hundreds."""
+    with ExitStack() as deadline:
+
+        def restart() -> None:
+            deadline.close()
+            deadline.enter_context(users_code(Phase.CALLING))
+
+        capture.on_progress = restart
+        restart()
+        try:
+            with defaults_of(kernel.spec), _without_gpu(capture):
+                return call()
+        except BaseException as error:
+            raise finding_for_exception(error, interpreted=True) from None
+
+
+@contextmanager
+def _without_gpu(capture: Capture) -> Iterator[None]:
+    with capturing(capture), Blanks(), stand_in.AsIfOnGpu():  # type: ignore[no-untyped-call]
+        yield
+
+
+def _with_launch(finding: Finding, capture: Capture, config: str) -> Finding:
+    """Triton's own errors name neither the launch nor the architecture."""
+    last = next(reversed(capture.builds.values()), None)
+    if not finding.status.is_failure:
+        return finding
+    message = finding.message
+    if last and Flag.OVER_LDS in last.flags:
+        needs = f"needs {last.lds} bytes of LDS, but {capture.architecture.name} allows {last.lds_limit}"
+        message = f"{last.name} {needs}\nwith {last.config}"
+    elif last and last.error:
+        message = f"{last.name} does not build: {last.error}\nwith {last.config}"
+    details = [f"under config {config}"] * bool(config) + ["on tensors over 2 GiB"] * capture.over_2gib
+    return Finding(finding.status, "\n".join([message, *details]))
+
+
+def _flagged(capture: Capture, case: Case) -> list[Build]:
+    """A product written without `tl.dot` shows only in that no launch has a matrix instruction."""
+    builds = list(capture.builds.values())
+    is_product = case.has_bounds and len(case.operands) > 1
+    if not is_product or any(b.matrix_instructions or b.error or Flag.NO_MATRIX in b.flags for b in builds):
+        return builds
+    return [replace(found, flags=[*found.flags, Flag.NO_MATRIX.value]) for found in builds]
+
+
+def _told_apart(builds: list[Build]) -> Iterator[Build]:
+    """Launches may differ only in the types or the alignment of their arguments."""
+    seen: Counter[object] = Counter()
+    for found in builds:
+        seen[found.key] += 1
+        yield found if seen[found.key] == 1 else replace(found, config=f"{found.config} #{seen[found.key]}")

@@ -1,0 +1,104 @@
+"""What a launcher may ask of Triton's driver and of torch, answered for a GPU that is not there."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from triton.backends.compiler import GPUTarget
+
+from moeverify.architectures import Architecture
+from moeverify.compiling.blanks import NeedsValues, is_blank
+from moeverify.outcome import Finding, Status
+
+# For an architecture of which no product is known. It sizes the grids of persistent kernels.
+_ASSUMED_COMPUTE_UNITS = 256
+_GPU = torch.device("cuda", 0)
+_ANSWERS = {
+    Tensor.device.__get__: _GPU,  # type: ignore[attr-defined]
+    Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
+    Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
+    Tensor.get_device: 0,
+}
+
+
+def install(architecture: Architecture) -> None:
+    """For good: launchers read the architecture when they are imported, so a process serves only one."""
+    name, wave = architecture.name, architecture.wave_size
+    if architecture.is_amd:
+        target, capability = GPUTarget("hip", name, wave), (int(name[3:-2]), int(name[-2], 16))
+    else:
+        target, capability = GPUTarget("cuda", int(name[3:]), wave), divmod(int(name[3:]), 10)
+    product = next(iter(architecture.products), None)
+    properties = SimpleNamespace(
+        name=product.name if product else name,
+        gcnArchName=name,
+        major=capability[0],
+        minor=capability[1],
+        multi_processor_count=product.compute_units if product else _ASSUMED_COMPUTE_UNITS,
+        warp_size=wave,
+    )
+    limits = {"max_shared_mem": architecture.lds, "multiprocessor_count": properties.multi_processor_count}
+    utils = SimpleNamespace(get_device_properties=lambda device: {**limits, "warpSize": wave})
+    triton.runtime.driver.set_active(_Driver(target, utils))
+    runtime, other = ("hip", "cuda") if architecture.is_amd else ("cuda", "hip")
+    vars(torch.version).update({runtime: getattr(torch.version, runtime) or "0.0", other: None})
+    vars(torch.cuda).update(
+        device=nullcontext,
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        set_device=lambda device: None,
+        synchronize=lambda device=None: None,
+        is_current_stream_capturing=lambda: False,
+        get_device_properties=lambda device=None: properties,
+        get_device_capability=lambda device=None: capability,
+        get_device_name=lambda device=None: properties.name,
+    )
+
+
+class AsIfOnGpu(TorchFunctionMode):
+    """Tensors stay in the host's memory, and say that they are on the GPU."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ANSWERS:
+            return _ANSWERS[func]
+        if func is Tensor.cuda:
+            return args[0]
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and is_blank(args[0]):
+            raise NeedsValues(f"Tensor.{func.__name__}")
+        kwargs = dict(kwargs or {})
+        if kwargs.get("device") is not None:
+            kwargs["device"] = "cpu" if isinstance(kwargs["device"], int) else _off_gpu(kwargs["device"])
+        return func(*(map(_off_gpu, args) if func is Tensor.to else args), **kwargs)
+
+
+def _off_gpu(value: object) -> object:
+    return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+
+@dataclass
+class _Driver:
+    target: Any
+    utils: SimpleNamespace
+
+    def get_current_target(self) -> Any:
+        return self.target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return _GPU
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise Finding(Status.UNSUPPORTED, f"it needs a GPU, for Triton's driver.{name}")

@@ -1,0 +1,85 @@
+"""Compiling kernels for several architectures, into a run folder."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from moeverify.architectures import ARCHITECTURES, architecture
+from moeverify.cases.case import Case
+from moeverify.compiling.builder import Builder
+from moeverify.execution.conditions import Conditions
+from moeverify.ops import case_type
+from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.part import Label
+from moeverify.results.result import COMPILED, Result
+from moeverify.results.run import Run
+from moeverify.runs.catalogue import suite_cases
+from moeverify.runs.planning import Plan, cases_for, kernels_by_op
+from moeverify.runs.recording import Recorder, new_run
+from moeverify.runs.scheduling import carry_out
+from moeverify.runs.selection import Selection
+
+
+def compile_into(
+    out: Path,
+    spec: str | None,
+    archs: Sequence[str] = (),
+    selection: Selection | None = None,
+    timeout: float | None = None,
+    workers: int | None = None,
+) -> Run:
+    """Writes a run folder with its reports. By default the built-in kernels, for every known architecture."""
+    plan, run = plan_builds(spec, archs, selection or Selection(), timeout)
+    recorder = Recorder(run, out)
+    try:
+        carry_out_builds(plan, workers, recorder.add)
+    finally:
+        recorder.finish()
+    return run
+
+
+def plan_builds(
+    spec: str | None, archs: Sequence[str], selection: Selection, timeout: float | None
+) -> tuple[Plan, Run]:
+    """With the run, which has a part for each architecture and no results yet."""
+    targets = [architecture(name) for name in dict.fromkeys(archs or ARCHITECTURES)]
+    names, conditions = [target.name for target in targets], Conditions(timeout=timeout)
+    selection.check()
+    with closing(Builder(timeout)) as builder:
+        machine = builder.survey()
+        kernels = kernels_by_op(spec, selection.implied_ops(), lambda spec: builder.describe(spec, names))
+    is_chosen = selection.suite or selection.case_ids or selection.shapes
+    cases = [case.id for case in (cases_for(selection, kernels) if is_chosen else _telling_cases(kernels))]
+    remarks = [
+        *selection.remarks,
+        *(assumption for target in targets for assumption in target.assumptions),
+        *(
+            f"The LDS of {target.name} is unknown, so no launch was held to a limit."
+            for target in targets
+            if not target.lds
+        ),
+    ]
+    plan = Plan(machine, conditions, kernels, cases, remarks)
+    run = replace(new_run(plan), labels=[Label(name, name, COMPILED) for name in names])
+    run.parts = [replace(run.all_parts[0], labels=[label]) for label in run.labels]
+    # By architecture, since a worker needs a fresh child for each.
+    return replace(plan, items=[f"{name} {case}" for name in names for case in cases]), run
+
+
+def carry_out_builds(plan: Plan, workers: int | None, record: Callable[[Result], None]) -> None:
+    def listen(item: str, results: list[Result]) -> None:
+        for result in results:
+            record(result)
+
+    carry_out(plan, "compiling", workers, listen)
+
+
+def _telling_cases(kernels: dict[str, KernelInfo]) -> Iterator[Case]:
+    """Launchers choose tiles by size, and LDS follows the element: a small case, decode, and prefill in each dtype."""
+    for op, kernel in kernels.items():
+        production = sorted(suite_cases("bench", op), key=lambda case: (case.T, case.cost().flops))
+        cases = [case_type(op)(), *production[:1], *production[-1:]]
+        with suppress(KeyError):
+            cases += [cases[-1].but(dtype=dtype) for dtype in case_type(op).domains()["dtype"].levels]
+        yield from kernel.fitted(cases)
