@@ -31,13 +31,17 @@ ASSUMED = Accumulator("assumed", 4, 24, 13)
 
 @dataclass(frozen=True)
 class Product:
-    """A card, and its maker's dense peaks."""
+    """A card, by the end of the name that it reports, and its maker's dense peaks."""
 
     name: str
     compute_units: int
     bf16_tflops: float
     fp8_tflops: float
     gigabytes_per_second: float
+
+    def __str__(self) -> str:
+        rates = f"bf16 {self.bf16_tflops:.0f} TFLOP/s, FP8 {self.fp8_tflops:.0f} TFLOP/s"
+        return f"{rates}, memory {self.gigabytes_per_second:.0f} GB/s"
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,9 @@ class Architecture:
     # The most bytes of LDS, or shared memory, that a workgroup may have, and how many the driver adds to each.
     lds: int | None = None
     reserved_lds: int = 0
+    # What else limits occupancy, where the compiler does not allow for it: waves on a SIMD, workgroups on a CU.
+    most_waves: int | None = None
+    most_workgroups: int | None = None
     # Whether a matrix instruction takes MX blocks with their scales. Without one, A8W4 runs at bf16's peak.
     has_scaled_matrix: bool = False
     products: tuple[Product, ...] = ()
@@ -67,6 +74,11 @@ class Architecture:
         if self.known:
             return []
         return [f"{self.name} is not in moeverify's table; its FP8 type is assumed to be {self.fp8}."]
+
+    def product(self, device_name: str, compute_units: int) -> Product | None:
+        """A partition of a card has the card's name, but not its peaks."""
+        matches = (p for p in self.products if device_name.endswith(p.name) and p.compute_units == compute_units)
+        return next(matches, None)
 
 
 # The published accumulators are from MMA-Sim (arXiv 2511.10909), with the smallest group of any operand type.
@@ -105,7 +117,9 @@ ARCHITECTURES = {
             accumulator=Accumulator("published", 8, 25, 13),
             lds=227 * KIB,
             reserved_lds=KIB,
-            products=(Product("H100 SXM", 132, 989.4, 1978.9, 3350), Product("H200 SXM", 132, 989.4, 1978.9, 4800)),
+            most_waves=16,
+            most_workgroups=32,
+            products=(Product("H100 80GB HBM3", 132, 989.4, 1978.9, 3350), Product("H200", 132, 989.4, 1978.9, 4800)),
         ),
     )
 }

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import typer
 
+from moeverify.architectures import architecture
 from moeverify.cli.progress import progress
 from moeverify.execution.checker import Checker
 from moeverify.outcome import Finding
@@ -53,6 +54,9 @@ def conduct_benchmark(plan: Plan, benchmark: Benchmark, out: Path | None) -> NoR
             run.remarks.append(f"This device's ceilings: {run.ceilings}.")
         except Finding as finding:
             run.remarks.append(f"This device's ceilings could not be measured: {finding.message}")
+        gpu = plan.machine.gpus[0]
+        if product := architecture(gpu.arch).product(gpu.name, gpu.compute_units):
+            run.remarks.append(f"Its maker's peaks: {product}.")
         recorder.folder.save_header(run)
 
         def record(item: str, results: list[Result]) -> None:

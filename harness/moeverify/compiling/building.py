@@ -69,6 +69,7 @@ def build(spec: str, case_id: str, arch: str) -> dict[str, Any]:
 
 
 def _loaded(spec: str, target: Architecture) -> LoadedKernel:
+    stand_in.install(target)  # The sandbox replaces a child that dies between tasks, and says nothing.
     with _without_gpu(Capture(target)):
         return loaded(spec, Target(target.name, target.name, COMPILED, 0, ASSUMED))
 

@@ -27,11 +27,11 @@ def staged_arguments(kernel: LoadedKernel, case: Case, architecture: Architectur
     routing = _Recorded(case.seed, _CPU)
     draw_routes(case, routing)
     # A launch is specialised on no value, and the other families of data choose elements by theirs.
-    plain, draws = case.near(data="normal"), _Sparing(case.seed, _CPU, routing.drawn)
+    plain, draws = case.near(data="normal", sequence="repeat"), _Sparing(case.seed, _CPU, routing.drawn)
     with Blanks():  # type: ignore[no-untyped-call]
         problem = problem_type(case.op).draw(plain, draws, getattr(torch, architecture.fp8))
         arguments = Staged(case, arguments_for(kernel, problem, Poison.JUNK), Poison.JUNK, {}).arguments
-        return problem.presented_to(kernel.parameters).case.near(data=case.data), arguments
+        return problem.presented_to(kernel.parameters).case.near(data=case.data, sequence=case.sequence), arguments
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,8 @@ from moeverify.results.build import Build, Flag
 _AMD_MATRIX = re.compile(r"^\s*(v_(?:mfma|smfmac|wmma|swmmac)_\w+)", re.MULTILINE)
 _PTX_MATRIX = re.compile(r"(?<![\w.])((?:wgmma\.mma_async|mma|tcgen05\.mma)\.[\w.:]+)")
 _SIMDS = 4
-# Of a quarter of an SM: its warps, the registers of each lane, and in what steps a warp gets them.
-_MOST_WARPS, _LANE_REGISTERS, _REGISTER_STEP = 16, 512, 8
-_MOST_BLOCKS_PER_SM = 32
+# Of a quarter of any SM: the registers of each lane, and in what steps a warp gets them.
+_LANE_REGISTERS, _REGISTER_STEP = 512, 8
 
 
 def measured(launch: Build, compiled: Any, architecture: Architecture) -> Build:
@@ -51,11 +50,11 @@ def occupancy(architecture: Architecture, waves_by_registers: int, group_waves: 
     """Only whole workgroups are resident. AMD's compiler gives a figure that knows nothing of Triton's LDS."""
     if architecture.lds is None:
         return None
-    groups = [_SIMDS * waves_by_registers // group_waves]
+    groups = [_SIMDS * min(waves_by_registers, architecture.most_waves or waves_by_registers) // group_waves]
     if needed := lds + architecture.reserved_lds:
         groups.append((architecture.lds + architecture.reserved_lds) // needed)
-    if not architecture.is_amd:
-        groups.append(_MOST_BLOCKS_PER_SM)
+    if architecture.most_workgroups:
+        groups.append(architecture.most_workgroups)
     return min(groups) * group_waves / _SIMDS
 
 
@@ -75,8 +74,7 @@ def _nvidia_figures(compiled: Any) -> tuple[list[str], int, int, int, int]:
         usage = subprocess.run(command, capture_output=True, text=True).stdout
     registers, scratch = _figure("REG", usage), _figure("STACK", usage) + _figure("LOCAL", usage)
     allotted = -(-max(1, registers) // _REGISTER_STEP) * _REGISTER_STEP
-    waves = min(_MOST_WARPS, _LANE_REGISTERS // allotted)
-    return _PTX_MATRIX.findall(compiled.asm["ptx"]), registers, scratch // 4, scratch, waves
+    return _PTX_MATRIX.findall(compiled.asm["ptx"]), registers, scratch // 4, scratch, _LANE_REGISTERS // allotted
 
 
 def _figure(name: str, text: str) -> int:

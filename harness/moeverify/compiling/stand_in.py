@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,6 +27,7 @@ _ANSWERS = {
 }
 
 
+@cache
 def install(architecture: Architecture) -> None:
     """For good: launchers read the architecture when they are imported, so a process serves only one."""
     name, wave = architecture.name, architecture.wave_size

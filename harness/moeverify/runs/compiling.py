@@ -50,7 +50,7 @@ def plan_builds(
         machine = builder.survey()
         kernels = kernels_by_op(spec, selection.implied_ops(), lambda spec: builder.describe(spec, names))
     is_chosen = selection.suite or selection.case_ids or selection.shapes
-    cases = [case.id for case in (cases_for(selection, kernels) if is_chosen else _telling_cases(kernels))]
+    cases = [case.id for case in (cases_for(selection, kernels) if is_chosen else telling_cases(kernels))]
     remarks = [
         *selection.remarks,
         *(assumption for target in targets for assumption in target.assumptions),
@@ -75,7 +75,7 @@ def carry_out_builds(plan: Plan, workers: int | None, record: Callable[[Result],
     carry_out(plan, "compiling", workers, listen)
 
 
-def _telling_cases(kernels: dict[str, KernelInfo]) -> Iterator[Case]:
+def telling_cases(kernels: dict[str, KernelInfo]) -> Iterator[Case]:
     """Launchers choose tiles by size, and LDS follows the element: a small case, decode, and prefill in each dtype."""
     for op, kernel in kernels.items():
         production = sorted(suite_cases("bench", op), key=lambda case: (case.T, case.cost().flops))
