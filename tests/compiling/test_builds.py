@@ -7,6 +7,7 @@ import pytest
 from moeverify.architectures import ARCHITECTURES
 from moeverify.compiling.builder import Builder
 from moeverify.compiling.resources import occupancy
+from moeverify.execution.triton_install import triton_version
 from moeverify.outcome import Status
 from moeverify.results.build import Flag
 from moeverify.results.folder import load_run
@@ -22,6 +23,8 @@ from moeverify.results.folder import load_run
     ],
 )
 def test_a_launch_is_built_for_the_architecture(build, arch, instruction, sizes):
+    if arch == "gfx1250" and triton_version().startswith("3.6."):
+        pytest.skip("Triton 3.6 does not use this architecture's matrix instructions")
     result = build("building:tiled", arch)
     assert (result.status, result.label, result.accuracy) == (Status.PASSED, (arch, arch, "compiled"), None)
     assert [found.over_2gib for found in result.builds] == sizes

@@ -30,7 +30,7 @@ def hoard(source, out, steps, SIZE: tl.constexpr):
     total = tl.zeros((SIZE,), tl.float32)
     for step in range(steps):
         total = total * 0.5 + tl.load(source + step) * tl.arange(0, SIZE)
-    tl.store(out + tl.arange(0, SIZE), total)
+    tl.store(out, tl.sum(total))
 
 
 @triton.jit

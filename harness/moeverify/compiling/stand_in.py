@@ -20,7 +20,7 @@ from moeverify.outcome import Finding, Status
 _ASSUMED_COMPUTE_UNITS = 256
 _GPU = torch.device("cuda", 0)
 _ANSWERS = {
-    Tensor.device.__get__: _GPU,  # type: ignore[attr-defined]
+    Tensor.device.__get__: _GPU,
     Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
     Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
     Tensor.get_device: 0,
