@@ -42,7 +42,7 @@ jobs:
           overwrite: true
 
   gpu:
-    # A pull request's code must never reach a self-hosted runner.
+    # Self-hosted runners are for code that has been reviewed.
     if: ${{ github.event_name != 'pull_request' }}
     strategy:
       fail-fast: false
