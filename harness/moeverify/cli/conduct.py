@@ -1,6 +1,6 @@
 """What `run`, `bench` and `compile` do once they have a plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import typer
 
+from moeverify.architectures import architecture
 from moeverify.cli.progress import progress
 from moeverify.execution.checker import Checker
 from moeverify.outcome import Finding
@@ -21,7 +22,9 @@ from moeverify.runs.recording import Recorder
 from moeverify.runs.scheduling import Stop, carry_out
 
 
-def conduct(plan: Plan, recorder: Recorder, workers: int | None, exit_first: bool = False) -> NoReturn:
+def conduct(
+    plan: Plan, recorder: Recorder, workers: int | None, exit_first: bool = False, tx: Sequence[str] = ()
+) -> NoReturn:
     remaining = replace(plan, items=recorder.run.missing)
     with finishing(recorder), progress(len(remaining.items), "cases") as advance:
 
@@ -32,7 +35,7 @@ def conduct(plan: Plan, recorder: Recorder, workers: int | None, exit_first: boo
                 if exit_first and result.status.is_failure:
                     raise Stop
 
-        carry_out(remaining, "test_kernels", workers, record)
+        carry_out(remaining, "test_kernels", workers, record, tx=tx)
     raise typer.Exit(recorder.run.exit_status)
 
 
@@ -51,6 +54,9 @@ def conduct_benchmark(plan: Plan, benchmark: Benchmark, out: Path | None) -> NoR
             run.remarks.append(f"This device's ceilings: {run.ceilings}.")
         except Finding as finding:
             run.remarks.append(f"This device's ceilings could not be measured: {finding.message}")
+        gpu = plan.machine.gpus[0]
+        if product := architecture(gpu.arch).product(gpu.name, gpu.compute_units):
+            run.remarks.append(f"Its maker's peaks: {product}.")
         recorder.folder.save_header(run)
 
         def record(item: str, results: list[Result]) -> None:
