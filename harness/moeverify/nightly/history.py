@@ -27,7 +27,8 @@ class Past:
     baseline: Run | None = None
     # By name, the newest first, back to the last that ran in full. Tonight tries their failures again.
     recent: dict[str, Night] = field(default_factory=dict)
-    remarks: list[str] = field(default_factory=list)
+    # Why each night that could not be read was passed over.
+    damages: list[str] = field(default_factory=list)
 
     @staticmethod
     def read(history: Path, hardware: str) -> "Past":
@@ -37,7 +38,7 @@ class Past:
                 if (night := load_night(folder)) and night.hardware == hardware:
                     past._take(folder, night)
             except UsageError as error:
-                past.remarks.append(f"An earlier night was passed over: {error}")
+                past.damages.append(str(error))
             if past.baseline:
                 break
         return past

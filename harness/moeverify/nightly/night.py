@@ -30,6 +30,8 @@ def run_night(settings: Settings, launcher: Sequence[str], seed: int, accept: bo
         machine, hardware = planner.machine, hardware_of(planner.machine, planner.target)
         path = new_night_folder(settings.history)
         past, steps = Past.read(settings.history, hardware), Steps(path, launcher)
+        for damage in past.damages:
+            steps.note(Step("an earlier night", "skipped", damage))
         programmes = list(_programmes(planner, settings, steps, past.baseline))
     runs = [run for programme in programmes for run in programme.runs(machine, seed, past.failed_cases()) if run]
     run = _whole(runs) if runs else new_run(Plan(machine, settings.conditions, {}, []))
@@ -47,7 +49,7 @@ def run_night(settings: Settings, launcher: Sequence[str], seed: int, accept: bo
     night.gaps = [*[f"{counted(failed_steps, 'step')} failed"] * bool(failed_steps), *_gaps(run, night)]
     night.history = past.trend(point_of(path.name, run, night))
     skipped = [f"{step.name}: {step.outcome}. {step.message}" for step in steps.taken if step.outcome != "done"]
-    run = replace(run, remarks=[*run.remarks, *skipped, *past.remarks], finished=now())
+    run = replace(run, remarks=[*run.remarks, *skipped], finished=now())
     with closing(RunFolder(path)) as folder:
         folder.save(run)
         folder.write(NIGHT_FILE, night.to_text())

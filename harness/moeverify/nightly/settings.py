@@ -85,6 +85,7 @@ def read_settings() -> Settings:
         table = settings_in(pyproject) or {}
         with reading(f"{pyproject}, [tool.moeverify]"):
             given = checked(table, _KEYS)
+            _check_values(given)
             ledger = given.pop("known_failures", None)
             settings = _settings(given)
         read_regressions(None)
@@ -93,7 +94,6 @@ def read_settings() -> Settings:
 
 def _settings(given: dict[str, Any]) -> Settings:
     given.pop("regressions", None)
-    _check_values(given)
     conditions = Conditions(**{key: given.pop(key) for key in ("arch", "timeout", "calibration") if key in given})
     if "kernels" in given:
         given["kernels"] = list(dict.fromkeys(map(_named, given["kernels"])))
@@ -103,6 +103,8 @@ def _settings(given: dict[str, Any]) -> Settings:
 
 
 def _check_values(given: dict[str, Any]) -> None:
+    if blank := [key for key, value in given.items() if value == ""]:
+        raise UsageError(f"{blank[0].replace('_', '-')} must not be empty")
     for key in ("kernels", "suites"):
         if given.get(key) == []:
             raise UsageError(f"{key} is empty, so nothing would be checked")

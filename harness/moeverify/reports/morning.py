@@ -45,7 +45,7 @@ def _fault_lines(fault: Fault) -> Iterator[str]:
     yield f"\n{age}: {counted(len(fault.cases), 'case')} of {fault.result.kernel}: {fault.title}"
     yield from result_lines(fault.result)
     conditions = f" It fails this way only when {' and '.join(fault.conditions)}." * bool(fault.conditions)
-    yield f"    Shrunk from {fault.cases[0]}.{conditions}" if fault.is_shrunk else "    Not shrunk."
+    yield f"    Shrunk.{conditions}" if fault.is_shrunk else "    Not shrunk."
 
 
 def _known(title: str, entries: list[KnownFailure]) -> Table:

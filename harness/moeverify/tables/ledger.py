@@ -142,7 +142,7 @@ def _entry(table: dict[str, str]) -> Entry:
             raise unknown(key, given[key], choices)
     if "arch" in given:
         architecture(given["arch"])
-    texts = filter(str.strip, re.split(r",|\band\b", given.pop("where", "")))
+    texts = re.split(r",|\band\b", given.pop("where")) if "where" in given else []
     entry = Entry(**given, conditions=tuple(map(Condition.parse, texts)))
     return replace(entry, case=entry.case and parse_case(entry.case).id)
 
