@@ -1,6 +1,6 @@
 """What `run`, `bench` and `compile` do once they have a plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,9 @@ from moeverify.runs.recording import Recorder
 from moeverify.runs.scheduling import Stop, carry_out
 
 
-def conduct(plan: Plan, recorder: Recorder, workers: int | None, exit_first: bool = False) -> NoReturn:
+def conduct(
+    plan: Plan, recorder: Recorder, workers: int | None, exit_first: bool = False, tx: Sequence[str] = ()
+) -> NoReturn:
     remaining = replace(plan, items=recorder.run.missing)
     with finishing(recorder), progress(len(remaining.items), "cases") as advance:
 
@@ -32,7 +34,7 @@ def conduct(plan: Plan, recorder: Recorder, workers: int | None, exit_first: boo
                 if exit_first and result.status.is_failure:
                     raise Stop
 
-        carry_out(remaining, "test_kernels", workers, record)
+        carry_out(remaining, "test_kernels", workers, record, tx=tx)
     raise typer.Exit(recorder.run.exit_status)
 
 

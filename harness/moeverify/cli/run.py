@@ -5,6 +5,12 @@ from typing import Annotated
 from typer import Option
 
 from moeverify.cli import options
+from moeverify.errors import UsageError
+
+Hosts = Annotated[
+    list[str] | None,
+    Option("--tx", metavar="N*ssh=HOST", help="Workers on another host, as pytest-xdist takes them. May be repeated."),
+]
 
 
 def run(
@@ -17,6 +23,7 @@ def run(
     timeout: options.Timeout = None,
     shard: options.Shard = None,
     workers: options.Workers = "auto",
+    tx: Hosts = None,
     exit_first: Annotated[bool, Option("-x", "--exitfirst", help="Stop at the first failure.")] = False,
     out: options.Out = None,
     resume: Annotated[bool, Option("--resume", help="Complete the run in --out.")] = False,
@@ -30,11 +37,15 @@ def run(
     """
     from moeverify.cli.conduct import conduct
     from moeverify.execution.conditions import Conditions
+    from moeverify.runs.hosts import plan_on_hosts
     from moeverify.runs.planning import make_plan
     from moeverify.runs.recording import Recorder
     from moeverify.runs.selection import Selection
 
     count = options.worker_number(workers)
     selection = Selection(op or (), suite, case or (), shapes, shard).with_saved(regressions)
-    plan = make_plan(kernel, selection, Conditions(arch, timeout, emulated, calibration))
-    conduct(plan, Recorder(plan, out, resume), count, exit_first)
+    if tx and count is not None:
+        raise UsageError(f"-n does not go with --tx; give each host its number of workers, as in {count}*ssh=HOST")
+    conditions = Conditions(arch, timeout, emulated, calibration)
+    plan = plan_on_hosts(tx, kernel, selection, conditions) if tx else make_plan(kernel, selection, conditions)
+    conduct(plan, Recorder(plan, out, resume), count, exit_first, tx or ())

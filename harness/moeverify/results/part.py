@@ -41,6 +41,8 @@ class Part:
     shard: Shard | None = None
     rivals: dict[str, list[KernelInfo]] = field(default_factory=dict)
     ceilings: Ceilings | None = None
+    # If the workers were on other hosts. `machine` is then the first.
+    hosts: list[Machine] = field(default_factory=list)
 
     @staticmethod
     def from_json(row: dict[str, Any]) -> "Part":
@@ -48,9 +50,10 @@ class Part:
 
 
 def parsed_fields(row: dict[str, Any]) -> dict[str, Any]:
-    """Those that a part and a whole run have in common, and that JSON does not hold as they are."""
+    """Those that plans, parts and runs have in common, and that JSON does not hold as they are."""
     return {
         "machine": Machine.from_json(row["machine"]),
+        "hosts": [Machine.from_json(host) for host in row.get("hosts", ())],
         "kernels": {op: from_known(KernelInfo, kernel) for op, kernel in row["kernels"].items()},
         "labels": [Label(*label) for label in row.get("labels", ())],
         "shard": row.get("shard") and from_known(Shard, row["shard"]),

@@ -29,8 +29,10 @@ class Run:
     # Of a benchmark: each op's other kernels, and what the device was measured to reach.
     rivals: dict[str, list[KernelInfo]] = field(default_factory=dict)
     ceilings: Ceilings | None = None
+    # These three are as in a Part.
     labels: list[Label] = field(default_factory=list)
     shard: Shard | None = None
+    hosts: list[Machine] = field(default_factory=list)
     # Of a run that was merged, or compiled for several architectures. `machine` is then the foremost part's,
     # `kernels` has each op's first, and `planned` has each case once.
     parts: list[Part] = field(default_factory=list)

@@ -33,6 +33,13 @@ class Controller:
         config.pluginmanager.register(Worker(self._plan, self._brief, self._checker))
 
     @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, config: pytest.Config) -> None:
+        """Each host has its own pytest. xdist would copy this one into its folder, over anything of that name."""
+        if not (config.option.rsyncdir or config.getini("rsyncdirs")):
+            scheduler: Any = config.pluginmanager.get_plugin("dsession")
+            scheduler.nodemanager.roots = []
+
+    @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[PLAN_KEY] = json.dumps(self._plan.to_json())
         node.workerinput[BRIEF_KEY] = json.dumps(self._brief)

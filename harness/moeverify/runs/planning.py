@@ -16,7 +16,8 @@ from moeverify.execution.target import Target
 from moeverify.ops import case_type, op_names
 from moeverify.results.kernel_info import ROUTING, KernelInfo, known_parameters
 from moeverify.results.machine import Machine
-from moeverify.results.part import Label, Shard
+from moeverify.results.part import Label, Shard, parsed_fields
+from moeverify.results.stored import from_known
 from moeverify.runs.catalogue import built_in_kernel
 from moeverify.runs.selection import Selection
 
@@ -31,6 +32,8 @@ class Plan:
     items: list[str]
     remarks: list[str] = field(default_factory=list)
     shard: Shard | None = None
+    # If the workers are on other hosts. `machine` is then the first.
+    hosts: list[Machine] = field(default_factory=list)
 
     @property
     def labels(self) -> list[Label]:
@@ -41,10 +44,7 @@ class Plan:
 
     @staticmethod
     def from_json(row: dict[str, Any]) -> "Plan":
-        kernels = {op: KernelInfo(**kernel) for op, kernel in row["kernels"].items()}
-        machine, conditions = Machine.from_json(row["machine"]), Conditions(**row["conditions"])
-        shard = row["shard"] and Shard(**row["shard"])
-        return Plan(**{**row, "machine": machine, "conditions": conditions, "kernels": kernels, "shard": shard})
+        return from_known(Plan, {**row, **parsed_fields(row), "conditions": Conditions(**row["conditions"])})
 
 
 class Planner:
@@ -67,10 +67,7 @@ class Planner:
         return kernels_by_op(spec, ops, self._describe)
 
     def plan(self, spec: str | None, selection: Selection) -> Plan:
-        kernels = self.kernels(spec, selection.implied_ops())
-        items = [case.id for case in cases_for(selection, kernels)]
-        remarks = [*self.target.remarks, *selection.remarks]
-        return Plan(self.machine, self.conditions, kernels, items, remarks, _shard_of(selection, kernels))
+        return plan_for(self.machine, self.conditions, self.kernels(spec, selection.implied_ops()), selection)
 
     def _describe(self, spec: str) -> KernelInfo:
         return describe_kernel(self._sandbox, spec, self.target, self.conditions.timeout)
@@ -80,6 +77,12 @@ def make_plan(spec: str | None, selection: Selection, conditions: Conditions) ->
     selection.check()
     with closing(Planner(conditions)) as planner:
         return planner.plan(spec, selection)
+
+
+def plan_for(machine: Machine, conditions: Conditions, kernels: dict[str, KernelInfo], selection: Selection) -> Plan:
+    items = [case.id for case in cases_for(selection, kernels)]
+    remarks = [*Target.all_on(machine, conditions)[0].remarks, *selection.remarks]
+    return Plan(machine, conditions, kernels, items, remarks, _shard_of(selection, kernels))
 
 
 def kernels_by_op(spec: str | None, ops: Sequence[str], describe: Callable[[str], KernelInfo]) -> dict[str, KernelInfo]:

@@ -54,12 +54,13 @@ class Recorder:
         return self.folder.path / "report.html"
 
     def _refuse(self) -> Run:
-        raise UsageError(f"{self.folder.path} already holds a run; give another --out, or --resume to complete it")
+        advice = "" if self.run.parts else ", or --resume to complete it"
+        raise UsageError(f"{self.folder.path} already holds a run; give another --out{advice}")
 
 
 def new_run(plan: Plan) -> Run:
     run = Run(command_line(), now(), current_commit(), plan.machine, plan.kernels, list(plan.items), plan.remarks)
-    return replace(run, labels=plan.labels, shard=plan.shard)
+    return replace(run, labels=plan.labels, shard=plan.shard, hosts=plan.hosts)
 
 
 def _resumed(earlier: Run, fresh: Run) -> Run:
@@ -73,7 +74,8 @@ def _resumed(earlier: Run, fresh: Run) -> Run:
     }
     if different := [name for name, differs in differences.items() if differs]:
         raise UsageError(f"--resume: the earlier run had other {' and '.join(different)}. It was: {earlier.command}")
-    return replace(earlier, finished=None, results=[r for r in earlier.results if r.status is not Status.INVALID])
+    results = [result for result in earlier.results if result.status is not Status.INVALID]
+    return replace(earlier, finished=None, results=results, labels=fresh.labels, shard=fresh.shard)
 
 
 def new_folder() -> Path:

@@ -3,6 +3,7 @@
 import io
 import os
 import signal
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +19,8 @@ from moeverify.runs.controller import Controller, Listener
 from moeverify.runs.planning import Plan
 
 _NORMAL_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED)
+# The user's pytest settings and plugins are for the user's tests.
+_ISOLATION = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
 
 
 class Stop(Exception):
@@ -31,49 +34,52 @@ def carry_out(
     listener: Listener,
     brief: object = None,
     checker: Checker | None = None,
+    tx: Sequence[str] = (),
 ) -> bool:
     """Run the test in `moeverify_suites.<module>` once for each of the plan's items. False if it was stopped.
 
     The tests get `brief` as a fixture. If they run in this process they use `checker`, which saves starting torch.
+    `tx` names the workers, as xdist takes them, in place of `workers` on this host.
     """
     if not plan.items:
         return True
-    spec = find_spec(f"moeverify_suites.{module}")
-    assert spec is not None
-    assert spec.origin is not None
-    folder = str(Path(spec.origin).parent)
-    count = min(worker_count(plan.machine) if workers is None else workers, len(plan.items))
     arguments = [
-        *(spec.origin, "-c", os.devnull, "--rootdir", folder, "--noconftest", "--import-mode=importlib"),
+        *(_on_hosts(module, tx) if tx else _on_this_host(module, plan, workers)),
         *(
+            f"--config-file={os.devnull}",
+            "--noconftest",
+            "--import-mode=importlib",
             "-q",
             "--tb=short",
             "--assert=plain",
-            "-p",
-            "no:cacheprovider",
-            "-p",
-            "xdist.plugin",
-            "-p",
-            "moeverify.plugin",
         ),
-        *(
-            "-n",
-            str(count if count > 1 else 0),
-            "--maxschedchunk=2",
-            f"--max-worker-restart={len(plan.items)}",
-        ),
+        *("-pno:cacheprovider", "-pxdist.plugin", "-pmoeverify.plugin"),
+        *("--maxschedchunk=2", f"--max-worker-restart={len(plan.items)}"),
     ]
     guard, output = _Guard(listener), io.StringIO()
-    # The user's pytest settings and plugins are for the user's tests.
-    isolation = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with patch.dict(os.environ, isolation), redirect_stdout(output):
+    with patch.dict(os.environ, _ISOLATION), redirect_stdout(output):
         status = pytest.main(arguments, plugins=[guard, Controller(plan, guard.listen, brief, checker)])
     if guard.error:
         raise guard.error
     if status not in _NORMAL_ENDS:
         raise UsageError(f"pytest could not carry out the run:\n{output.getvalue()[-3000:]}")
     return status != pytest.ExitCode.INTERRUPTED and not guard.has_stopped
+
+
+def _on_this_host(module: str, plan: Plan, workers: int | None) -> list[str]:
+    spec = find_spec(f"moeverify_suites.{module}")
+    assert spec is not None
+    assert spec.origin is not None
+    count = min(worker_count(plan.machine) if workers is None else workers, len(plan.items))
+    return [spec.origin, "--rootdir", str(Path(spec.origin).parent), "-n", str(count if count > 1 else 0)]
+
+
+def _on_hosts(module: str, tx: Sequence[str]) -> list[str]:
+    """No argument names a path of this host. With no suite under the root, tests have the same ids everywhere."""
+    settings = "".join(f"//env:{name}={value}" for name, value in _ISOLATION.items())
+    workers = [f"--tx={spec}{settings}" for spec in tx]
+    return ["--pyargs", f"moeverify_suites.{module}", f"--rootdir={Path(os.devnull).parent}", "--dist=load", *workers]
 
 
 class _Guard:

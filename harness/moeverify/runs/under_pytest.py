@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from moeverify.execution.leases import worker_count
 from moeverify.reports.terminal import closing_lines
 from moeverify.results.result import Result
 from moeverify.runs.controller import Controller, item_of
+from moeverify.runs.hosts import plan_on_hosts
 from moeverify.runs.planning import Plan, make_plan
 from moeverify.runs.recording import Recorder
 from moeverify.runs.selection import Selection
@@ -45,10 +47,19 @@ def _plan(config: pytest.Config) -> Plan:
             selection = Selection(option.moe_op, option.moe_suite, cases, option.moe_shapes, option.moe_shard)
             selection = selection.with_saved(option.moe_regressions)
             conditions = Conditions(option.moe_arch, option.moe_timeout, option.moe_emulated, option.moe_calibration)
-            config.stash[_PLAN] = make_plan(option.moe_kernel, selection, conditions)
+            tx = _remote_workers(config)
+            plan = partial(plan_on_hosts, tx) if tx else make_plan
+            config.stash[_PLAN] = plan(option.moe_kernel, selection, conditions)
         except UsageError as error:
             raise pytest.UsageError(f"moeverify: {error}") from None
     return config.stash[_PLAN]
+
+
+def _remote_workers(config: pytest.Config) -> list[str]:
+    """xdist uses --tx only with --dist, and -n replaces it."""
+    tx: list[str] = config.getoption("tx", [])
+    is_used = config.getoption("dist", "no") != "no" and config.getoption("numprocesses", None) is None
+    return tx if is_used and any("ssh=" in spec for spec in tx) else []
 
 
 class _Session:

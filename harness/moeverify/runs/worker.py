@@ -1,7 +1,6 @@
 """The pytest plugin of a process that checks cases: an xdist worker, or pytest itself without xdist."""
 
 import json
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
@@ -48,7 +47,7 @@ class Worker:
         """One for the life of the worker."""
         if self._checker is None:
             machine = self._plan.machine
-            if machine.host != platform.node():
+            if self._plan.hosts:  # Hosts can share a name, as containers do, so each looks for itself.
                 with closing(Sandbox()) as sandbox:
                     machine = survey_machine(sandbox)
             self._checker = Checker(machine, self._plan.conditions)

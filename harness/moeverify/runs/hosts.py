@@ -1,0 +1,114 @@
+"""Planning for workers on other hosts, which xdist reaches through execnet. Nothing is assumed of this one."""
+
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import execnet
+
+from moeverify import __version__
+from moeverify.errors import UsageError
+from moeverify.execution.conditions import Conditions
+from moeverify.execution.target import Target
+from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.machine import Machine
+from moeverify.runs.planning import Plan, Planner, plan_for
+from moeverify.runs.recording import current_commit
+from moeverify.runs.selection import Selection
+
+# Where xdist starts a worker whose spec names no folder.
+_DEFAULT_FOLDER = "pyexecnetcache"
+_EXAMPLE = "8*ssh=user@host//python=/path/to/python//chdir=/path/to/checkout"
+_ASK = """
+import moeverify
+channel.send(moeverify.__version__)
+from moeverify.runs.hosts import introduction
+channel.send(introduction(channel.receive()))
+"""
+
+
+@dataclass(frozen=True)
+class _Host:
+    name: str
+    machine: Machine
+    kernels: dict[str, KernelInfo]
+    commit: str | None
+
+
+def plan_on_hosts(tx: Sequence[str], spec: str | None, selection: Selection, conditions: Conditions) -> Plan:
+    """`tx` is as xdist takes it. A case goes to whichever worker is free, so the hosts must be interchangeable."""
+    selection.check()
+    question = json.dumps({"spec": spec, "ops": selection.implied_ops(), "conditions": asdict(conditions)})
+    first, *others = hosts = [_asked(gateway, question) for gateway in list(map(_gateway, dict.fromkeys(tx)))]
+    for other in others:
+        _require_alike(first, other, conditions)
+    plan = plan_for(first.machine, conditions, first.kernels, selection)
+    names = ", ".join(dict.fromkeys(host.machine.host for host in hosts))
+    remark = f"The workers were on {names}" + (f", at commit {first.commit}." if first.commit else ".")
+    return replace(plan, hosts=[host.machine for host in hosts], remarks=[*plan.remarks, remark])
+
+
+def introduction(question: str) -> str:
+    """This runs on each host."""
+    asked = json.loads(question)
+    try:
+        with closing(Planner(Conditions(**asked["conditions"]))) as planner:
+            kernels = {op: asdict(kernel) for op, kernel in planner.kernels(asked["spec"], asked["ops"]).items()}
+    except UsageError as error:
+        return json.dumps({"usage_error": str(error)})
+    return json.dumps({"machine": asdict(planner.machine), "kernels": kernels, "commit": current_commit()})
+
+
+def _gateway(tx: str) -> execnet.XSpec:
+    count, star, rest = tx.partition("*")
+    has_count = bool(star) and count.isdecimal()
+    try:
+        gateway = execnet.XSpec(rest if has_count else tx)
+    except (ValueError, AttributeError, IndexError):
+        gateway = None
+    if gateway is None or not (isinstance(gateway.ssh, str) or gateway.popen) or (has_count and not int(count)):
+        raise UsageError(f"--tx must read like {_EXAMPLE}, not {tx!r}")
+    if gateway.ssh:
+        gateway.chdir = gateway.chdir or _DEFAULT_FOLDER
+    return gateway
+
+
+def _asked(gateway: execnet.XSpec, question: str) -> _Host:
+    name = gateway.ssh or "this host"
+    answer: dict[str, Any] = json.loads(_ask_through(gateway, question) if gateway.ssh else introduction(question))
+    if "usage_error" in answer:
+        raise UsageError(f"on {name}, {answer['usage_error']}")
+    kernels = {op: KernelInfo(**kernel) for op, kernel in answer["kernels"].items()}
+    return _Host(name, Machine.from_json(answer["machine"]), kernels, answer["commit"])
+
+
+def _ask_through(gateway: execnet.XSpec, question: str) -> str:
+    group, python = execnet.Group(), gateway.python or "python"
+    try:
+        channel = group.makegateway(gateway).remote_exec(_ASK)
+        if (version := channel.receive()) != __version__:
+            raise UsageError(f"{gateway.ssh} has moeverify {version}, but this is {__version__}")
+        channel.send(question)
+        return str(channel.receive())
+    except execnet.RemoteError as error:
+        raise UsageError(f"on {gateway.ssh}, {python} failed with {str(error).strip().splitlines()[-1]}") from None
+    except (execnet.HostNotFound, EOFError, OSError) as error:
+        cause = f"{error.filename}: {error.strerror}" if isinstance(error, FileNotFoundError) else "see ssh's message"
+        raise UsageError(f"cannot start {python} on {gateway.ssh} over ssh: {cause}") from None
+    finally:
+        group.terminate(timeout=10)
+
+
+def _require_alike(first: _Host, other: _Host, conditions: Conditions) -> None:
+    def traits(host: _Host) -> dict[str, object]:
+        labels = sorted({str(target.label) for target in Target.all_on(host.machine, conditions)})
+        return {"architectures": labels, "kernels": host.kernels, "commits": host.commit}
+
+    for what, ours in traits(first).items():
+        if ours != (theirs := traits(other)[what]):
+            detail = "" if what == "kernels" else f", {ours} and {theirs}"
+            raise UsageError(
+                f"{first.name} and {other.name} have different {what}{detail}. Run on each apart, and merge the runs"
+            )
