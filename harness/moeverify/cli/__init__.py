@@ -10,10 +10,12 @@ from moeverify.cli import (
     bundle,
     calibrate,
     compare,
+    compiling,
     configs,
     doctor,
     fuzz,
     listing,
+    merge,
     nightly,
     repro,
     run,
@@ -42,6 +44,8 @@ app.command("list")(listing.list_cases)
 app.command()(fuzz.fuzz)
 app.command()(selftest.selftest)
 app.command()(calibrate.calibrate)
+app.command("compile")(compiling.compile_kernels)
+app.command()(merge.merge)
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(doctor.doctor)
