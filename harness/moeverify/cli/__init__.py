@@ -17,6 +17,7 @@ from moeverify.cli import (
     listing,
     merge,
     nightly,
+    report,
     repro,
     run,
     save,
@@ -40,6 +41,7 @@ app.command()(repro.repro)
 app.command()(shrink.shrink)
 app.command()(bundle.bundle)
 app.command()(save.save)
+app.command()(report.report)
 app.command("list")(listing.list_cases)
 app.command()(fuzz.fuzz)
 app.command()(selftest.selftest)
