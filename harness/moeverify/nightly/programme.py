@@ -29,9 +29,9 @@ class Programme:
 
     def runs(self, machine: Machine, seed: int, failed_before: Iterable[tuple[str, str]]) -> Iterator[Run | None]:
         for suite in dict.fromkeys(self.settings.suites):
-            yield self._take(f"{suite} suite", "run", f"--suite={suite}", *self._checking)
+            yield self._take(f"{suite} suite", "run", f"--suite={suite}", *self._conditions, *self._workers)
         if cases := dict.fromkeys(case for name, case in failed_before if self.is_called(name, case)):
-            run = self._take("earlier failures", "run", *_each("case", cases), *self._checking)
+            run = self._take("earlier failures", "run", *_each("case", cases), *self._conditions, *self._workers)
             # Like the fuzzer's cases, they are not missed when a later night leaves them out.
             yield run and replace(run, planned=[])
         if self.kernel.load_failure:
@@ -45,14 +45,14 @@ class Programme:
     def _fuzz(self, seed: int) -> Run | None:
         if not (minutes := self.settings.fuzz_minutes):
             return self._skip("fuzz", "fuzz-minutes is 0.")
-        return self._take("fuzz", "fuzz", f"--minutes={minutes}", f"--seed={seed}", *self._checking)
+        return self._take("fuzz", "fuzz", f"--minutes={minutes}", f"--seed={seed}", *self._conditions, *self._workers)
 
     def _compile(self, machine: Machine) -> Run | None:
         if not self.settings.compile:
             return self._skip("compile", "compile is empty.")
         if not machine.versions.get("triton"):
             return self._skip("compile", "Triton is not installed.")
-        return self._take("compile", "compile", *_each("arch", self.settings.compile))
+        return self._take("compile", "compile", *_each("arch", self.settings.compile), *self._workers)
 
     def _bench(self, machine: Machine) -> Run | None:
         cases = [case.id for case in self.settings.bench_cases if case.op == self.op]
@@ -76,9 +76,8 @@ class Programme:
         return [f"--{name}={value}" for name, value in values.items() if value is not None]
 
     @property
-    def _checking(self) -> list[str]:
-        workers = self.settings.workers
-        return [*self._conditions, *[f"--workers={workers}"] * (workers is not None)]
+    def _workers(self) -> list[str]:
+        return [] if self.settings.workers is None else [f"--workers={self.settings.workers}"]
 
     def _take(self, name: str, command: str, *options: str) -> Run | None:
         arguments = [command, f"--kernel={self.kernel.spec}", f"--op={self.op}", *options]
