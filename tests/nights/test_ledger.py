@@ -52,16 +52,16 @@ def test_namesakes_are_told_apart_by_their_specs(ledger, made):
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")])
 def test_it_reads_alike_however_it_was_saved(ledger, encoding, end):
     text = f'# José knows\n{MISMATCH}where = "T = 1"\n'
-    assert ledger(text.replace("\n", end), encoding) == ledger(text) != []
+    assert ledger(text.replace("\n", end).replace(" ", "\xa0"), encoding) == ledger(text) != []
 
 
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
         (MISMATCH, "failure 1: it would hide every failure"),
-        (f'{MISMATCH}message = " "', "it would hide every failure"),
+        (f'{MISMATCH}message = " "', "message must not be empty"),
         (f'{MISMATCH}where = ","', "is not a condition"),
-        (MISMATCH.replace("Awaiting a new tile", ""), "it needs a `reason`"),
+        (MISMATCH.replace("reason", "# reason"), "it needs a `reason`"),
         (f'{START}status = "passed"\nwhere = "T = 1"', "unknown status 'passed'"),
         (f'{MISMATCH}cause = "route lost"', "Did you mean 'routes lost'"),
         (f'{MISMATCH}mesage = "wrong"', "Did you mean 'message'"),

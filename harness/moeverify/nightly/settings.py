@@ -103,8 +103,6 @@ def _settings(given: dict[str, Any]) -> Settings:
 
 
 def _check_values(given: dict[str, Any]) -> None:
-    if blank := [key for key, value in given.items() if value == ""]:
-        raise UsageError(f"{blank[0].replace('_', '-')} must not be empty")
     for key in ("kernels", "suites"):
         if given.get(key) == []:
             raise UsageError(f"{key} is empty, so nothing would be checked")

@@ -134,7 +134,7 @@ def read_ledger(given: Path | None) -> list[Entry]:
 
 
 def _entry(table: dict[str, str]) -> Entry:
-    given = {key: value.strip() for key, value in table.items() if value.strip()}
+    given = {key: value.strip() for key, value in table.items()}
     if not given.keys() & {"cause", "message", "case", "where"}:
         raise UsageError("it would hide every failure of its status. Limit it by `cause`, `message`, `case` or `where`")
     for key, choices in _CHOICES.items():

@@ -1,5 +1,6 @@
 """The user's project, and the TOML files in it."""
 
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -28,8 +29,9 @@ def project_folders() -> list[Path]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Text that was pasted from a web page has spaces that do not break."""
     try:
-        return tomllib.loads(text_of(path).replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(re.sub(r"\r\n?", "\n", text_of(path)).replace("\xa0", " "))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
 
@@ -54,7 +56,9 @@ def checked(table: object, kinds: Mapping[str, str], required: tuple[str, ...] =
             raise unknown("key", key, kinds)
         if type(value) not in _TYPES[kinds[key]] or (kinds[key] == TEXTS and not all(type(v) is str for v in value)):
             raise UsageError(f"{key} must be {kinds[key]}, not {value!r}")
-    if missing := [key for key in required if not str(table.get(key, "")).strip()]:
+        if isinstance(value, str) and not value.strip():
+            raise UsageError(f"{key} must not be empty")
+    if missing := [key for key in required if key not in table]:
         raise UsageError(f"it needs a `{missing[0]}`")
     return {key.replace("-", "_"): value for key, value in table.items()}
 
