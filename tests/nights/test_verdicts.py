@@ -175,11 +175,15 @@ def test_a_slowdown_fails_every_night_until_it_is_accepted(project):
     assert project.night().comparison.headline.endswith("1 same")
 
 
-def test_a_large_slowdown_that_stays_undecided_does_not_become_the_baseline(project):
+@pytest.mark.parametrize(
+    ("how", "gap"), [({"pytorch": 360}, "1 slowdown undecided"), ({"method": "eager"}, "1 time not compared")]
+)
+def test_a_slowdown_that_cannot_be_judged_does_not_become_the_baseline(project, how, gap):
     project.night()
-    project.times = [{"microseconds": 240, "pytorch": 360}] * 2
+    project.times = [{"microseconds": 240, **how}] * 2
     night = project.night()
-    assert (night.gaps, night.is_good) == (["1 slowdown undecided"], False)
+    assert (night.gaps, night.is_good) == ([gap], False)
+    assert "--accept" in project.text
 
 
 def test_accepting_forgives_fewer_cases_but_not_a_failure(project):

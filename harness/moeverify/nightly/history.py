@@ -58,14 +58,10 @@ class Past:
             yield from ((kernel, case) for case, kernel, evidence in failed if evidence != COMPILED)
 
     def _take(self, folder: Path, night: Night) -> None:
-        if all(_has_failed_step(later) for later in self.recent.values()):
+        if all(later.failed_steps for later in self.recent.values()):
             self.recent[folder.name] = night
         if night.is_good:
             self.baseline, self.baseline_name = load_run(folder), folder.name
-
-
-def _has_failed_step(night: Night) -> bool:
-    return any(step.outcome == "failed" for step in night.steps)
 
 
 def hardware_of(machine: Machine, target: Target) -> str:

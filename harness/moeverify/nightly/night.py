@@ -43,10 +43,10 @@ def run_night(settings: Settings, launcher: Sequence[str], seed: int, accept: bo
         night.comparison.new_failures = unexcused(settings.ledger, night.comparison.new_failures)
     night.known = known_failures(settings.ledger, run)
     night.faults = faults_of(run, past.recent, settings, steps)
-    failed_steps = sum(step.outcome == "failed" for step in steps.taken)
     # What a broken night left out would never be missed again.
-    night.is_accepted = accept and not failed_steps
-    night.gaps = [*[f"{counted(failed_steps, 'step')} failed"] * bool(failed_steps), *_gaps(run, night)]
+    night.is_accepted = accept and not night.failed_steps
+    night.gaps = [f"{counted(night.failed_steps, 'step')} failed"] * bool(night.failed_steps)
+    night.gaps += _gaps(run, night, past.baseline)
     night.history = past.trend(point_of(path.name, run, night))
     skipped = [f"{step.name}: {step.outcome}. {step.message}" for step in steps.taken if step.outcome != "done"]
     run = replace(run, remarks=[*run.remarks, *skipped], finished=now())
@@ -77,8 +77,10 @@ def _whole(runs: list[Run]) -> Run:
     return replace(run, results=[result for cases in by_subject(run.results).values() for result in cases.values()])
 
 
-def _gaps(run: Run, night: Night) -> list[str]:
-    if not night.comparison or night.is_accepted:
+def _gaps(run: Run, night: Night, baseline: Run | None) -> list[str]:
+    """A time that could not be compared, as when a kernel now escapes its graph, must not slip into the baseline."""
+    if not (night.comparison and baseline) or night.is_accepted:
         return run.gaps
-    doubtful = len(unsettled(night.comparison))
-    return [*night.comparison.gaps, *[f"{counted(doubtful, 'slowdown')} undecided"] * bool(doubtful)]
+    uncompared = sum(bool(result.timing) for result in baseline.results) - len(night.comparison.timings)
+    counts = ((len(unsettled(night.comparison)), "slowdown", "undecided"), (uncompared, "time", "not compared"))
+    return [*night.comparison.gaps, *(f"{counted(count, noun)} {how}" for count, noun, how in counts if count)]

@@ -35,7 +35,7 @@ def _night_lines(night: Night) -> Iterator[str]:
         yield f"There is no good night on {night.hardware} to compare with."
     if night.is_good:
         yield "Tonight is the next baseline."
-    elif night.comparison and (night.comparison.slower or night.comparison.now_unsupported or night.comparison.gaps):
+    elif night.comparison and not (night.faults or night.failed_steps):
         yield "If these changes are meant, `moeverify nightly --accept` makes a new baseline."
     yield night.headline
 

@@ -35,4 +35,4 @@ def _facts_of(part: Part) -> Iterator[tuple[str, str | None]]:
         for kernel in (first, *part.rivals.get(op, ())):
             yield f"{op} kernel", kernel.spec
             yield f"source of {kernel.name}", kernel.source_hash
-            yield from ((f"caveats of {kernel.name}", caveat) for caveat in kernel.caveats(op))
+            yield f"caveats of {kernel.name}", " ".join(kernel.caveats(op))

@@ -96,6 +96,10 @@ class Night:
     is_accepted: bool = False
 
     @property
+    def failed_steps(self) -> int:
+        return sum(step.outcome == "failed" for step in self.steps)
+
+    @property
     def regressions(self) -> list[str]:
         """Why the night failed."""
         counts = {"failed": sum(len(fault.cases) for fault in self.faults)}
