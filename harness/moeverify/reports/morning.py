@@ -35,7 +35,7 @@ def _night_lines(night: Night) -> Iterator[str]:
         yield f"There is no good night on {night.hardware} to compare with."
     if night.is_good:
         yield "Tonight is the next baseline."
-    elif night.comparison and (night.comparison.slower or night.comparison.now_unsupported or night.comparison.gaps):
+    elif night.comparison and not (night.faults or night.failed_steps):
         yield "If these changes are meant, `moeverify nightly --accept` makes a new baseline."
     yield night.headline
 
@@ -45,7 +45,7 @@ def _fault_lines(fault: Fault) -> Iterator[str]:
     yield f"\n{age}: {counted(len(fault.cases), 'case')} of {fault.result.kernel}: {fault.title}"
     yield from result_lines(fault.result)
     conditions = f" It fails this way only when {' and '.join(fault.conditions)}." * bool(fault.conditions)
-    yield f"    Shrunk from {fault.cases[0]}.{conditions}" if fault.is_shrunk else "    Not shrunk."
+    yield f"    Shrunk.{conditions}" if fault.is_shrunk else "    Not shrunk."
 
 
 def _known(title: str, entries: list[KnownFailure]) -> Table:

@@ -134,7 +134,7 @@ def read_ledger(given: Path | None) -> list[Entry]:
 
 
 def _entry(table: dict[str, str]) -> Entry:
-    given = {key: value.strip() for key, value in table.items() if value.strip()}
+    given = {key: value.strip() for key, value in table.items()}
     if not given.keys() & {"cause", "message", "case", "where"}:
         raise UsageError("it would hide every failure of its status. Limit it by `cause`, `message`, `case` or `where`")
     for key, choices in _CHOICES.items():
@@ -142,7 +142,7 @@ def _entry(table: dict[str, str]) -> Entry:
             raise unknown(key, given[key], choices)
     if "arch" in given:
         architecture(given["arch"])
-    texts = filter(str.strip, re.split(r",|\band\b", given.pop("where", "")))
+    texts = re.split(r",|\band\b", given.pop("where")) if "where" in given else []
     entry = Entry(**given, conditions=tuple(map(Condition.parse, texts)))
     return replace(entry, case=entry.case and parse_case(entry.case).id)
 
