@@ -19,7 +19,9 @@ from moeverify.reports.sections import sections
 from moeverify.reports.speed_charts import speed_figures
 from moeverify.reports.text import printable
 from moeverify.results.comparing import compared
+from moeverify.results.merging import merged
 from moeverify.results.night import NIGHT_FILE, Fault, KnownFailure, Night
+from moeverify.results.part import Shard
 
 
 def rows_of(text):
@@ -49,6 +51,12 @@ def test_coverage_counts_verdicts_and_says_why_a_value_has_none(make):
         ("mine", "1 case", "not run: the run ended early"),
         ("mine", "1 case", "unsupported: too odd"),
     ]
+
+
+def test_the_cases_of_absent_shards_are_untested(make):
+    first, third = (replace(make.run([make.result(f"T={n}")]), shard=Shard(n, 3, "whole")) for n in (1, 3))
+    alone, both = (sections(Report(run))[0].untested.rows[0][2] for run in (first, merged([first, third], "")))
+    assert (alone, both) == ("this run is shard 1/3", "shard 2/3 is missing on sm_90 (device)")
 
 
 def test_a_sentinel_that_the_kernel_never_sees_is_not_covered(make):

@@ -28,6 +28,9 @@ def _rows(report: Report, label: Label, coverages: list[Coverage]) -> Iterator[t
     results = report.by_label[label]
     for kernel, count in Counter(kernel for kernel, _ in report.missing.get(label, ())).items():
         yield kernel, counted(count, "case"), "not run: the run ended early"
+    yield from (("all", "a shard's cases", why) for why in report.run.shard_faults if f"missing on {label}" in why)
+    if shard := report.run.shard:
+        yield "all", "the other shards' cases", f"this run is shard {shard.index}/{shard.count}"
     unjudged = (result for result in results if result.status in (Status.UNSUPPORTED, Status.INVALID))
     for (kernel, why), count in Counter((r.kernel, f"{r.status}: {r.message}") for r in unjudged).most_common():
         yield kernel, counted(count, "case"), why
