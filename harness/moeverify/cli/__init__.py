@@ -9,12 +9,15 @@ from moeverify.cli import (
     bench,
     bundle,
     calibrate,
+    compare,
     compiling,
     configs,
     doctor,
     fuzz,
     listing,
     merge,
+    nightly,
+    report,
     repro,
     run,
     save,
@@ -38,6 +41,7 @@ app.command()(repro.repro)
 app.command()(shrink.shrink)
 app.command()(bundle.bundle)
 app.command()(save.save)
+app.command()(report.report)
 app.command("list")(listing.list_cases)
 app.command()(fuzz.fuzz)
 app.command()(selftest.selftest)
@@ -47,6 +51,8 @@ app.command()(merge.merge)
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(doctor.doctor)
+app.command()(compare.compare)
+app.command()(nightly.nightly)
 app.command()(configs.configs)
 
 
