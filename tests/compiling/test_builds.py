@@ -48,7 +48,13 @@ def test_an_autotuner_needs_one_config_that_fits(build):
     flags = {found.config.partition(",")[0]: found.flags for found in result.builds if found.is_autotuned}
     assert flags == {"DEPTH=1024": [Flag.OVER_LDS], "DEPTH=8": [Flag.FAILED], "DEPTH=32": []}
     assert result.status is Status.PASSED
-    assert build("building:tunes_in_vain").status is Status.ERROR
+    in_vain = build("building:tunes_in_vain")
+    assert (in_vain.status, "bytes of LDS" in in_vain.message) == (Status.ERROR, True)
+
+
+def test_a_launcher_may_fall_back_to_a_tile_that_fits(build):
+    result = build("building:falls_back")
+    assert (result.status, [found.is_usable for found in result.builds[:2]]) == (Status.PASSED, [False, True])
 
 
 def test_a_compilers_error_fails_and_names_the_launch(build):

@@ -67,6 +67,13 @@ tunes = autotuned(TOO_LARGE, {"DEPTH": 8}, SMALL)
 tunes_in_vain = autotuned(TOO_LARGE, {"DEPTH": 8})
 
 
+def falls_back(grad, input, weight_shape):
+    try:
+        return tiled(grad, input, weight_shape, TOO_LARGE)
+    except triton.OutOfResources:
+        return tiled(grad, input, weight_shape, SMALL)
+
+
 def does_not_build(grad, input, weight_shape):
     return tiled(grad, input, weight_shape, {"DEPTH": 48})
 

@@ -93,9 +93,9 @@ def _build_all(kernel: LoadedKernel, case: Case, target: Architecture, builds: l
                 if not capture.builds:
                     raise Finding(Status.UNSUPPORTED, "it launches no Triton kernel, so there is nothing to compile")
             if not any(found.is_usable for found in capture.builds.values()):
-                raise Finding(Status.ERROR, "none of its launches can run")
+                raise Finding(Status.ERROR, "it caught the error of each of its launches, none of which can run")
         except Finding as finding:
-            yield _with_launch(finding, capture, text)
+            yield _with_variant(finding, text, capture.over_2gib)
         builds += (replace(found, declared_config=text or None) for found in _flagged(capture, case))
 
 
@@ -113,7 +113,7 @@ def _call(kernel: LoadedKernel, call: Callable[[], object], capture: Capture) ->
             with defaults_of(kernel.spec), _without_gpu(capture):
                 return call()
         except BaseException as error:
-            raise finding_for_exception(error, interpreted=True) from None
+            raise _finding_for(error, capture) from None
 
 
 @contextmanager
@@ -122,19 +122,19 @@ def _without_gpu(capture: Capture) -> Iterator[None]:
         yield
 
 
-def _with_launch(finding: Finding, capture: Capture, config: str) -> Finding:
+def _finding_for(error: BaseException, capture: Capture) -> Finding:
     """Triton's own errors name neither the launch nor the architecture."""
-    last = next(reversed(capture.builds.values()), None)
-    if not finding.status.is_failure:
+    finding, launch = finding_for_exception(error, interpreted=True), capture.errors.get(error)
+    if launch is None or not finding.status.is_failure:
         return finding
-    message = finding.message
-    if last and Flag.OVER_LDS in last.flags:
-        needs = f"needs {last.lds} bytes of LDS, but {capture.architecture.name} allows {last.lds_limit}"
-        message = f"{last.name} {needs}\nwith {last.config}"
-    elif last and last.error:
-        message = f"{last.name} does not build: {last.error}\nwith {last.config}"
-    details = [f"under config {config}"] * bool(config) + ["on tensors over 2 GiB"] * capture.over_2gib
-    return Finding(finding.status, "\n".join([message, *details]))
+    needs = f"needs {launch.lds} bytes of LDS, but {capture.architecture.name} allows {launch.lds_limit}"
+    cause = f"does not build: {summary(error)}" if launch.error else needs
+    return Finding(Status.ERROR, f"{launch.name} {cause}\nwith {launch.config}")
+
+
+def _with_variant(finding: Finding, config: str, over_2gib: bool) -> Finding:
+    details = [f"under config {config}"] * bool(config) + ["on tensors over 2 GiB"] * over_2gib
+    return Finding(finding.status, "\n".join([finding.message, *details])) if finding.status.is_failure else finding
 
 
 def _flagged(capture: Capture, case: Case) -> list[Build]:

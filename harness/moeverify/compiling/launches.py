@@ -35,6 +35,8 @@ class Capture:
     # By what tells their code apart.
     builds: dict[object, Build] = field(default_factory=dict)
     is_autotuning: bool = False
+    # The launch behind each error that was raised, which the launcher may have caught.
+    errors: dict[BaseException, Build] = field(default_factory=dict)
 
 
 _active: list[Capture] = []
@@ -64,14 +66,16 @@ def _compile_launch(original: Any, function: Any, *args: Any, grid: Any, warmup:
         compiled = original(function, *args, grid=grid, warmup=True, **kwargs)
     except Exception as error:
         failed = replace(launch, lds_limit=capture.architecture.lds, flags=[Flag.FAILED.value], error=summary(error))
-        capture.builds.setdefault((launch.name, config), failed)
+        capture.errors[error] = capture.builds.setdefault((launch.name, config), failed)
         raise
     if compiled.hash not in capture.builds:
         capture.builds[compiled.hash] = measured(launch, compiled, capture.architecture)
         capture.on_progress()
     build = capture.builds[compiled.hash]
     if Flag.OVER_LDS in build.flags and not warmup:
-        raise OutOfResources(build.lds, build.lds_limit, "shared memory")
+        refusal = OutOfResources(build.lds, build.lds_limit, "shared memory")
+        capture.errors[refusal] = build
+        raise refusal
     for tensor in _tensors((*args, *kwargs.values())):
         if tensor.untyped_storage().data_ptr() not in capture.inputs:
             forget_values(tensor)
