@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,13 +20,14 @@ from moeverify.outcome import Finding, Status
 _ASSUMED_COMPUTE_UNITS = 256
 _GPU = torch.device("cuda", 0)
 _ANSWERS = {
-    Tensor.device.__get__: _GPU,  # type: ignore[attr-defined]
+    Tensor.device.__get__: _GPU,
     Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
     Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
     Tensor.get_device: 0,
 }
 
 
+@cache
 def install(architecture: Architecture) -> None:
     """For good: launchers read the architecture when they are imported, so a process serves only one."""
     name, wave = architecture.name, architecture.wave_size
