@@ -26,9 +26,13 @@ class Grid {
   constructor(holder) {
     Object.assign(this, dataOf(holder));
     this.visible = this.columns.slice(0, this.shown);
-    this.numeric = this.visible.map((_, column) => this.rows.every((row) => BLANK.test(row[column]) || NUMBER.test(row[column])));
+    this.numeric = this.visible.map((_, column) => {
+      const cells = this.rows.map((row) => row[column]).filter((cell) => !BLANK.test(cell));
+      return cells.length > 0 && cells.every((cell) => NUMBER.test(cell));
+    });
     this.order = this.rows.map((_, index) => index);
     this.exact = {};
+    this.keys = [];
     this.headers = this.visible.map((name, column) =>
       element("th", this.numeric[column] ? { class: "numeric" } : {}, button(name, () => this.sort(column))),
     );
@@ -39,7 +43,7 @@ class Grid {
   }
 
   controls(title) {
-    const placeholder = "Filter, as in: top_k=2 -passed";
+    const placeholder = this.visible.includes("case") ? "Filter, as in: top_k=2 -data=exact" : "Filter";
     this.search = element("input", { type: "search", placeholder, "aria-label": `Filter ${title}` });
     this.search.addEventListener("input", () => this.filter());
     this.facets = {};
@@ -94,7 +98,7 @@ class Grid {
     this.headers.forEach((other) => other.removeAttribute("aria-sort"));
     header.setAttribute("aria-sort", descending ? "descending" : "ascending");
     const key = this.numeric[column] ? numberOf : naturalKey;
-    const keys = this.rows.map((row) => (BLANK.test(row[column]) ? null : key(row[column])));
+    const keys = (this.keys[column] ??= this.rows.map((row) => (BLANK.test(row[column]) ? null : key(row[column]))));
     const sign = descending ? -1 : 1;
     this.order.sort(
       (a, b) => (keys[a] === null) - (keys[b] === null) || sign * ((keys[a] > keys[b]) - (keys[a] < keys[b])),
@@ -126,7 +130,9 @@ class Grid {
 
   cell(name, text, column) {
     if (name === "evidence") return element("td", {}, element("span", { class: "badge", "data-evidence": text }, text));
-    const cell = element("td", {}, text);
+    // An id is one long word, which reads best if it is broken at its commas.
+    const pieces = name === "case" ? text.split(/(?<=,)/).flatMap((piece) => [piece, element("wbr")]) : [text];
+    const cell = element("td", {}, ...pieces);
     if (STATUS_COLUMNS.includes(name)) cell.dataset.status = text;
     else if (name === "flags" && !BLANK.test(text)) cell.dataset.status = "flag";
     else if (CODE_COLUMNS.includes(name)) cell.className = "code";
