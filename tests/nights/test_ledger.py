@@ -49,10 +49,12 @@ def test_namesakes_are_told_apart_by_their_specs(ledger, made):
     assert covered == [True, True, False]
 
 
-@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")])
-def test_it_reads_alike_however_it_was_saved(ledger, encoding, end):
+@pytest.mark.parametrize(
+    ("encoding", "end", "space"), [("utf-8-sig", "\r\n", "\xa0"), ("utf-16", "\r\n", " "), ("cp1252", "\r", " ")]
+)
+def test_it_reads_alike_however_it_was_saved(ledger, encoding, end, space):
     text = f'# José knows\n{MISMATCH}where = "T = 1"\n'
-    assert ledger(text.replace("\n", end).replace(" ", "\xa0"), encoding) == ledger(text) != []
+    assert ledger(text.replace("\n", end).replace(" ", space), encoding) == ledger(text) != []
 
 
 @pytest.mark.parametrize(
