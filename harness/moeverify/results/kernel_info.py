@@ -36,6 +36,7 @@ class KernelInfo:
     has_candidates: bool = False
     layouts: dict[str, list[str]] = field(default_factory=dict)
     has_supports: bool = False
+    note: str = ""
     # Of the file that its spec names.
     source_hash: str | None = None
     # (status, message) if it could not be loaded. That is then the result of every case.
@@ -123,7 +124,7 @@ class KernelInfo:
             caveats.append(f"Relaxed numerics: {self.extra_roundings} more roundings to the output dtype.")
         if self.has_supports:
             caveats.append("It limits the cases that it supports.")
-        return caveats
+        return [*caveats, self.note] if self.note else caveats
 
     def _named(self, names: tuple[str, ...]) -> list[str]:
         return [name for name in names if name in self.parameters]
