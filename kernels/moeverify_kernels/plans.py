@@ -47,7 +47,8 @@ def wgrad_plan(sort_block: int, element_bytes: int, backend: str | None, on_hopp
 
 
 def stage_plan(sort_block: int, backend: str | None) -> Plan:
-    warps = 8 if checked_sort_block(sort_block) > 64 else 4
+    # NVIDIA's warps are half as wide, and four of them would spill.
+    warps = 8 if checked_sort_block(sort_block) > (16 if backend == "cuda" else 64) else 4
     return Plan(sort_block, 128, 128, num_warps=warps, num_stages=_pipeline_depth(backend))
 
 

@@ -6,6 +6,7 @@ python -m moeverify_suites.throughput
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from statistics import median
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from moeverify_suites.models import LAYERS
 
 _OPS = ("wgrad", "stage1", "stage2")
 _TOKENS = (8192, 81920)
+_PASSES = 3
 
 
 def peak_bytes(target: dict[str, Any]) -> int:
@@ -31,14 +33,16 @@ def peak_bytes(target: dict[str, Any]) -> int:
 
 
 def _seconds(checker: Checker, case_ids: list[str]) -> float:
-    """Of the second pass."""
+    """The median of the passes after the first."""
     cases = [parse_case(case_id) for case_id in case_ids]
     kernel = checker.describe(cases[0].built_in())
-    for _ in range(2):
+    passes = []
+    for _ in range(1 + _PASSES):
         began = time.monotonic()
         results = [checker.check(kernel, case) for case in cases]
+        passes.append(time.monotonic() - began)
         assert all(result.status is Status.PASSED for result in results), [result.message for result in results]
-    return time.monotonic() - began
+    return median(passes[1:])
 
 
 def lines(checker: Checker) -> Iterator[str]:

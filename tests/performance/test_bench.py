@@ -1,10 +1,14 @@
+import gc
 import json
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from moeverify.errors import UsageError
+from moeverify.execution.lanes import Lane
 from moeverify.execution.timer import Pace, timed_gpu
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
@@ -131,3 +135,13 @@ def test_on_a_gpu_the_stages_replay_as_graphs(checker, op):
     [result] = benchmark.results(checker, parse_case(f"{op}:T=64,E=8,D=512,I=256"))
     assert result.status == "passed", result.message
     assert (result.timing.method, len(result.timing.rounds) >= 6) == ("graph", True)
+
+
+def test_a_captured_lane_keeps_the_tensors_that_its_graph_reads():
+    operand = torch.ones(4)
+    alive = weakref.ref(operand)
+    lane = Lane("baseline", operand.sum, SimpleNamespace(captured=lambda launch: lambda: None))
+    del operand
+    lane.capture()
+    gc.collect()
+    assert alive() is not None

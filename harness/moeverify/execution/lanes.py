@@ -35,6 +35,8 @@ class Lane:
     def __init__(self, owner: str, launch: Launch, stopwatch: Stopwatch) -> None:
         self.owner, self.method = owner, EAGER
         self._launch, self._stopwatch = launch, stopwatch
+        # A graph holds only addresses. What keeps their tensors alive is the launch that it captured.
+        self._eager = launch
 
     def call(self) -> object:
         with self._running():
@@ -43,7 +45,7 @@ class Lane:
     def capture(self) -> None:
         with self._running():
             try:
-                self._launch, self.method = self._stopwatch.captured(self._launch), GRAPH
+                self._launch, self.method = self._stopwatch.captured(self._eager), GRAPH
             except Exception as error:
                 if is_out_of_memory(error):
                     raise

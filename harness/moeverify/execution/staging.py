@@ -60,7 +60,7 @@ def _in_storage_order(arguments: dict[str, Any], case: Case, kernel: LoadedKerne
 def input_hashes(arguments: dict[str, Any]) -> dict[str, str]:
     """The first 16 digits of the SHA-256 of each tensor's bytes in logical order. Large tensors have none."""
     return {
-        name: hashlib.sha256(as_bits(value).contiguous().cpu().numpy()).hexdigest()[:16]
+        name: hashlib.sha256(as_bits(value).cpu().numpy().tobytes()).hexdigest()[:16]
         for name, value in arguments.items()
         if isinstance(value, Tensor) and value.nbytes <= _MOST_HASHED_BYTES
     }

@@ -33,9 +33,9 @@ class _Driver:
 def install(architecture: Architecture) -> None:
     name = architecture.name
     if name.startswith("sm_"):
-        target = GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
+        target = GPUTarget("cuda", int(name.removeprefix("sm_")), architecture.wave_size)
     else:
-        target = GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)
+        target = GPUTarget("hip", name, architecture.wave_size)
     triton.runtime.driver.set_active(_Driver(target))
     # Launchers often select their operands' device and wait for it, neither of which means anything here.
     vars(torch.cuda).update(device=nullcontext, synchronize=lambda device=None: None)

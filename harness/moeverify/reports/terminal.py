@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from moeverify.outcome import Status
 from moeverify.reports.failures import group_heading, group_lines, table_lines
-from moeverify.reports.summary import caveats, failure_lists, labels, meaning, title
+from moeverify.reports.resources import resource_tables
+from moeverify.reports.summary import caveats, failure_lists, grouped, labels, meaning, title
 from moeverify.reports.text import counted, printable
 from moeverify.reports.timings import timings
 from moeverify.results.run import Run
@@ -26,6 +27,9 @@ def _closing_lines(run: Run) -> Iterator[str]:
     if (table := timings(run.results)).rows:
         yield ""
         yield from table_lines(table)
+    for label, results in grouped((result for result in run.results if result.builds), lambda r: r.label).items():
+        yield f"\n{title(label)}"
+        yield from table_lines(resource_tables(results)[0])
     yield ""
     yield from caveats(run)
     skips = [f"Not judged: {r.message}" for r in run.results if r.status is Status.UNSUPPORTED]

@@ -11,9 +11,7 @@ from pathlib import Path
 
 from moeverify.errors import UsageError
 from moeverify.outcome import Status
-from moeverify.reports.html import html
-from moeverify.reports.junit import junit
-from moeverify.reports.markdown import markdown
+from moeverify.reports.files import write_reports
 from moeverify.results.folder import RunFolder, load_run
 from moeverify.results.result import Result
 from moeverify.results.run import Run
@@ -47,11 +45,9 @@ class Recorder:
             self.run.results.sort(key=lambda result: (order.get(result.case, len(order)), result.label))
             self.run.finished = now()
             self.folder.save(self.run)
-            for name, render in (("report.html", html), ("report.md", markdown), ("junit.xml", junit)):
-                self.folder.write(name, render(self.run))
+            return write_reports(self.folder, self.run)
         finally:
             self.folder.close()
-        return self.folder.path / "report.html"
 
     def _refuse(self) -> Run:
         advice = "" if self.run.parts else ", or --resume to complete it"
