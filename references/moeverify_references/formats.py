@@ -99,7 +99,7 @@ def decode_e8m0(codes: Tensor) -> Tensor:
 
 def decode_pairs(packed: Tensor) -> Tensor:
     """The float64 values of E2M1 codes that are packed two to a byte."""
-    return _pairs_by_byte(packed.device)[packed.view(torch.uint8).int()].flatten(-2)
+    return torch.view_as_real(_pairs_by_byte(packed.device)[packed.view(torch.uint8).int()]).flatten(-2)
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
@@ -125,7 +125,9 @@ def _scales_by_code(device: torch.device) -> Tensor:
 
 @cache
 def _pairs_by_byte(device: torch.device) -> Tensor:
-    return decode(unpack_nibbles(torch.arange(256, dtype=torch.uint8, device=device)[:, None]), E2M1)
+    """Each pair is one complex number, because on a GPU torch would gather rows of two with a block of threads each."""
+    codes = unpack_nibbles(torch.arange(256, dtype=torch.uint8, device=device)[:, None])
+    return torch.view_as_complex(decode(codes, E2M1))
 
 
 def _value_of(code: int, fmt: FloatFormat) -> float:

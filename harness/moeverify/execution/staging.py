@@ -19,7 +19,7 @@ from moeverify.operands.sorted_rows import SortedRows
 from moeverify.ops.problem import Problem
 from moeverify.results.kernel_info import ALIGNED_LAYOUT, PACKED_LAYOUT
 
-_MOST_HASHED_BYTES = 1 << 26
+_MOST_HASHED_BYTES = 1 << 24
 
 
 def arguments_for(kernel: LoadedKernel, problem: Problem[Any], poison: Poison) -> dict[str, Any]:
