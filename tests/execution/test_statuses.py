@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from moeverify.declaration import Declaration
 from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
+from moeverify.outcome import Finding
 from moeverify.runs.catalogue import suite_cases
 
 ONE_TOKEN, TWO_TOKENS = "wgrad:T=1,N=16,K=16", "wgrad:T=2,N=16,K=16"
@@ -171,3 +173,11 @@ def test_an_option_that_is_not_named_is_not_claimed(check):
 def test_a_bad_spec_is_the_users_to_fix(checker, subject, spec, cause):
     with pytest.raises(UsageError, match=cause):
         checker.describe(subject(spec)).check_signature("wgrad")
+
+
+def test_an_exception_of_the_harness_after_a_call_is_not_the_kernels_crash(machine, subject, monkeypatch):
+    monkeypatch.syspath_prepend(Path(subject("tasks:")).parent)
+    with closing(Checker(machine, Conditions())) as checker, pytest.raises(Finding) as caught:
+        checker.alone("tasks:raises_after_a_call")
+    assert caught.value.status == "invalid"
+    assert "a bug of the harness" in caught.value.message

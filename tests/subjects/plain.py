@@ -122,6 +122,7 @@ def has_configs(grad, input, topk_ids, topk_weights, weight_shape, config):
 @moeverify.kernel(supports=lambda case: case.T < 40)
 def for_decode(grad, input, topk_ids, topk_weights, weight_shape):
     assert len(grad) < 40
+    assert torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count > 1
     with torch.cuda.device(grad.device):
         return sound(grad, input, topk_ids, topk_weights, weight_shape)
 

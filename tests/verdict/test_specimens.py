@@ -71,8 +71,9 @@ def test_a_fault_is_caught_by_a_case_of_the_default_suite(specimen, checker_for,
     with monkeypatch.context() as patch:
         if checker.target.is_interpreted:  # It must also be caught under the widest bounds of any GPU.
             patch.setattr(checker, "target", replace(checker.target, arch="sm_90", accumulator=ASSUMED))
-        result = checker.check(kernel, witness)
+        result = checker.check(kernel, witness, ask_peers=True)
     assert result.status.is_failure
+    assert specimen.cause is None or result.status in ("mismatch", "memory") or specimen.needs_gpu
     assert not [note for note in result.notes if "could not be explained" in note]
     assert result.cause in (specimen.cause, None)
     assert result.cause or result.status != "mismatch" or specimen.name in UNNAMED or specimen.needs_gpu

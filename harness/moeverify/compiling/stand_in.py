@@ -1,6 +1,5 @@
 """What a launcher may ask of Triton's driver and of torch, answered for a GPU that is not there."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
@@ -10,14 +9,12 @@ import torch
 import triton
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from triton.backends.compiler import GPUTarget
 
 from moeverify.architectures import Architecture
 from moeverify.compiling.blanks import NeedsValues, is_blank
+from moeverify.interpreter.absent_gpu import answer_for_torch, triton_target
 from moeverify.outcome import Finding, Status
 
-# For an architecture of which no product is known. It sizes the grids of persistent kernels.
-_ASSUMED_COMPUTE_UNITS = 256
 _GPU = torch.device("cuda", 0)
 _ANSWERS = {
     Tensor.device.__get__: _GPU,
@@ -30,36 +27,14 @@ _ANSWERS = {
 @cache
 def install(architecture: Architecture) -> None:
     """For good: launchers read the architecture when they are imported, so a process serves only one."""
-    name, wave = architecture.name, architecture.wave_size
-    if architecture.is_amd:
-        target, capability = GPUTarget("hip", name, wave), (int(name[3:-2]), int(name[-2], 16))
-    else:
-        target, capability = GPUTarget("cuda", int(name[3:]), wave), divmod(int(name[3:]), 10)
-    product = next(iter(architecture.products), None)
-    properties = SimpleNamespace(
-        name=product.name if product else name,
-        gcnArchName=name,
-        major=capability[0],
-        minor=capability[1],
-        multi_processor_count=product.compute_units if product else _ASSUMED_COMPUTE_UNITS,
-        warp_size=wave,
-    )
+    properties = answer_for_torch(architecture)
     limits = {"max_shared_mem": architecture.lds, "multiprocessor_count": properties.multi_processor_count}
-    utils = SimpleNamespace(get_device_properties=lambda device: {**limits, "warpSize": wave})
-    triton.runtime.driver.set_active(_Driver(target, utils))
+    utils = SimpleNamespace(get_device_properties=lambda device: {**limits, "warpSize": properties.warp_size})
+    triton.runtime.driver.set_active(_Driver(triton_target(architecture), utils))
     runtime, other = ("hip", "cuda") if architecture.is_amd else ("cuda", "hip")
     vars(torch.version).update({runtime: getattr(torch.version, runtime) or "0.0", other: None})
     vars(torch.cuda).update(
-        device=nullcontext,
-        is_available=lambda: True,
-        device_count=lambda: 1,
-        current_device=lambda: 0,
-        set_device=lambda device: None,
-        synchronize=lambda device=None: None,
-        is_current_stream_capturing=lambda: False,
-        get_device_properties=lambda device=None: properties,
-        get_device_capability=lambda device=None: capability,
-        get_device_name=lambda device=None: properties.name,
+        is_available=lambda: True, device_count=lambda: 1, is_current_stream_capturing=lambda: False
     )
 
 

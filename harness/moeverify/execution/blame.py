@@ -1,5 +1,6 @@
 """Whose fault it is when the child dies or hangs, and the cause in a few lines."""
 
+import os
 import re
 import signal
 from pathlib import Path
@@ -29,9 +30,9 @@ def finding_for(death: Death) -> Finding:
             return Finding(status, f"while the kernel was being imported, the process {cause}")
         case Phase.CALLING:
             return Finding(Status.TIMEOUT if death.exit_code is None else Status.CRASHED, f"the kernel {cause}")
-    # A kernel that corrupts the heap can bring the process down later, but it cannot have it killed.
-    killed = death.exit_code in (None, -signal.SIGKILL)
-    return Finding(Status.INVALID if killed else Status.CRASHED, f"after the kernel returned, the process {cause}")
+    # A kernel that corrupts the heap can bring the process down later. A kill or an exception is not its doing.
+    is_innocent = death.exit_code in (None, -signal.SIGKILL, os.EX_SOFTWARE)
+    return Finding(Status.INVALID if is_innocent else Status.CRASHED, f"after the kernel returned, the process {cause}")
 
 
 def _cause(death: Death) -> str:

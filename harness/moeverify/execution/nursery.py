@@ -65,7 +65,7 @@ def _become_child(channel: int, log: int) -> None:
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(1)
+        os._exit(os.EX_SOFTWARE)
 
 
 def _serve(channel: socket.socket) -> None:

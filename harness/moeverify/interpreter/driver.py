@@ -1,14 +1,13 @@
 """A driver for code that asks Triton which architecture it is on."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from moeverify.architectures import Architecture
+from moeverify.interpreter.absent_gpu import answer_for_torch, triton_target
 
 
 @dataclass
@@ -31,11 +30,5 @@ class _Driver:
 
 
 def install(architecture: Architecture) -> None:
-    name = architecture.name
-    if name.startswith("sm_"):
-        target = GPUTarget("cuda", int(name.removeprefix("sm_")), architecture.wave_size)
-    else:
-        target = GPUTarget("hip", name, architecture.wave_size)
-    triton.runtime.driver.set_active(_Driver(target))
-    # Launchers often select their operands' device and wait for it, neither of which means anything here.
-    vars(torch.cuda).update(device=nullcontext, synchronize=lambda device=None: None)
+    triton.runtime.driver.set_active(_Driver(triton_target(architecture)))
+    answer_for_torch(architecture)

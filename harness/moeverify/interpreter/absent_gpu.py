@@ -1,0 +1,53 @@
+"""What launchers ask about their GPU, answered from the table of architectures."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from triton.backends.compiler import GPUTarget
+
+from moeverify.architectures import Architecture
+
+# For an architecture of which no product is known. It sizes the grids of persistent kernels.
+_ASSUMED_COMPUTE_UNITS = 256
+
+
+@dataclass(frozen=True)
+class Properties:
+    """Under torch's names."""
+
+    name: str
+    gcnArchName: str
+    major: int
+    minor: int
+    multi_processor_count: int
+    warp_size: int
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise NotImplementedError(f"without a GPU, the device's {name} is not known")
+
+
+def triton_target(architecture: Architecture) -> Any:
+    if architecture.is_amd:
+        return GPUTarget("hip", architecture.name, architecture.wave_size)
+    return GPUTarget("cuda", int(architecture.name.removeprefix("sm_")), architecture.wave_size)
+
+
+def answer_for_torch(architecture: Architecture) -> Properties:
+    name, product = architecture.name, next(iter(architecture.products), None)
+    major, minor = (int(name[3:-2]), int(name[-2], 16)) if architecture.is_amd else divmod(int(name[3:]), 10)
+    card, units = (product.name, product.compute_units) if product else (name, _ASSUMED_COMPUTE_UNITS)
+    properties = Properties(card, name, major, minor, units, architecture.wave_size)
+    vars(torch.cuda).update(
+        device=nullcontext,
+        current_device=lambda: 0,
+        set_device=lambda device: None,
+        synchronize=lambda device=None: None,
+        get_device_properties=lambda device=None: properties,
+        get_device_capability=lambda device=None: (major, minor),
+        get_device_name=lambda device=None: card,
+    )
+    return properties
