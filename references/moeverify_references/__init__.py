@@ -1,6 +1,7 @@
 """Pure-PyTorch references for MoE operators: float64, any device, one expert in memory at a time."""
 
 from moeverify_references.activations import Activation
+from moeverify_references.data_gradient import dgrad
 from moeverify_references.formats import E2M1, E4M3FN, E4M3FNUZ, decode, decode_e8m0, encode
 from moeverify_references.layer import moe
 from moeverify_references.mx import ScaleRule, dequantize, quantize
@@ -18,6 +19,7 @@ __all__ = [
     "decode",
     "decode_e8m0",
     "dequantize",
+    "dgrad",
     "encode",
     "moe",
     "quantize",

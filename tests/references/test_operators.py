@@ -14,6 +14,7 @@ from moeverify_references import (
     E4M3FNUZ,
     align_routes,
     dequantize,
+    dgrad,
     quantize,
     sort_routes,
     stage1,
@@ -51,6 +52,38 @@ def test_wgrad_is_what_autograd_gives_for_both_matrices_of_a_layer():
     torch.testing.assert_close(first, dw1, rtol=1e-12, atol=1e-12)
     torch.testing.assert_close(second, dw2, rtol=1e-12, atol=1e-12)
     assert dw1[0].abs().min() > 0
+
+
+def test_dgrad_is_what_autograd_gives_for_both_products_of_a_layer():
+    x, upstream = torch.randn(5, 6, dtype=torch.float64, requires_grad=True), torch.randn(5, 6, dtype=torch.float64)
+    w1, w2 = torch.randn(EXPERTS, 8, 6, dtype=torch.float64), torch.randn(EXPERTS, 6, 4, dtype=torch.float64)
+    z = torch.zeros(5, 2, 8, dtype=torch.float64)
+    for t, j, e in LIVE:
+        z[t, j] = w1[e] @ x[t]
+    h = torch.nn.functional.silu(z[..., :4]) * z[..., 4:]
+    route_losses = [(w2[e] @ h[t, j]) @ upstream[t] for t, j, e in LIVE]
+    loss = sum(GATES[t, j] * part for (t, j, _), part in zip(LIVE, route_losses, strict=True))
+    (ungated_dz,) = torch.autograd.grad(sum(route_losses), z, retain_graph=True)
+    dx, dz, dh = torch.autograd.grad(loss, (x, z, h))
+
+    for found, wanted in (
+        (dgrad(upstream, w2, IDS, GATES, input_per_route=True), dh.flatten(0, 1)),
+        (dgrad(dz.flatten(0, 1), w1, IDS, grad_per_route=True), dx),
+        (dgrad(ungated_dz.flatten(0, 1), w1, IDS, GATES, grad_per_route=True), dx),
+    ):
+        torch.testing.assert_close(found, wanted, rtol=1e-12, atol=1e-12)
+    assert dx[0].abs().min() > 0
+
+
+@pytest.mark.parametrize(("gated", "grad_per_route", "input_per_route"), list(itertools.product([0, 1], repeat=3)))
+def test_dgrad_equals_a_loop(gated, grad_per_route, input_per_route):
+    grad, weight = torch.randn(10 if grad_per_route else 5, 3).double(), torch.randn(EXPERTS, 3, 7).double()
+    expected = torch.zeros(10 if input_per_route else 5, 7).double()
+    for (t, j, e), n, k in itertools.product(LIVE, range(3), range(7)):
+        term = grad[2 * t + j if grad_per_route else t, n] * weight[e, n, k]
+        expected[2 * t + j if input_per_route else t, k] += term * (GATES[t, j] if gated else 1)
+    found = dgrad(grad, weight, IDS, GATES if gated else None, grad_per_route, input_per_route)
+    torch.testing.assert_close(found, expected, rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.parametrize(("gated", "grad_per_route", "input_per_route"), list(itertools.product([0, 1], repeat=3)))
