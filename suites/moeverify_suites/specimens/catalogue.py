@@ -1,9 +1,15 @@
-"""Every specimen. Importing this loads neither torch nor triton."""
+"""Every specimen, from the `SPECIMENS` of each module in `entries`. Importing this loads neither torch nor triton."""
 
-from moeverify_suites.specimens.entries import layer, layouts, modes, quantize, sound, stage1, stage2, wgrad
+import pkgutil
+from importlib import import_module
+
+from moeverify_suites.specimens import entries
 from moeverify_suites.specimens.specimen import Specimen
 
-FAULTY: list[Specimen] = [
-    specimen for entries in (wgrad, stage1, stage2, modes, layouts, quantize, layer) for specimen in entries.SPECIMENS
+_EVERY: list[Specimen] = [
+    specimen
+    for module in pkgutil.iter_modules(entries.__path__)
+    for specimen in import_module(f"{entries.__name__}.{module.name}").SPECIMENS
 ]
-SOUND: list[Specimen] = sound.SPECIMENS
+FAULTY = [specimen for specimen in _EVERY if specimen.fault_class]
+SOUND = [specimen for specimen in _EVERY if not specimen.fault_class]

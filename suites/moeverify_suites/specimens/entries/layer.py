@@ -1,4 +1,4 @@
-"""The faulty layers."""
+"""The layers."""
 
 from moeverify.causes import Cause
 from moeverify_suites.specimens.specimen import Specimen
@@ -51,5 +51,10 @@ SPECIMENS = [
         "gating and epilogue",
         "moe:bias2=1",
         cause=Cause.WRONG_BIAS,
+    ),
+    Specimen(
+        "sound.torch_steps:moe_with_bf16_between_stages",
+        "moe",
+        "PyTorch; rounds to bf16 before MXFP8 and after each route, and returns only the output",
     ),
 ]

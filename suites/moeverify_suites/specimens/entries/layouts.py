@@ -1,4 +1,4 @@
-"""The faulty align and sort kernels."""
+"""The align and sort kernels."""
 
 from moeverify.causes import Cause
 from moeverify_suites.specimens.specimen import Specimen
@@ -92,5 +92,15 @@ SPECIMENS = [
         "routing",
         "sort:T=150,routing=hot,block_size_m=16",
         threshold="T=64",
+    ),
+    Specimen(
+        "sound.torch_steps:align_in_descending_order",
+        "align",
+        "PyTorch; puts an expert's routes last first, and leaves the tails unwritten",
+    ),
+    Specimen(
+        "sound.torch_steps:sort_with_unwritten_tails",
+        "sort",
+        "PyTorch; leaves all three arrays unwritten from the padded total on",
     ),
 ]

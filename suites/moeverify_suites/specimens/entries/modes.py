@@ -1,4 +1,4 @@
-"""The faulty kernels for stage 2's output modes, row orders and layouts, and for its reduce."""
+"""The kernels for stage 2's output modes, row orders and layouts, and for its reduce."""
 
 from moeverify.causes import Cause
 from moeverify_suites.specimens.specimen import Specimen
@@ -92,5 +92,20 @@ SPECIMENS = [
         "reduce:T=9,E=17,top_k=17,data=rounding",
         Cause.ROUTES_LOST,
         threshold="E=17",
+    ),
+    Specimen(
+        "sound.torch_modes:stage2_in_every_mode",
+        "stage2",
+        "PyTorch on the packed layout; every output mode, sorted rows and an expert mask",
+    ),
+    Specimen(
+        "sound.torch_modes:stage2_from_preshuffled_operands",
+        "stage2",
+        "PyTorch; declares shuffled weights and scales, and tiled activation scales",
+    ),
+    Specimen(
+        "sound.torch_modes:reduce_last_slot_first",
+        "reduce",
+        "PyTorch; is not told the ids, and adds the last slot first",
     ),
 ]

@@ -1,4 +1,4 @@
-"""The faulty quantisers."""
+"""The quantisers."""
 
 from moeverify.causes import Cause
 from moeverify_suites.specimens.specimen import Specimen
@@ -53,5 +53,10 @@ SPECIMENS = [
         "rounding and range",
         "quantize:T=48,K=256,dtype=fp32,data=boundary",
         cause=Cause.SCALE_RULE,
+    ),
+    Specimen(
+        "sound.torch_steps:quantize_by_casting",
+        "quantize",
+        "PyTorch; finds scales with frexp and casts to FP8, so that overflow may be NaN",
     ),
 ]

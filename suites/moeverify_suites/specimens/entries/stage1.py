@@ -1,4 +1,4 @@
-"""The faulty stage 1 kernels."""
+"""The stage 1 kernels."""
 
 from moeverify.causes import Cause
 from moeverify_suites.specimens.specimen import Specimen
@@ -282,5 +282,30 @@ SPECIMENS = [
         "call sequence and graph replay",
         "stage1:data=exact,sequence=refill",
         Cause.STALE_INPUT,
+    ),
+    Specimen(
+        "sound.torch_kernels:stage1_library_functions",
+        "stage1",
+        "PyTorch on topk_ids; goes from fp32 straight to MXFP8; accepts every harsher input",
+    ),
+    Specimen(
+        "sound.torch_kernels:stage1_bf16_before_mxfp8",
+        "stage1",
+        "PyTorch; split-K, sigmoid through exp2, tanh through sigmoid, and bf16 before MXFP8",
+    ),
+    Specimen(
+        "sound.torch_kernels:stage1_bf16_from_aligned_ids",
+        "stage1",
+        "PyTorch on the aligned layout; names few options and returns bf16",
+    ),
+    Specimen(
+        "sound.triton_kernels:stage1_bf16_dot_to_mxfp8",
+        "stage1",
+        "Triton on the packed layout; scales first, multiplies in bf16 and returns MXFP8",
+    ),
+    Specimen(
+        "sound.triton_kernels:stage1_fp8_dot_to_bf16",
+        "stage1",
+        "Triton; multiplies FP8 blocks of 32, scales each product and returns bf16",
     ),
 ]

@@ -1,4 +1,4 @@
-"""The faulty stage 2 kernels."""
+"""The stage 2 kernels."""
 
 from moeverify.causes import Cause
 from moeverify_suites.specimens.specimen import Specimen
@@ -265,5 +265,35 @@ SPECIMENS = [
         "call sequence and graph replay",
         "stage2:data=exact,sequence=graph",
         needs_gpu=True,
+    ),
+    Specimen(
+        "sound.torch_kernels:stage2_routes_in_fp32",
+        "stage2",
+        "PyTorch on topk_ids, with no rounding but the last; accepts every harsher input",
+    ),
+    Specimen(
+        "sound.torch_kernels:stage2_routes_in_bf16_with_split_k",
+        "stage2",
+        "PyTorch; split-K, gates the bias separately, and rounds each route to bf16",
+    ),
+    Specimen(
+        "sound.torch_kernels:stage2_declares_bf16_sums",
+        "stage2",
+        "PyTorch; adds a token's routes in bf16, and declares it",
+    ),
+    Specimen(
+        "sound.torch_kernels:stage2_refuses_strided_and_ragged",
+        "stage2",
+        "PyTorch; refuses views, and sizes that are not multiples of its tiles",
+    ),
+    Specimen(
+        "sound.triton_kernels:stage2_declares_configs",
+        "stage2",
+        "Triton on the packed layout; bf16 routes and then a reduction, under two declared tilings",
+    ),
+    Specimen(
+        "sound.triton_kernels:stage2_fp8_dot_with_fp32_atomics",
+        "stage2",
+        "Triton; multiplies FP8 blocks of 32, scales each product and adds routes by fp32 atomics",
     ),
 ]

@@ -1,4 +1,4 @@
-"""The faulty wgrad kernels."""
+"""The wgrad kernels."""
 
 from moeverify.causes import Cause
 from moeverify_suites.specimens.specimen import Specimen
@@ -333,5 +333,35 @@ SPECIMENS = [
         "wgrad:data=exact,sequence=graph",
         Cause.STALE_INPUT,
         needs_gpu=True,
+    ),
+    Specimen(
+        "sound.torch_kernels:wgrad_gates_in_fp32",
+        "wgrad",
+        "PyTorch on topk_ids, with no rounding but the last; accepts every harsher input",
+    ),
+    Specimen(
+        "sound.torch_kernels:wgrad_rounds_gate_and_splits_k",
+        "wgrad",
+        "PyTorch; rounds the gate and the gated operand, and adds three partial sums, last first",
+    ),
+    Specimen(
+        "sound.torch_kernels:wgrad_gates_input_from_packed_ids",
+        "wgrad",
+        "PyTorch on the packed layout; gates and rounds input, and returns a transposed view",
+    ),
+    Specimen(
+        "sound.triton_kernels:wgrad_one_program_per_tile",
+        "wgrad",
+        "Triton on the aligned layout; rounds the gate and the gated operand; deterministic",
+    ),
+    Specimen(
+        "sound.triton_kernels:wgrad_autotuned_fp32_atomics",
+        "wgrad",
+        "Triton; autotuned, with split-K by sort block through fp32 atomics",
+    ),
+    Specimen(
+        "sound.triton_kernels:wgrad_declares_narrow_atomics",
+        "wgrad",
+        "Triton; adds each sort block atomically in the output dtype, and declares it",
     ),
 ]
