@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from moeverify.cases.layers import Layer
+from moeverify.ops import case_type, op_names, parse_case
 
 LAYERS = {
     "DeepSeek-V4": Layer(model_dim=7168, inter_dim=512, experts=384, top_k=6),
@@ -10,11 +11,6 @@ LAYERS = {
     "GPT-OSS": Layer(model_dim=3072, inter_dim=3072, experts=128, top_k=4, activation="swiglu", bias=True),
 }
 DECODE_TO_PREFILL = (1, 16, 256, 2048, 8192)
-WGRAD_SHAPES = (
-    "T=4096,E=8,top_k=2,N=7168,K=2048",
-    "T=16384,E=8,top_k=2,N=7168,K=2048",
-    "T=4096,E=64,top_k=6,N=2048,K=7168",
-)
 
 
 def model_case_ids() -> Iterator[str]:
@@ -25,13 +21,16 @@ def model_case_ids() -> Iterator[str]:
         for tokens in (16, 8192):
             yield from (f"{case_id},routing=skewed" for case_id in layer.case_ids(tokens, data="rounding"))
             yield f"{layer.whole_case_id(tokens, data='exact')},routing=skewed,intermediates=0"
-    for shape in WGRAD_SHAPES:
-        yield f"wgrad:{shape}"
-        yield f"wgrad:{shape},data=rounding,routing=skewed"
+    for case_id in _production_case_ids():
+        yield from (case_id, parse_case(case_id).near(data="rounding", routing="skewed").id)
 
 
 def bench_case_ids() -> Iterator[str]:
     layer = LAYERS["DeepSeek-V4"]
     for tokens in (16, 256, 8192):
         yield from (*layer.case_ids(tokens), *layer.preparing_case_ids(tokens), layer.whole_case_id(tokens))
-    yield from (f"wgrad:{shape}" for shape in WGRAD_SHAPES)
+    yield from _production_case_ids()
+
+
+def _production_case_ids() -> Iterator[str]:
+    return (f"{op}:{shape}" for op in op_names() for shape in case_type(op).production_shapes)

@@ -102,7 +102,7 @@ class _Rehearsal(Trial):
         if zeros.scales is not None:  # Either permitted scale may be chosen.
             other = in_full(replace(zeros, scales=zeros.scales + 254), form, self.expected(problem))
             dense |= {"low": dense["low"].minimum(other["low"]), "high": dense["high"].maximum(other["high"])}
-        return dense
+        return {name: tensor.reshape(form.returned_shape) for name, tensor in dense.items()}
 
 
 def write_recording(spec: str, case_ids: list[str], capture: str | None, target: dict[str, Any], path: str) -> Calls:

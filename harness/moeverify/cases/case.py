@@ -1,5 +1,6 @@
 """A case: a frozen value whose id holds all that decides its inputs and calls."""
 
+import math
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
@@ -70,6 +71,8 @@ class Case:
     has_bounds: ClassVar[bool] = True
     # The fields that choose how a kernel is launched. A table's row sets only those that the kernel can be told.
     launch_fields: ClassVar[tuple[str, ...]] = ()
+    # For an op that is no step of a `Layer`: the sizes, as in an id, at which it is timed, compiled and run nightly.
+    production_shapes: ClassVar[tuple[str, ...]] = ()
 
     T: int = Size(least=0, most=(1 << 24) - 2, levels=(1, 19, 150), edges=(0, 1, 2, *around(16, 32, 64, 128))).field(33)
     E: int = Size(most=1 << 16, levels=(1, 3, 8, 21), edges=(1, 2, 7, *around(64), 129, 257, 513, 896)).field(4)
@@ -124,6 +127,10 @@ class Case:
         """What a suite should run in this case's place on a kernel with these parameters."""
         return [self]
 
+    def obstacle_for(self, parameters: Collection[str]) -> str | None:
+        """Why such a kernel cannot be given this very case, besides the options that it does not name."""
+        return None
+
     def tuning_variants(self, parameters: Collection[str]) -> list[Self]:
         """The other ways to launch this case, for the tuner to choose among."""
         return []
@@ -166,6 +173,11 @@ class Case:
     def has_one_answer(self) -> bool:
         """Whether every permitted path gives the same bits."""
         return self.is_exact
+
+    @property
+    def chances(self) -> int:
+        """About how many elements of the output have each their own chance of being told from zero."""
+        return math.prod(getattr(self, name) for name in self.dimensions())
 
     @property
     def can_repeat(self) -> bool:

@@ -1,6 +1,5 @@
 """Hypothesis strategies for the cases of any op."""
 
-import math
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
@@ -13,7 +12,7 @@ from moeverify.cases.pairwise import meaningful
 _MOST_RANDOM_SIZE = {"T": 300, "E": 40, "top_k": 8}
 _MOST_RANDOM_DIMENSION = 320
 # With fewer outputs, chance may leave no element that can be told from zero.
-_LEAST_TILE = 64
+_LEAST_CHANCES = 64
 
 
 @st.composite
@@ -34,8 +33,7 @@ def cases(draw: st.DrawFn, case_type: type[Case], most_steps: int) -> Case:
     }
     for name, levels in choices.items():
         case = meaningful(case, **{name: draw(st.sampled_from(levels))}) or case
-    is_roomy = math.prod(sizes[name] for name in case_type.dimensions()) >= _LEAST_TILE
-    assume(case.cost().steps <= most_steps and (is_roomy or not case_type.has_bounds))
+    assume(case.cost().steps <= most_steps and (case.chances >= _LEAST_CHANCES or not case_type.has_bounds))
     return case
 
 

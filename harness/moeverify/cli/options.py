@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from moeverify.errors import UsageError
+from moeverify.ops import op_names
 
-Ops = Annotated[list[str] | None, Option("--op", metavar="OP", help="wgrad, stage1 or stage2. May be repeated.")]
+Ops = Annotated[list[str] | None, Option("--op", metavar="OP", help=f"{', '.join(op_names())}. May be repeated.")]
 Kernel = Annotated[
     str | None,
     Option("--kernel", metavar="SPEC", help="A built-in name, package.module:name or path/to/file.py:name."),

@@ -1,6 +1,6 @@
 """Which experts each token goes to, and with which gates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -34,9 +34,9 @@ class Routes:
         anchors[-1:] = True
         return anchors
 
-    def contributing_ids(self, gated: bool) -> Tensor:
-        """The ids, less the routes that a zero gate removes whatever their rows hold."""
-        return torch.where(self.topk_weights != 0, self.topk_ids, -1) if gated else self.topk_ids
+    def contributing(self, gated: bool) -> "Routes":
+        """Less the routes that a zero gate removes whatever their rows hold."""
+        return replace(self, topk_ids=self.topk_ids.masked_fill(self.topk_weights == 0, -1)) if gated else self
 
     def of_tokens(self, tokens: Tensor) -> "Routes":
         return Routes(self.topk_ids[tokens], self.topk_weights[tokens], self.num_experts)

@@ -28,5 +28,9 @@ class Groups:
         blocks = experts[: int(total) // _GROUP_ALIGNMENT].bincount(minlength=routes.num_experts)
         return Groups(ids.masked_fill(padding, 0), padding, (blocks.cumsum(0) * _GROUP_ALIGNMENT).int())
 
+    def gates(self, routes: Routes) -> Tensor:
+        """As a bf16 column, with zeros for the padding."""
+        return routes.topk_weights.flatten()[self.routes].masked_fill(self.padding, 0).bfloat16()[:, None]
+
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
         return torch._grouped_mm(left, right, offs=self.ends)

@@ -86,6 +86,10 @@ class Problem(ABC, Generic[CaseType]):
         """Whether the answer depends on them."""
         return self.uses_gates
 
+    @property
+    def contributing(self) -> Routes:
+        return self.routes.contributing(self.applies_gates)
+
     def arguments(self) -> dict[str, Any]:
         """All that a kernel may name, apart from the routing."""
         options = {name: getattr(self.case, name) for name in self.case.options()}

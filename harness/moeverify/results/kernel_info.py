@@ -107,7 +107,7 @@ class KernelInfo:
             return f"the kernel has not opted in to {case.extra}"
         if case.top_k > _MOST_PACKED_SLOTS and self._named(PACKED_LAYOUT):
             return f"packed ids hold at most {_MOST_PACKED_SLOTS} slots"
-        return None
+        return case.obstacle_for(self.parameters)
 
     def caveats(self, op: str) -> list[str]:
         """What a pass by this kernel does not show."""

@@ -68,6 +68,8 @@ class OutputForm:
     dtype: torch.dtype | None
     mx_dtype: torch.dtype | None = None
     block: int = field(default=BLOCK, kw_only=True)
+    # Whether a plain tensor comes with all axes but the last counted as one.
+    is_matrix: bool = field(default=False, kw_only=True)
 
     @property
     def rows(self) -> int:
@@ -77,6 +79,10 @@ class OutputForm:
     @property
     def width(self) -> int:
         return list(self.axes.values())[-1]
+
+    @property
+    def returned_shape(self) -> tuple[int, ...]:
+        return (self.rows, self.width) if self.is_matrix else tuple(self.axes.values())
 
     def place(self, row: int, column: int) -> str:
         *outer, _ = self.axes.values()
@@ -101,7 +107,7 @@ class OutputForm:
             return Output(values, scales.view(torch.uint8))
         if self.dtype is None:
             raise Finding(Status.MISMATCH, f"returned {type(returned).__name__}, not a pair (values, scales)")
-        return Output(self._checked("result", returned, shape, self.dtype))
+        return Output(self._checked("result", returned, self.returned_shape, self.dtype).view(shape))
 
     def _checked(self, name: str, returned: object, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
         if not isinstance(returned, Tensor):

@@ -166,7 +166,7 @@ class MoeProblem(Problem[MoeCase]):
 
     def _live_routes(self) -> Routes:
         """A kernel may leave out a route whose gate will be zero in stage 2."""
-        return replace(self.routes, topk_ids=self.routes.contributing_ids(not self.case.doweight_stage1))
+        return self.routes.contributing(not self.case.doweight_stage1)
 
     def _in_batches(self, chosen: Tensor) -> tuple[Tensor, ...]:
         tokens, per_token = chosen.nonzero().flatten(), max(self.case.D, self.case.top_k * self.case.I)

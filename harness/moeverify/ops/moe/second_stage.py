@@ -30,7 +30,7 @@ class SecondStage(Stage2Problem):
             return self
         a, a_scale, _, w_scale = (self.operands[name] for name in self.case.operands)
         depth = self.case.I - self.case.inter_dim_pad
-        routes = (self.routes.live & (self.routes.contributing_ids(self.case.doweight) >= 0)).flatten().nonzero()[:, 0]
+        routes = self.contributing.live.flatten().nonzero()[:, 0]
         codes, scales = a.view(torch.uint8).flatten(0, 1), a_scale.flatten(0, 1)
         least = self.quantum.new_full((), _NO_LIMIT)
         for rows in routes.split(rows_per_piece(depth)) if len(routes) else ():

@@ -1,7 +1,8 @@
 """What a stage 2 kernel gets, and what it may return."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -17,15 +18,13 @@ from moeverify.ops._a8w4.operands import Recipe, draw_operands
 from moeverify.ops._a8w4.problem import StageProblem, given_operands
 from moeverify.ops.stage2 import Stage2Case
 from moeverify.ops.stage2.route_out import RouteOutForm, maybe_in_route_out
+from moeverify.ops.token_sums import Addends, summed_by_token
 from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, zero_pieces
+from moeverify.verdict.expectation import Piece
 from moeverify.verdict.output import OutputForm
 from moeverify.verdict.summation import Numerics, Sums, summed_in_fp32, with_narrow_roundings
 from moeverify_references.formats import BF16
-from moeverify_references.route_out import GROUP
 
-# Every expert is visited again for each band of output columns, so bands are much larger than pieces.
-_BAND_ELEMENTS = 8 * PIECE_ELEMENTS
 _WIDE_GATE_FACTORS = (1.0, 1.0, 2.0**-8, 2.0**-18, 2.0**6)
 
 
@@ -86,27 +85,16 @@ class Stage2Problem(StageProblem[Stage2Case]):
         return replace(self, operands=operands)
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
-        return self._expected_sums(numerics) if self.case.reduce else self._expected_routes(numerics)
+        if not self.case.reduce:
+            return self._expected_routes(numerics)
+        addends, reduced = partial(self._addends, numerics), partial(self._reduced, numerics)
+        return summed_by_token(self.contributing, self.case.D, addends, reduced)
 
     def _expected_routes(self, numerics: Numerics) -> Iterator[Piece]:
         everything = slice(None)
         for routes, products in self.route_products(self.routes.topk_ids, everything, self.case.inter_dim_pad):
             sums = self.with_true_quantum(self.finished(routes, products, everything))
             yield Piece(routes, self.unrounded_route(routes, products, sums, numerics))
-
-    def _expected_sums(self, numerics: Numerics) -> Iterator[Piece]:
-        case = self.case
-        ids = self.routes.contributing_ids(case.doweight)
-        served = ((ids >= 0) & (ids < case.E)).any(1)
-        tokens = served.nonzero().flatten()
-        yield from zero_pieces((~served).nonzero().flatten(), case.D)
-        band = max(1, _BAND_ELEMENTS // max(1, len(tokens)) // GROUP) * GROUP
-        for first in range(0, case.D if len(tokens) else 0, band):
-            columns = slice(first, min(first + band, case.D))
-            totals = self._summed_over_routes(ids, served.cumsum(0) - 1, len(tokens), columns, numerics)
-            step = rows_per_piece(totals.shape[-1])
-            for some_tokens, some_totals in zip(tokens.split(step), totals.split(step, dim=1), strict=True):
-                yield Piece(some_tokens, self._reduced(some_totals, columns, numerics), columns)
 
     def finished(self, routes: Tensor, products: Sums, outputs: slice) -> Sums:
         return self.gated(routes, self.biased(routes, products, outputs))
@@ -119,27 +107,21 @@ class Stage2Problem(StageProblem[Stage2Case]):
         """What each route adds to its token, unless it is stored in MXFP8."""
         return self.unrounded_route(routes, products, finished, numerics).maybe_rounded(BF16)
 
-    def _summed_over_routes(
-        self, ids: Tensor, row_of_token: Tensor, rows: int, columns: slice, numerics: Numerics
-    ) -> Tensor:
-        """The seven figures that `_reduced` unpacks, each summed over a token's routes."""
-        totals = ids.new_zeros((7, rows, columns.stop - columns.start), dtype=torch.float64)
-        for routes, products in self.route_products(ids, columns, self.case.inter_dim_pad):
+    def _addends(self, numerics: Numerics, columns: slice) -> Iterator[Addends]:
+        for routes, products in self.route_products(self.contributing.topk_ids, columns, self.case.inter_dim_pad):
             sums = self.with_true_quantum(self.finished(routes, products, columns))
             y = self.route(routes, products, sums, numerics)
             y = maybe_in_route_out(y) if self.case.out_mode == "fp8" else y
-            figures = torch.stack((y.value, y.low, y.high, y.drift, y.noise**2, y.largest, sums.magnitude))
-            totals.index_add_(1, row_of_token[routes // self.case.top_k], figures)
-        return totals
+            yield Addends(routes, y, (y.largest, sums.magnitude))
 
-    def _reduced(self, totals: Tensor, columns: slice, numerics: Numerics) -> Estimate:
-        value, low, high, drift, variance, route_magnitude, product_magnitude = totals
+    def _reduced(self, numerics: Numerics, total: Estimate, figures: Sequence[Tensor], columns: slice) -> Estimate:
+        value, (route_magnitude, product_magnitude) = total.value, figures
         count = value.new_full((1, 1), self.case.top_k)
         quantum = self.quantum[columns] * (LEAST_EXACT_GATE if self.case.doweight else 1)
         routes = self.with_true_quantum(Sums(value, route_magnitude, route_magnitude**2, count, quantum))
         # A kernel may keep one accumulator for all of a token's routes, so exactness depends on every product.
         adding = summed_in_fp32(replace(routes, magnitude=product_magnitude), IEEE, terms_are_adjacent=True)
-        estimate = Estimate(value, low, high, drift, variance.sqrt()).widened(adding.radius, adding.drift, adding.noise)
+        estimate = total.widened(adding.radius, adding.drift, adding.noise)
         # The first atomic addition is to zero, and the last is the output's own rounding.
         atomics = max(0, self.case.top_k - 2) * (self.case.out_mode == "atomic")
         roundings = self.case.top_k if numerics.accumulates_in_output else atomics

@@ -4,44 +4,22 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from moeverify.cases.case import SORT_BLOCKS, Case, Cost, data_families, strided_operands, tiles
-from moeverify.cases.domains import Choice, Flag, Size, around, every
-
-_WIDTH_EDGES = (1, 8, *around(16, 32, 64, 128, 256))
-
-
-def names_gates(parameters: Collection[str]) -> bool:
-    return "topk_weights" in parameters or "sorted_weights" in parameters
+from moeverify.cases.case import Cost, strided_operands, tiles
+from moeverify.ops._gradients import GradientCase, names_gates
 
 
 @dataclass(frozen=True, kw_only=True)
-class WgradCase(Case):
+class WgradCase(GradientCase):
     op = "wgrad"
     operands = ("grad", "input")
     other_arguments = ("weight_shape",)
 
-    N: int = Size(levels=(24, 64, 200), edges=_WIDTH_EDGES).field(64)
-    K: int = Size(levels=(40, 128, 161), edges=_WIDTH_EDGES).field(64)
-    dtype: str = every("bf16", "fp16", "fp32", always_printed=True).field("bf16")
-    gated: bool = Flag().field(True)
-    grad_per_route: bool = Flag(option=True).field(False)
-    input_per_route: bool = Flag(option=True).field(False)
-    data: str = data_families("cancel").field("normal")
-    block_size_m: int = every(*SORT_BLOCKS).field(64)
     strided: str = strided_operands(*operands).field("all")
-    extra: str = Choice(choices=("none", "large_ids", "duplicate_ids", "nan_under_zero_gate")).field("none")
-
-    def is_meaningful(self) -> bool:
-        per_route_is_inert = self.top_k == 1 and (self.grad_per_route or self.input_per_route)
-        gates_are_needed = self.extra == "nan_under_zero_gate" or self.strided == "topk_weights"
-        return super().is_meaningful() and not per_route_is_inert and (self.gated or not gates_are_needed)
 
     def forms_for(self, parameters: Collection[str]) -> list[Self]:
         """Rows gated beforehand show a kernel only top_k=1, so one that names no gates mostly runs ungated."""
-        if names_gates(parameters) or not self.gated:
-            return [self]
         is_plain = all(self.is_default(name) for name in ("T", "E", "top_k", "layout", "sequence"))
-        return [self.but(gated=False), *[self] * is_plain]
+        return list(dict.fromkeys([*super().forms_for(parameters), *[self] * is_plain]))
 
     @classmethod
     def caveats_for(cls, parameters: Collection[str]) -> list[str]:
@@ -50,14 +28,11 @@ class WgradCase(Case):
         return ["It cannot apply gates itself: it names no gates. Gated cases gave it one gated row per route."]
 
     def cost(self) -> Cost:
-        element = 4 if self.dtype == "fp32" else 2
-        grad_rows = self.routes if self.grad_per_route else self.T
-        input_rows = self.routes if self.input_per_route else self.T
         sorted_rows = self.routes + self.E * self.block_size_m
         return Cost(
             flops=2 * self.routes * self.N * self.K,
-            operand_bytes=element * (grad_rows * self.N + input_rows * self.K),
-            output_bytes=element * self.E * self.N * self.K,
+            operand_bytes=self.element_bytes * (self.grad_rows * self.N + self.input_rows * self.K),
+            output_bytes=self.element_bytes * self.E * self.N * self.K,
             scratch_bytes=4 * (sorted_rows * (self.N + self.K) + self.E * self.N * self.K),
             steps=(self.sorted_blocks + self.E) * tiles(self.N) * tiles(self.K),
         )

@@ -10,39 +10,23 @@ from torch import Tensor
 from moeverify.causes import Cause
 from moeverify.operands.routes import Routes
 from moeverify.operands.sorted_rows import PADDING, SortedRows
-from moeverify.ops.hypothesis import TILES, Hypothesis, Scene, tails, varied, with_fields, with_operands, without_tail
-from moeverify.ops.narrowing import DECLARE_ACCUMULATION, NARROWINGS, Summation, narrow_summations, truncated
+from moeverify.ops._gradients.hypotheses import MOST_GATHERED_ELEMENTS, gradient_hypotheses, truncated_gatings
+from moeverify.ops.hypothesis import TILES, Hypothesis, Scene, varied, with_fields, with_operands
+from moeverify.ops.narrowing import DECLARE_ACCUMULATION, Summation, narrow_summations
 from moeverify.ops.wgrad.problem import WgradProblem
 from moeverify.verdict.expectation import Piece, rows_per_piece, zero_pieces
 from moeverify.verdict.summation import Numerics
-from moeverify_references.formats import round_to
 from moeverify_references.routing import routes_by_expert
 
-# Beyond these, a hypothesis would cost more than the case itself.
-_MOST_GATHERED_ELEMENTS = 1 << 27
+# Beyond this, a hypothesis would cost more than the case itself.
 _MOST_PARTIAL_SUMS = 300
 
 
 def hypotheses(scene: Scene[WgradProblem]) -> Iterator[Hypothesis]:
     problem, case = scene.problem, scene.problem.case
-    for name, axis, size in (("input", "K", case.K), ("grad", "N", case.N)):
-        for kept, tile in tails(size).items():
-            cut = problem.operands[name].clone()
-            cut[:, kept:] = 0
-            words = f"nothing is computed from {axis} = {kept} on, beyond the last whole tile of {tile}"
-            yield without_tail(kept, words, with_operands(problem, **{name: cut}))
-    for narrowing in NARROWINGS:
-        if narrowing.fmt != problem.format:
-            operands = {name: narrowing(rows) for name, rows in problem.operands.items()}
-            yield Hypothesis(narrowing.cause, f"the operands are {narrowing.words}", with_operands(problem, **operands))
-    for name in case.operands:
-        if getattr(case, f"{name}_per_route"):
-            by_token = with_fields(problem, **{f"{name}_per_route": False})
-            yield Hypothesis(
-                Cause.OPTION_IGNORED, f"{name} is indexed by token, though it has a row per route", by_token
-            )
+    yield from gradient_hypotheses(problem)
     yield from _narrow_sums(scene)
-    if case.routes * (case.N + case.K) <= _MOST_GATHERED_ELEMENTS:
+    if case.routes * (case.N + case.K) <= MOST_GATHERED_ELEMENTS:
         yield from _truncated_gating(problem)
         if scene.sorted_rows and case.routes:
             yield from _padding(problem, scene.sorted_rows)
@@ -60,19 +44,12 @@ def _summing(problem: WgradProblem, routes: Tensor, experts: Tensor, gates: Tens
 def _truncated_gating(problem: WgradProblem) -> Iterator[Hypothesis]:
     if not problem.case.gated or problem.case.is_exact:
         return
-    fmt, gates = problem.format, problem.routes.topk_weights.reshape(-1, 1)
+    gates = problem.routes.topk_weights.reshape(-1, 1)
     routes = torch.arange(problem.case.routes, device=problem.device)
     spread = _summing(problem, routes, problem.routes.topk_ids.flatten(), torch.ones_like(gates[:, 0]))
-    factors = {
-        "": gates,
-        ", after the gate is too": truncated(gates, fmt),
-        ", with a rounded gate": round_to(gates, fmt),
-    }
-    for name in problem.operands:
-        for words, factor in factors.items():
-            gated = truncated(spread.operands[name].float() * factor.float(), fmt)
-            ungated = with_fields(with_operands(spread, **{name: gated}), gated=False)
-            yield Hypothesis(Cause.TRUNCATION, f"the gated {name} is truncated to {fmt.name}{words}", ungated)
+    for name, rows in spread.operands.items():
+        for words, gated in truncated_gatings(name, rows, gates, problem.format):
+            yield Hypothesis(Cause.TRUNCATION, words, with_fields(with_operands(spread, **{name: gated}), gated=False))
 
 
 def _padding(problem: WgradProblem, rows: SortedRows) -> Iterator[Hypothesis]:
