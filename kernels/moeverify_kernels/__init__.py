@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from moeverify_kernels.align import moe_align
+    from moeverify_kernels.dgrad import moe_dgrad
     from moeverify_kernels.layer import moe_layer
     from moeverify_kernels.quantize import moe_quantize
     from moeverify_kernels.reduce import moe_reduce
@@ -13,7 +14,17 @@ if TYPE_CHECKING:
     from moeverify_kernels.stage2 import moe_stage2
     from moeverify_kernels.wgrad import moe_wgrad
 
-__all__ = ["moe_align", "moe_layer", "moe_quantize", "moe_reduce", "moe_sort", "moe_stage1", "moe_stage2", "moe_wgrad"]
+__all__ = [
+    "moe_align",
+    "moe_dgrad",
+    "moe_layer",
+    "moe_quantize",
+    "moe_reduce",
+    "moe_sort",
+    "moe_stage1",
+    "moe_stage2",
+    "moe_wgrad",
+]
 
 
 def __getattr__(name: str) -> object:

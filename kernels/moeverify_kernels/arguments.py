@@ -3,9 +3,21 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 Value = TypeVar("Value")
+
+_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+def common_dtype(**tensors: Tensor) -> str:
+    """As a case spells it."""
+    first, *others = dtypes = [tensor.dtype for tensor in tensors.values()]
+    if first not in _DTYPES or any(other != first for other in others):
+        names, found = " and ".join(tensors), " and ".join(map(str, dtypes))
+        raise TypeError(f"{names} must both be bf16, fp16 or fp32, not {found}")
+    return _DTYPES[first]
 
 
 def require_shape(name: str, tensor: Tensor, *shape: int) -> None:

@@ -46,6 +46,13 @@ def wgrad_plan(sort_block: int, element_bytes: int, backend: str | None, on_hopp
     return Plan(128, 128, depth, num_warps=8, num_stages=_pipeline_depth(backend))
 
 
+def dgrad_plan(sort_block: int, element_bytes: int, backend: str | None, on_hopper: bool) -> Plan:
+    """A tile has no more rows than a sort block, so only its width can spare loads, where shared memory allows."""
+    columns = 256 if on_hopper and element_bytes == 2 and checked_sort_block(sort_block) >= 64 else 128
+    warps = 8 if checked_sort_block(sort_block) * columns > 64 * 128 else 4
+    return Plan(sort_block, columns, 128 // element_bytes, num_warps=warps, num_stages=_pipeline_depth(backend))
+
+
 def stage_plan(sort_block: int, backend: str | None) -> Plan:
     # NVIDIA's warps are half as wide, and four of them would spill.
     warps = 8 if checked_sort_block(sort_block) > (16 if backend == "cuda" else 64) else 4
@@ -74,6 +81,14 @@ def wgrad_candidates(case: Any) -> list[Config]:
         for rows, columns, warps in tiles
         for depth, stages in ((64, 2), (64, 3), (64, 5), (32, 2), (32, 6), (16, 3))
         if case.block_size_m % depth == 0 and (depth > 16 or case.block_size_m == 16)
+    ]
+
+
+def dgrad_candidates(case: Any) -> list[Config]:
+    return [
+        {"block_n": columns, "block_k": depth, "num_warps": warps, "num_stages": stages}
+        for columns, warps in ((64, 4), (128, 4), (128, 8), (256, 8))
+        for depth, stages in ((32, 2), (32, 5), (64, 2), (64, 3), (64, 4), (128, 2))
     ]
 
 

@@ -44,8 +44,28 @@ def moe_reduce(
     if expert_mask is not None:
         require_contiguous(expert_mask=expert_mask)
     out = routes.new_empty((tokens, model_dim), dtype=torch.bfloat16)
-    columns = 1024 if model_dim >= 1024 else 64
-    width, rows = width or columns, _ELEMENTS // _SLOTS // columns
+    return summed_routes(out, routes, topk_ids, num_experts or 0, expert_mask, width)
+
+
+moe_reduce.__dict__["moeverify"] = {"op": "reduce", "deterministic": True, "accepts": ["large_ids"], "note": NOT_OPUS}
+
+
+def summed_routes(
+    out: Tensor,
+    routes: Tensor,
+    topk_ids: Tensor | None,
+    num_experts: int,
+    expert_mask: Tensor | None = None,
+    width: int | None = None,
+    slots: int = _SLOTS,
+) -> Tensor:
+    """Fill the contiguous `out`, of any float dtype, from `routes` [T, top_k, a row]. uint8 is MXFP8 route-out.
+
+    A step takes at most `slots`, a power of two, of each token's routes. With fewer, a program has more tokens.
+    """
+    (tokens, model_dim), top_k, is_fp8 = out.shape, routes.shape[1], routes.dtype == torch.uint8
+    columns, slots = 1024 if model_dim >= 1024 else 64, min(slots, _SLOTS)
+    width, rows = width or columns, _ELEMENTS // slots // columns
     if out.numel():
         _reduce[(triton.cdiv(tokens, rows) * triton.cdiv(model_dim, width),)](
             out,
@@ -55,18 +75,15 @@ def moe_reduce(
             expert_mask,
             tokens,
             top_k,
-            num_experts or 0,
+            num_experts,
             model_dim,
             width,
             is_fp8,
             rows,
-            _SLOTS,
+            slots,
             columns,
         )
     return out
-
-
-moe_reduce.__dict__["moeverify"] = {"op": "reduce", "deterministic": True, "accepts": ["large_ids"], "note": NOT_OPUS}
 
 
 @triton.jit(do_not_specialize=["token_stride", "slot_stride", "tokens", "top_k", "experts"])
@@ -113,4 +130,4 @@ def _reduce(
                 values = stored.to(tl.float32)
             total += tl.sum(tl.reshape(values, (TOKENS, SLOTS, COLUMNS)), axis=1)
         summed = (first_token + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-        tl.store(out + summed * model_dim + column, total.to(tl.bfloat16), (summed < tokens) & (column < end))
+        tl.store(out + summed * model_dim + column, total.to(out.dtype.element_ty), (summed < tokens) & (column < end))

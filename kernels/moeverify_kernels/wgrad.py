@@ -7,16 +7,14 @@ deterministic.
 
 from importlib import import_module
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeverify_kernels.arguments import require_contiguous, require_shape
+from moeverify_kernels.arguments import common_dtype, require_contiguous, require_shape
 from moeverify_kernels.plans import Config, wgrad_candidates, wgrad_plan
 from moeverify_kernels.target import current_target, with_plan_in_name
 
-_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _GATHER_COLUMNS = 256
 _GATHER_ROWS = 32
 _SPAN_BLOCKS = 256
@@ -41,8 +39,7 @@ def moe_wgrad(
 
     An operand has one row per token or, with its `per_route` flag, one per route.
     """
-    if grad.dtype not in _DTYPES or input.dtype != grad.dtype:
-        raise TypeError(f"grad and input must both be bf16, fp16 or fp32, not {grad.dtype} and {input.dtype}")
+    dtype = common_dtype(grad=grad, input=input)
     _, n, k = weight_shape
     tokens = len(grad) // top_k if grad_per_route else len(grad)
     require_shape("grad", grad, tokens * top_k if grad_per_route else tokens, n)
@@ -56,7 +53,7 @@ def moe_wgrad(
     narrow, wide = (grad, input) if gates_grad else (input, grad)
     on_hopper = target.is_hopper and _suits_the_copy_engine(wide, n, k)
     sizes = {"T": tokens, "E": num_experts, "top_k": top_k, "N": n, "K": k, "block_size_m": block_size_m}
-    config = config or target.tuned("moe_wgrad", {**sizes, "dtype": _DTYPES[grad.dtype]})
+    config = config or target.tuned("moe_wgrad", {**sizes, "dtype": dtype})
     plan = wgrad_plan(block_size_m, grad.element_size(), target.backend, on_hopper).under(config)
     if block_size_m % plan.block_k:
         raise NotImplementedError(f"a step of {plan.block_k} rows would span two sort blocks of {block_size_m}")
