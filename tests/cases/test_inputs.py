@@ -13,7 +13,7 @@ from moeverify.execution.staging import input_hashes
 from moeverify.operands.placement import Placed
 from moeverify.operands.poison import Poison
 from moeverify.operands.sorted_routes import aligned_arrays, packed_arrays
-from moeverify.ops import case_type, parse_case
+from moeverify.ops import case_type, op_names, parse_case
 from moeverify.ops.problem import draw_problem
 from moeverify.verdict.summation import Numerics
 from moeverify_references import E2M1, dequantize
@@ -48,6 +48,15 @@ def digest(case_id, device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_an_id_always_gives_the_same_bytes(device):
     assert {case_id: digest(case_id, device) for case_id in GOLDEN} == GOLDEN
+
+
+@pytest.mark.parametrize("op", op_names())
+def test_every_op_has_golden_inputs(op):
+    """A failure gives the entries to add."""
+    if not any(case_id.startswith(f"{op}:") for case_id in GOLDEN):
+        base, domains = case_type(op)().near(T=70, E=9, top_k=3), case_type(op).domains()
+        cases = [base.but(**{name: value}) for name in ("data", "extra") for value in domains[name].choices]
+        pytest.fail(json.dumps({case.id: digest(case.id, "cpu") for case in cases}, indent=1))
 
 
 @pytest.mark.parametrize("routing", case_type("wgrad").domains()["routing"].choices)
@@ -89,7 +98,17 @@ def test_the_aligned_layout_is_hostile_but_true(sentinel, value):
     assert (aligned_arrays(problem.case, problem.routes, knows_total=False)["sorted_token_ids"][total:] == value).all()
 
 
-@pytest.mark.parametrize("sizes", ["wgrad:T=900,E=2", "wgrad:T=33", "stage2:bias=1,I=512", "stage2:E=16,top_k=16"])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        "wgrad:T=900,E=2",
+        "wgrad:T=33",
+        "dgrad:N=900",
+        "dgrad:T=99,E=16,top_k=16",
+        "stage2:bias=1,I=512",
+        "stage2:E=16,top_k=16",
+    ],
+)
 def test_sparse_answers_are_representable_and_dense_ones_tie(sizes):
     sparse, dense = (reference(draw(f"{sizes},data={data}")) for data in ("exact", "rounding"))
     assert (round_to(sparse, BF16) == sparse).double().mean() > 0.98

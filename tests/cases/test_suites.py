@@ -9,6 +9,7 @@ from moeverify.ops import case_type, op_names
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.runs.catalogue import suite_cases
 from moeverify.runs.selection import Selection
+from moeverify_suites.generated import generated_case_ids
 
 pytestmark = pytest.mark.parametrize("op", op_names())
 
@@ -38,7 +39,7 @@ def test_the_boundaries_are_there(op):
     assert values(op, "T") >= {0, 1, 16, 17, 129}
     assert values(op, "sequence") == set(domains["sequence"].choices)
     assert sum(case.layout == "far" for case in standard(op)) == len(case_type(op).operands)
-    if op not in ("wgrad", "stage1", "stage2"):
+    if len(case_type(op).dimensions()) < 2 or case_type(op).lacks:  # The rest is for a product on sorted routes.
         return
     assert values(op, "T") >= {0, 1, 15, 16, 17, 127, 128, 129}
     assert values(op, "E") >= {1, 513, 896}
@@ -49,6 +50,10 @@ def test_the_boundaries_are_there(op):
     assert {case.strided for case in standard(op) if case.layout == "far"} == set(case_type(op).operands)
     assert max(case.cost().output_bytes for case in standard(op)) > 1 << 32
     assert max(case.routes // case.block_size_m for case in standard(op)) > 65_535
+
+
+def test_hypothesis_has_drawn_its_cases(op):
+    assert any(case_id.startswith(f"{op}:") for case_id in generated_case_ids())
 
 
 def test_no_case_sets_a_field_in_vain(op):

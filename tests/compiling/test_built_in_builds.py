@@ -4,12 +4,11 @@ import pytest
 
 from moeverify.architectures import ARCHITECTURES
 from moeverify.execution.triton_install import triton_version
-from moeverify.ops import op_names
+from moeverify.ops import case_type, op_names
 from moeverify.outcome import Status
 from moeverify.runs.catalogue import built_in_kernel
 from moeverify.runs.compiling import telling_cases
 
-A8W4 = ("stage1", "stage2", "moe")
 VERSION = tuple(map(int, re.findall(r"\d+", triton_version() or "")[:2]))
 
 pytestmark = pytest.mark.skipif(VERSION < (3, 8), reason="registers and LDS are held to Triton 3.8 and later")
@@ -18,12 +17,14 @@ pytestmark = pytest.mark.skipif(VERSION < (3, 8), reason="registers and LDS are 
 @pytest.mark.parametrize("op", op_names())
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_a_built_in_kernel_builds_within_lds_without_spills_and_on_matrix_cores(builder, arch, op):
+    is_a_product = len(case_type(op).dimensions()) > 1
+    has_scales = any(name.endswith("_scale") for name in case_type(op).operands)
     kernel = builder.describe(built_in_kernel(op), [arch])
     results = [builder.build(kernel, case, arch) for case in telling_cases({op: kernel})]
     assert {(result.status, result.message) for result in results} == {(Status.PASSED, "")}
     assert [(result.case, build) for result in results for build in result.builds if build.flags] == []
     for result in results:
         instructions = {name for build in result.builds for name in build.matrix_instructions}
-        assert bool(instructions) == (op in (*A8W4, "wgrad"))
-        if arch == "gfx950" and op in A8W4:
+        assert bool(instructions) == is_a_product
+        if arch == "gfx950" and has_scales:
             assert all(name.startswith("v_mfma_scale_") for name in instructions)

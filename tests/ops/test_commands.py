@@ -31,6 +31,7 @@ def test_an_id_has_only_the_fields_that_its_op_has():
         ("quantize", "x"),
         ("moe", "x w1 w1_scale w2 w2_scale topk_ids topk_weights"),
         ("wgrad", "grad input topk_ids topk_weights"),
+        ("dgrad", "grad weight topk_ids topk_weights"),
         ("stage1", "a a_scale w w_scale topk_ids activation"),
     ],
 )

@@ -1,5 +1,6 @@
 """The oracle agrees with the references, passes what is permitted and fails what is not."""
 
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ import moeverify_references as ref
 from moeverify.architectures import ARCHITECTURES, IEEE
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.target import Target
-from moeverify.ops import parse_case
+from moeverify.ops import case_type, op_names, parse_case
 from moeverify.ops.problem import draw_problem
 from moeverify.results.machine import Machine
 from moeverify.runs.catalogue import suite_cases
@@ -27,6 +28,8 @@ CPU = torch.device("cpu")
 STRICT = Numerics(IEEE, tf32=False)
 LOOSEST = Numerics(ARCHITECTURES["gfx950"].accumulator, tf32=True)
 INTERPRETER = Target.on(Machine("", 1, 1 << 34, [], {}), None, Conditions())
+# The ops that are one product on sorted routes. Each has a reference of its own name.
+PRODUCTS = [op for op in op_names() if len(case_type(op).dimensions()) > 1 and not case_type(op).lacks]
 
 
 def draw(case):
@@ -36,14 +39,15 @@ def draw(case):
 def reference(problem, **changes):
     case, routes = problem.case, problem.routes
     arguments = {**problem.arguments(), "topk_ids": routes.topk_ids, "topk_weights": routes.topk_weights, **changes}
-    for name in ("weight_shape", "requantize", "num_experts", "expert_mask", *case.launch_fields):
-        arguments.pop(name, None)
+    function = getattr(ref, case.op)
+    offered = {**arguments, "num_experts": case.E}
+    arguments = {name: offered[name] for name in inspect.signature(function).parameters if name in offered}
     if case.op == "stage2":
         if not case.reduce:
             return stage2_routes(**arguments)
         if case.out_mode == "fp8":
             return decode_route_out(encode_route_out(stage2_routes(**arguments))).sum(1)
-    return getattr(ref, case.op)(**arguments, **({"num_experts": case.E} if case.op == "wgrad" else {}))
+    return function(**arguments)
 
 
 def stored(problem, values):
@@ -52,7 +56,7 @@ def stored(problem, values):
         return Output(codes.view(torch.float8_e4m3fn), scales)
     if (dtype := problem.output_form(()).dtype) is None:
         return problem.output_form(()).read(encode_route_out(values).flatten(0, 1))
-    return Output(round_to(values, FORMAT_OF_DTYPE[dtype]).to(dtype))
+    return problem.output_form(()).read(round_to(values, FORMAT_OF_DTYPE[dtype]).to(dtype))
 
 
 def verdict(problem, output, numerics=STRICT, statistics=False):
@@ -60,7 +64,7 @@ def verdict(problem, output, numerics=STRICT, statistics=False):
     return judge(output, problem.output_form(()), problem.expected(numerics), correlated)
 
 
-@pytest.mark.parametrize("op", ["stage1", "stage2", "wgrad"])
+@pytest.mark.parametrize("op", PRODUCTS)
 def test_each_case_passes_the_reference_but_not_zeros_nor_an_ignored_option(op):
     for case in suite_cases("standard", op):
         if INTERPRETER.obstacle(case) or case.extra != "none":
@@ -81,11 +85,18 @@ def test_each_case_passes_the_reference_but_not_zeros_nor_an_ignored_option(op):
 
 
 @pytest.mark.parametrize(
-    "case_id", ["wgrad:routing=empty", "stage1:bias=1,routing=dropped", "stage2:bias=1,routing=dropped"]
+    "case_id",
+    [
+        "wgrad:routing=empty",
+        "dgrad:routing=dropped",
+        "dgrad:routing=dropped,input_per_route=1",
+        "stage1:bias=1,routing=dropped",
+        "stage2:bias=1,routing=dropped",
+    ],
 )
 def test_small_pieces_cover_the_output_once_with_the_references_values(case_id, monkeypatch):
     monkeypatch.setattr(expectation, "PIECE_ELEMENTS", 300)
-    monkeypatch.setattr("moeverify.ops.stage2.problem._BAND_ELEMENTS", 700)
+    monkeypatch.setattr("moeverify.ops.token_sums._BAND_ELEMENTS", 700)
     problem = draw(case_id)
     expected = reference(problem).flatten(0, -2)
     values, visits = torch.zeros_like(expected), torch.zeros_like(expected)
@@ -94,11 +105,22 @@ def test_small_pieces_cover_the_output_once_with_the_references_values(case_id, 
         if piece.estimate is not None:
             values[piece.rows, piece.columns] = piece.estimate.value
     torch.testing.assert_close(values, expected, rtol=1e-11, atol=1e-11)
-    judged = problem.routes.live.reshape(-1, 1) if problem.case.op == "stage1" else 1
+    judged = problem.routes.live.reshape(-1, 1) if "slot" in problem.output_form(()).axes else 1
     assert (visits == judged).all()
 
 
-@pytest.mark.parametrize("case_id", ["wgrad:", "wgrad:dtype=fp16", "wgrad:dtype=fp32", "stage2:top_k=1,bias=1"])
+@pytest.mark.parametrize(
+    "case_id",
+    [
+        "wgrad:",
+        "wgrad:dtype=fp16",
+        "wgrad:dtype=fp32",
+        "dgrad:top_k=1",
+        "dgrad:dtype=fp32",
+        "dgrad:input_per_route=1",
+        "stage2:top_k=1,bias=1",
+    ],
+)
 @pytest.mark.parametrize("data", ["exact", "rounding"])
 def test_exact_data_leaves_one_answer_on_any_device(case_id, data):
     problem = draw(f"{case_id},data={data}")

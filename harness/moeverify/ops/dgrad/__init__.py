@@ -1,0 +1,71 @@
+"""The gating-weighted data gradient: its cases."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from moeverify.cases.case import Cost, strided_operands, tiles
+from moeverify.ops._gradients import GradientCase, names_gates
+
+
+@dataclass(frozen=True, kw_only=True)
+class DgradCase(GradientCase):
+    op = "dgrad"
+    operands = ("grad", "weight")
+    other_arguments = ()
+
+    strided: str = strided_operands(*operands).field("all")
+
+    @property
+    def summed_routes(self) -> int:
+        """The most that add to one row of the output."""
+        return 1 if self.input_per_route else self.top_k
+
+    @property
+    def chances(self) -> int:
+        return self.input_rows * self.K
+
+    def obstacle_for(self, parameters: Collection[str]) -> str | None:
+        return "the kernel names no gates" if self.gated and not names_gates(parameters) else None
+
+    @classmethod
+    def caveats_for(cls, parameters: Collection[str]) -> list[str]:
+        return [] if names_gates(parameters) else ["It cannot apply gates itself: it names no gates."]
+
+    def cost(self) -> Cost:
+        return Cost(
+            flops=2 * self.routes * self.N * self.K,
+            operand_bytes=self.element_bytes * (self.grad_rows + self.E * self.K) * self.N,
+            output_bytes=self.element_bytes * self.input_rows * self.K,
+            scratch_bytes=4 * (self.routes * (self.N + self.K) + self.N * self.K),
+            steps=self.sorted_blocks * tiles(self.N) * tiles(self.K),
+        )
+
+    @classmethod
+    def special_cases(cls) -> Iterator[Self]:
+        for dtype in ("bf16", "fp16", "fp32"):
+            # One route leaves one permitted answer, or a tight bound: a wrong rounding, or lost operand bits.
+            yield cls(T=40, top_k=1, dtype=dtype, data="rounding")
+            yield from (cls(T=40, top_k=1, N=2, dtype=dtype, gated=gated) for gated in (False, True))
+            # Many steps along N: a narrow accumulator.
+            yield cls(T=8, E=1, top_k=1, N=1100, K=32, dtype=dtype, data="rounding")
+        # So many terms and outputs that only the statistics see a biased rounding of each term.
+        yield cls(T=256, E=1, top_k=1, N=1100, K=32, data="positive", block_size_m=128)
+        # Many routes for one token: a narrow sum of them.
+        for data in ("rounding", "positive"):
+            yield cls(T=24, E=16, top_k=16, N=32, data=data)
+        # Token ids past 16 bits.
+        yield cls(T=65_600, E=2, top_k=1, N=16, K=16, routing="ends", data="exact", block_size_m=128, sequence="cold")
+        # Enough tiles along each axis to upset a grouped or remapped walk.
+        yield cls(T=85, E=3, N=32, K=272, data="exact", block_size_m=16)
+        yield cls(T=5, E=1, top_k=1, N=32, K=2336, data="exact")
+
+        # For a GPU: many more tiles than a persistent grid has programs.
+        # Then the output, then the routes' rows, past 2**31 elements; then a grid axis past 65,535.
+        yield cls(T=1800, E=21, N=1040, K=2064, routing="empty", data="rounding")
+        yield cls(T=530_000, E=2, top_k=1, N=32, K=4096, routing="ends", data="exact")
+        yield cls(T=40_000, E=8, top_k=8, N=32, K=7168, data="exact")
+        yield cls(T=530_000, E=16, top_k=8, N=32, K=32, data="exact")
+
+
+CASE = DgradCase
