@@ -34,8 +34,8 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def test_wgrad_is_what_autograd_gives_for_both_matrices_of_a_layer():
-    x, upstream = torch.randn(2, 5, 6, dtype=torch.float64)
+def test_the_gradients_are_what_autograd_gives_for_both_products_of_a_layer():
+    x, upstream = torch.randn(2, 5, 6, dtype=torch.float64, requires_grad=True)
     w1 = torch.randn(EXPERTS, 8, 6, dtype=torch.float64, requires_grad=True)
     w2 = torch.randn(EXPERTS, 6, 4, dtype=torch.float64, requires_grad=True)
     z = torch.zeros(5, 2, 8, dtype=torch.float64)
@@ -45,26 +45,13 @@ def test_wgrad_is_what_autograd_gives_for_both_matrices_of_a_layer():
     route_losses = [(w2[e] @ h[t, j]) @ upstream[t] for t, j, e in LIVE]
     loss = sum(GATES[t, j] * part for (t, j, _), part in zip(LIVE, route_losses, strict=True))
     (ungated_dz,) = torch.autograd.grad(sum(route_losses), z, retain_graph=True)
-    dw1, dw2 = torch.autograd.grad(loss, (w1, w2))
+    dw1, dw2, dx, dz, dh = torch.autograd.grad(loss, (w1, w2, x, z, h))
 
     first = wgrad(ungated_dz.flatten(0, 1), x, IDS, EXPERTS, GATES, grad_per_route=True)
     second = wgrad(upstream, h.detach().flatten(0, 1), IDS, EXPERTS, GATES, input_per_route=True)
     torch.testing.assert_close(first, dw1, rtol=1e-12, atol=1e-12)
     torch.testing.assert_close(second, dw2, rtol=1e-12, atol=1e-12)
     assert dw1[0].abs().min() > 0
-
-
-def test_dgrad_is_what_autograd_gives_for_both_products_of_a_layer():
-    x, upstream = torch.randn(5, 6, dtype=torch.float64, requires_grad=True), torch.randn(5, 6, dtype=torch.float64)
-    w1, w2 = torch.randn(EXPERTS, 8, 6, dtype=torch.float64), torch.randn(EXPERTS, 6, 4, dtype=torch.float64)
-    z = torch.zeros(5, 2, 8, dtype=torch.float64)
-    for t, j, e in LIVE:
-        z[t, j] = w1[e] @ x[t]
-    h = torch.nn.functional.silu(z[..., :4]) * z[..., 4:]
-    route_losses = [(w2[e] @ h[t, j]) @ upstream[t] for t, j, e in LIVE]
-    loss = sum(GATES[t, j] * part for (t, j, _), part in zip(LIVE, route_losses, strict=True))
-    (ungated_dz,) = torch.autograd.grad(sum(route_losses), z, retain_graph=True)
-    dx, dz, dh = torch.autograd.grad(loss, (x, z, h))
 
     for found, wanted in (
         (dgrad(upstream, w2, IDS, GATES, input_per_route=True), dh.flatten(0, 1)),
