@@ -20,6 +20,12 @@ def common_dtype(**tensors: Tensor) -> str:
     return _DTYPES[first]
 
 
+def has_aligned_rows(tensor: Tensor) -> bool:
+    """Whether Triton can tell that its rows may be read in vectors."""
+    *outer, inner = tensor.stride()
+    return inner == 1 and not any(size % 16 for size in (*outer, tensor.shape[-1], tensor.data_ptr()))
+
+
 def require_shape(name: str, tensor: Tensor, *shape: int) -> None:
     if tuple(tensor.shape) != shape:
         raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeverify_kernels.arguments import common_dtype, require_contiguous, require_shape
+from moeverify_kernels.arguments import common_dtype, has_aligned_rows, require_contiguous, require_shape
 from moeverify_kernels.plans import Config, dgrad_candidates, dgrad_plan
 from moeverify_kernels.reduce import summed_routes
 from moeverify_kernels.target import current_target, with_plan_in_name
@@ -41,7 +41,8 @@ def moe_dgrad(
     target = current_target()
     sizes = {"T": tokens, "E": experts, "top_k": top_k, "N": n, "K": k, "block_size_m": block_size_m}
     config = config or target.tuned("moe_dgrad", {**sizes, "dtype": dtype})
-    plan = dgrad_plan(block_size_m, grad.element_size(), target.backend, target.is_hopper).under(config)
+    is_aligned = has_aligned_rows(grad) and has_aligned_rows(weight)
+    plan = dgrad_plan(block_size_m, grad.element_size(), target.backend, target.is_hopper, is_aligned).under(config)
     if block_size_m % plan.block_m:
         raise NotImplementedError(f"a tile of {plan.block_m} rows would span two sort blocks of {block_size_m}")
     # Every block in use holds a route, which in a small batch is the lower limit.

@@ -46,10 +46,12 @@ def wgrad_plan(sort_block: int, element_bytes: int, backend: str | None, on_hopp
     return Plan(128, 128, depth, num_warps=8, num_stages=_pipeline_depth(backend))
 
 
-def dgrad_plan(sort_block: int, element_bytes: int, backend: str | None, on_hopper: bool) -> Plan:
+def dgrad_plan(sort_block: int, element_bytes: int, backend: str | None, on_hopper: bool, is_aligned: bool) -> Plan:
     """A tile has no more rows than a sort block, so only its width can spare loads, where shared memory allows."""
-    columns = 256 if on_hopper and element_bytes == 2 and checked_sort_block(sort_block) >= 64 else 128
-    warps = 8 if checked_sort_block(sort_block) * columns > 64 * 128 else 4
+    is_tall = checked_sort_block(sort_block) >= 64
+    columns = 256 if on_hopper and is_aligned and is_tall and element_bytes == 2 else 128
+    # Without vector loads each element has its own address, and four warps would spill.
+    warps = 4 if is_aligned and sort_block * columns <= 64 * 128 else 8
     return Plan(sort_block, columns, 128 // element_bytes, num_warps=warps, num_stages=_pipeline_depth(backend))
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeverify_kernels.arguments import common_dtype, require_contiguous, require_shape
+from moeverify_kernels.arguments import common_dtype, has_aligned_rows, require_contiguous, require_shape
 from moeverify_kernels.plans import Config, wgrad_candidates, wgrad_plan
 from moeverify_kernels.target import current_target, with_plan_in_name
 
@@ -105,8 +105,7 @@ moe_wgrad.__dict__["moeverify"] = {
 
 
 def _suits_the_copy_engine(wide: Tensor, n: int, k: int) -> bool:
-    is_aligned = not any(size % 16 for size in (n, k, wide.stride(0), wide.data_ptr()))
-    return wide.element_size() == 2 and wide.stride(1) == 1 and is_aligned
+    return wide.element_size() == 2 and has_aligned_rows(wide) and not (n % 16 or k % 16)
 
 
 @triton.jit(do_not_specialize=["sort_block"])
