@@ -22,6 +22,7 @@ from moeverify.ops import parse_case
 from moeverify.results.comparison import Comparison, TimeChange
 from moeverify.results.folder import load_run
 from moeverify.results.rounds import Change
+from moeverify.results.stored import restored
 
 SLOWDOWN = 0.05
 LEAST_MICROSECONDS = 100
@@ -71,7 +72,7 @@ def _bench(kernel: str, out: Path, seconds: float, **environment: str) -> Path:
 
 def _compare(base: Path, new: Path) -> list[TimeChange]:
     command = [*program(), "compare", str(base), str(new), "--json"]
-    comparison = Comparison.from_json(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout))
+    comparison = restored(Comparison, json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout))
     print(f"{base.name} to {new.name}: {comparison.headline}", flush=True)
     return comparison.timings
 

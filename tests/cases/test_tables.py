@@ -84,4 +84,5 @@ def test_every_shape_of_aiters_own_tables_is_read(aiter_data):
         header, *rows = (line.split(",") for line in table.read_text().split())
         a8w4 = [row for row in rows if row[header.index("q_dtype_a")] == "torch.float8_e4m3fn"]
         shapes = {tuple(map(int, row[header.index("token") :][:5])) for row in a8w4}
-        assert {(case.T, case.D, case.I, case.E, case.top_k) for case in read_shapes(table).cases} == shapes
+        stages = [case for case in read_shapes(table).cases if case.op != "reduce"]
+        assert {(case.T, case.D, case.I, case.E, case.top_k) for case in stages} == shapes

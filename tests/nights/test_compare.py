@@ -12,6 +12,7 @@ from moeverify.results.comparing import compared
 from moeverify.results.comparison import Comparison
 from moeverify.results.folder import RunFolder
 from moeverify.results.merging import merged
+from moeverify.results.stored import restored
 from moeverify_suites.sensitivity import verdicts
 
 
@@ -173,6 +174,6 @@ def test_the_command_keeps_text_as_text_and_does_not_import_torch(made, moeverif
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert imported & {"torch", "triton", "typer"} == {"typer"}
     stored = json.loads(moeverify("compare", "base", "new", "--json").stdout)
-    assert asdict(Comparison.from_json(stored)) == asdict(compared(base, new))
+    assert asdict(restored(Comparison, stored)) == asdict(compared(base, new))
     absent = moeverify("compare", "base", "nwe")
     assert (absent.returncode, "nwe is not a run folder" in absent.stderr) == (2, True)

@@ -101,7 +101,7 @@ def test_a_table_reads_the_same_as_people_save_it(table, save):
         ('""n"": 2}', '""n"": 2', "line 3: config must be JSON"),
         (",'-1\n", "", "line 5: 21 cells for 22 columns"),
         (",moe_stage2,", ",,", "line 2: kernel_name must name a kernel"),
-        (",block_size_m,", ",plan,", "line 3: searched names plan"),
+        (",block_size_m,", ",tile,", "line 3: searched names tile"),
         (",config\n", ",konfig\n", "line 1: the header must have the column config"),
         ("format_version,", "", "line 1: this is no table of `moeverify tune`"),
     ],

@@ -76,7 +76,9 @@ def test_a_fault_is_caught_by_a_case_of_the_default_suite(specimen, checker_for,
     assert specimen.cause is None or result.status in ("mismatch", "memory") or specimen.needs_gpu
     assert not [note for note in result.notes if "could not be explained" in note]
     assert result.cause in (specimen.cause, None)
-    assert result.cause or result.status != "mismatch" or specimen.name in UNNAMED or specimen.needs_gpu
+    if result.status == "mismatch" and checker.target.is_interpreted and specimen.name not in UNNAMED:
+        # Wider bounds leave less to tell causes apart by.
+        assert (result.cause or checker.check(kernel, witness).cause) == specimen.cause
 
 
 @each(SOUND)

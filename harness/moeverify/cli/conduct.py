@@ -1,7 +1,8 @@
 """What `run`, `bench` and `compile` do once they have a plan."""
 
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -10,6 +11,7 @@ import typer
 
 from moeverify.architectures import architecture
 from moeverify.cli.progress import progress
+from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
 from moeverify.outcome import Finding
 from moeverify.reports.terminal import closing_lines
@@ -17,16 +19,26 @@ from moeverify.reports.text import printable
 from moeverify.results.result import Result
 from moeverify.runs.benchmark import Benchmark
 from moeverify.runs.compiling import carry_out_builds
-from moeverify.runs.planning import Plan
+from moeverify.runs.planning import Plan, Planner
 from moeverify.runs.recording import Recorder
-from moeverify.runs.scheduling import Stop, carry_out
+from moeverify.runs.scheduling import Stop, carry_out, workers_for
 
 
 def conduct(
-    plan: Plan, recorder: Recorder, workers: int | None, exit_first: bool = False, tx: Sequence[str] = ()
+    plan: Plan,
+    recorder: Recorder,
+    workers: int | None,
+    exit_first: bool = False,
+    tx: Sequence[str] = (),
+    planner: Planner | None = None,
 ) -> NoReturn:
     remaining = replace(plan, items=recorder.run.missing)
-    with finishing(recorder), progress(len(remaining.items), "cases") as advance:
+    with finishing(recorder), ExitStack() as held, progress(len(remaining.items), "cases") as advance:
+        checker = None
+        if planner and workers_for(remaining, workers) == 1:
+            checker = held.enter_context(closing(planner.checker()))
+        elif planner:
+            planner.close()
 
         def record(item: str, results: list[Result]) -> None:
             for result in results:
@@ -35,7 +47,7 @@ def conduct(
                 if exit_first and result.status.is_failure:
                     raise Stop
 
-        carry_out(remaining, "test_kernels", workers, record, tx=tx)
+        carry_out(remaining, "test_kernels", workers, record, checker=checker, tx=tx)
     raise typer.Exit(recorder.run.exit_status)
 
 
@@ -83,8 +95,22 @@ def conduct_builds(plan: Plan, recorder: Recorder, workers: int | None) -> NoRet
 def finishing(recorder: Recorder) -> Iterator[None]:
     """However the run ends, what it found is printed and stored."""
     try:
-        with suppress(KeyboardInterrupt):
-            yield
+        try:
+            with suppress(KeyboardInterrupt):
+                yield
+        finally:
+            _conclude(recorder)
+    except UsageError as error:
+        if not recorder.run.failures:
+            raise
+        print(f"moeverify: {printable(error)}", file=sys.stderr)
+        raise typer.Exit(recorder.run.exit_status) from None
+
+
+def _conclude(recorder: Recorder) -> None:
+    """The disk may be full, or the terminal gone. Neither must cost the other its copy."""
+    try:
+        page = recorder.finish()
     finally:
         print("\n".join(closing_lines(recorder.run)).strip())
-        print(f"Report: {printable(recorder.finish())}")
+    print(f"Report: {printable(page)}")

@@ -33,8 +33,6 @@ def repro(
     Exit status: 0 if it passed, 1 if it failed, 125 if there is no verdict.
     """
     from moeverify.execution.conditions import Conditions
-    from moeverify.execution.foreground import Foreground
-    from moeverify.execution.sandbox import Sandbox
     from moeverify.reports.failures import detail_lines
     from moeverify.runs.replaying import bundle_named, interpreter_remark, judged_capture, replaying
 
@@ -46,7 +44,7 @@ def repro(
             raise UsageError("--pdb needs the kernel to call; name it with --kernel")
         result = judged_capture(bundle, conditions)
     else:
-        with replaying(bundle or subject, kernel, after or (), conditions, Foreground if pdb else Sandbox) as replay:
+        with replaying(bundle or subject, kernel, after or (), conditions, in_foreground=pdb) as replay:
             result = replay.result()
     found_on = bundle.manifest.arch if bundle and bundle.manifest.evidence == "device" else None
     print("\n".join([*detail_lines(result), *filter(None, [interpreter_remark(result, found_on)])]))

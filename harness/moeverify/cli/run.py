@@ -1,5 +1,6 @@
 """moeverify run"""
 
+from contextlib import closing
 from typing import Annotated
 
 from typer import Option
@@ -38,7 +39,7 @@ def run(
     from moeverify.cli.conduct import conduct
     from moeverify.execution.conditions import Conditions
     from moeverify.runs.hosts import plan_on_hosts
-    from moeverify.runs.planning import make_plan
+    from moeverify.runs.planning import Planner
     from moeverify.runs.recording import Recorder
     from moeverify.runs.selection import Selection
 
@@ -47,5 +48,10 @@ def run(
     if tx and count is not None:
         raise UsageError(f"-n does not go with --tx; give each host its number of workers, as in {count}*ssh=HOST")
     conditions = Conditions(arch, timeout, emulated, calibration)
-    plan = plan_on_hosts(tx, kernel, selection, conditions) if tx else make_plan(kernel, selection, conditions)
-    conduct(plan, Recorder(plan, out, resume), count, exit_first, tx or ())
+    if tx:
+        plan = plan_on_hosts(tx, kernel, selection, conditions)
+        conduct(plan, Recorder(plan, out, resume), count, exit_first, tx)
+    selection.check()
+    with closing(Planner(conditions)) as planner:
+        plan = planner.plan(kernel, selection)
+        conduct(plan, Recorder(plan, out, resume), count, exit_first, planner=planner)

@@ -21,6 +21,7 @@ from moeverify.results.build import Build
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.result import COMPILED, Result
+from moeverify.results.stored import restored
 
 _TASKS = "moeverify.compiling.building"
 
@@ -65,7 +66,7 @@ class Builder:
         except Finding as finding:
             found = {"status": finding.status, "message": finding.message}
         labels = {"arch": arch, "formats": arch, "evidence": COMPILED}
-        result = Result.from_json({"case": case.id, "op": case.op, "kernel": kernel.name, **labels, **found})
+        result = restored(Result, {"case": case.id, "op": case.op, "kernel": kernel.name, **labels, **found})
         if result.status not in (Status.PASSED, Status.UNSUPPORTED):
             command = [*program(), "compile", "--case", case.id, "--kernel", kernel.spec, "--arch", arch]
             timeout = ["--timeout", f"{self._timeout:g}"] if self._timeout else []

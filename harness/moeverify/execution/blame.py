@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 from moeverify.execution.phases import Phase
@@ -18,6 +19,18 @@ _MOST_OUTPUT = 600
 
 def is_users_file(path: str) -> bool:
     return not (path.startswith(_HARNESS) or _LIBRARY.search(path))
+
+
+def may_be_from_outside(death: Death) -> bool:
+    return death.exit_code in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
+
+
+def kills_for_memory() -> int:
+    """How many processes Linux has killed for lack of memory, or 0 if it does not say."""
+    with suppress(OSError):
+        if found := re.search(r"^oom_kill (\d+)$", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(found[1])
+    return 0
 
 
 def finding_for(death: Death) -> Finding:

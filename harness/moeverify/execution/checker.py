@@ -4,28 +4,31 @@ import math
 import shlex
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
 from moeverify.cases.case import FRESH_PROCESS_SEQUENCES, Case
 from moeverify.errors import UsageError
-from moeverify.execution.blame import finding_for
+from moeverify.execution.blame import finding_for, kills_for_memory, may_be_from_outside
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.extras import EXPLAINED, VERDICT_ONLY, Extras
 from moeverify.execution.leases import Lease, pinning
 from moeverify.execution.phases import Phase
 from moeverify.execution.repro import program, repro_command
-from moeverify.execution.sandbox import Death, Sandbox
+from moeverify.execution.sandbox import Death, Sandbox, Task
 from moeverify.execution.target import Target
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.result import Result
+from moeverify.results.stored import restored
 
 DEFAULT_SECONDS = 120.0
+
+SandboxMaker = Callable[[dict[str, str], Task], Sandbox]
 
 # Some libraries build themselves when first imported.
 _LEAST_LOADING_SECONDS = 20.0
@@ -37,11 +40,15 @@ _MOST_EARLIER_CASES = 8
 
 def survey_machine(sandbox: Sandbox) -> Machine:
     try:
-        return Machine.from_json(sandbox.run("moeverify.execution.survey:survey"))
+        return restored(Machine, sandbox.run("moeverify.execution.survey:survey"))
     except Death as death:
         raise UsageError(f"cannot start torch: {finding_for(death).message}") from None
     finally:
         sandbox.replace_child()
+
+
+def warm_up_for(target: Target) -> Task:
+    return "moeverify.execution.checking:warm_up", {"target": asdict(target)}
 
 
 def describe_kernel(sandbox: Sandbox, spec: str, target: Target, timeout: float | None) -> KernelInfo:
@@ -58,12 +65,11 @@ def describe_kernel(sandbox: Sandbox, spec: str, target: Target, timeout: float 
 class Checker:
     """Holds a seat at a GPU, if there is one, and a child process to run kernels in."""
 
-    def __init__(self, machine: Machine, conditions: Conditions, sandbox: type[Sandbox] = Sandbox) -> None:
+    def __init__(self, machine: Machine, conditions: Conditions, sandbox: SandboxMaker = Sandbox) -> None:
         self._lease = Lease(machine.gpus) if machine.gpus else None
         gpu = self._lease.gpu if self._lease else None
         self.target = Target.on(machine, gpu, conditions)
-        warm_up = ("moeverify.execution.checking:warm_up", {"target": asdict(self.target)})
-        self.sandbox = sandbox(pinning(gpu), warm_up)
+        self.sandbox = sandbox(pinning(gpu), warm_up_for(self.target))
         self._conditions = conditions
         # By spec and config.
         self._hangs: Counter[tuple[str, str | None]] = Counter()
@@ -152,7 +158,7 @@ class Checker:
         except Finding as finding:
             found = {"status": finding.status, "message": finding.message}
         labels = {name: getattr(self.target, name) for name in ("arch", "formats", "evidence")}
-        return Result.from_json({"case": case.id, "op": case.op, "kernel": kernel.name, **labels, **found})
+        return restored(Result, {"case": case.id, "op": case.op, "kernel": kernel.name, **labels, **found})
 
     def _outcome(self, kernel: KernelInfo, case: Case, extras: Extras) -> dict[str, Any]:
         if kernel.load_failure:
@@ -163,9 +169,18 @@ class Checker:
             self.sandbox.replace_child()
         try:
             found = self._attempt(kernel, case, extras, alone=False)
-            # Other cases may have held the memory that this one lacked.
-            return self._attempt(kernel, case, extras, alone=True) if found["out_of_memory"] else found
+            if not found["out_of_memory"]:
+                return found
         except Death as death:
+            if not may_be_from_outside(death):
+                raise self._blamed(kernel, extras.config, death) from None
+        # Other cases may have held the memory that this one lacked, and a signal may not have been meant for it.
+        kills = kills_for_memory()
+        try:
+            return self._attempt(kernel, case, extras, alone=True)
+        except Death as death:
+            if may_be_from_outside(death) and kills_for_memory() > kills:
+                raise Finding(Status.INVALID, "out of memory: the operating system killed the process") from None
             raise self._blamed(kernel, extras.config, death) from None
 
     def _attempt(self, kernel: KernelInfo, case: Case, extras: Extras, alone: bool) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from moeverify import interpreter
 from moeverify.architectures import architecture
 from moeverify.errors import UsageError
 from moeverify.execution.captures import read_capture
-from moeverify.execution.exceptions import OutOfMemory, finding_for_exception, is_out_of_memory, needs_gpu, summary
+from moeverify.execution.exceptions import OutOfMemory, finding_for_exception, machines_fault, needs_gpu, summary
 from moeverify.execution.extras import Extras
 from moeverify.execution.loading import LoadedKernel, load_kernel
 from moeverify.execution.phases import Phase, users_code
@@ -122,7 +122,7 @@ def loaded(spec: str, target: Target) -> LoadedKernel:
             raise Finding(Status.INVALID, "Triton is not installed; install moeverify's extra `triton`") from None
         if target.is_interpreted and needs_gpu(error):
             raise Finding(Status.UNSUPPORTED, f"importing the kernel needs a GPU: {summary(error)}") from None
-        raise Finding(Status.ERROR, f"failed to load: {summary(error)}") from None
+        raise machines_fault(error) or Finding(Status.ERROR, f"failed to load: {summary(error)}") from None
 
 
 def _outcome(spec: str, case_id: str, target: Target, extras: Extras) -> dict[str, Any]:
@@ -187,8 +187,8 @@ def finding_of(error: Exception) -> Finding:
         return error
     if isinstance(error, UsageError):
         return Finding(Status.INVALID, str(error))
-    if is_out_of_memory(error):
-        return OutOfMemory(error)
+    if shortage := machines_fault(error):
+        return shortage
     return Finding(Status.INVALID, f"the harness failed:\n{''.join(traceback.format_exception(error, limit=-4))}")
 
 

@@ -10,6 +10,7 @@ from moeverify.execution.blame import is_users_file
 from moeverify.outcome import Finding, Status
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
+_NO_DISK = re.compile(r"No space left on device|Disk quota exceeded|Read-only file system")
 _NO_GPU = re.compile(
     r"not compiled with CUDA|No (CUDA|HIP) GPUs are available|Found no NVIDIA driver|Expected a cuda device"
 )
@@ -29,13 +30,22 @@ class OutOfMemory(Finding):
 def finding_for_exception(error: BaseException, interpreted: bool) -> Finding:
     if isinstance(error, Finding):
         return error
-    if is_out_of_memory(error):
-        return OutOfMemory(error)
+    if shortage := machines_fault(error):
+        return shortage
     if isinstance(error, NotImplementedError):
         return Finding(Status.UNSUPPORTED, f"refused with {summary(error)}")
     if interpreted and needs_gpu(error):
         return Finding(Status.UNSUPPORTED, f"the kernel needs a GPU: {summary(error)}")
     return Finding(Status.ERROR, f"raised {summary(error)}")
+
+
+def machines_fault(error: BaseException) -> Finding | None:
+    """Compilers write to their caches, and pass the system's complaint on as text."""
+    if is_out_of_memory(error):
+        return OutOfMemory(error)
+    if _NO_DISK.search(text := summary(error)):
+        return Finding(Status.INVALID, f"a disk is full or read-only: {text}")
+    return None
 
 
 def needs_gpu(error: BaseException) -> bool:

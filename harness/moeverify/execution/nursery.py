@@ -4,6 +4,7 @@ The nursery imports torch once and never touches a GPU, so a dead child is repla
 It also ends its child when the worker goes away, however that happens.
 """
 
+import ctypes
 import faulthandler
 import json
 import os
@@ -19,15 +20,18 @@ from pkgutil import resolve_name
 
 from moeverify.execution import phases
 
+_PR_SET_PDEATHSIG = 1
 
-def main(control: socket.socket, warm_up: tuple[str, dict[str, object]] | None) -> None:
+
+def main(control: socket.socket) -> None:
     import_module("moeverify.execution.checking")
-    if warm_up:
-        resolve_name(warm_up[0])(**warm_up[1])
+    done = b""
     while True:
-        _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
+        setup, descriptors, _, _ = socket.recv_fds(control, 1 << 16, 2)
         if not descriptors:
             return
+        if setup != done:
+            _set_up(*json.loads(done := setup))
         pid = os.fork()
         if not pid:
             control.close()
@@ -39,6 +43,12 @@ def main(control: socket.socket, warm_up: tuple[str, dict[str, object]] | None) 
         exit_code = _wait_for(pid, control)
         with suppress(OSError):
             control.sendall(f"{exit_code}\n".encode())
+
+
+def _set_up(environment: dict[str, str], warm_up: tuple[str, dict[str, object]] | None) -> None:
+    os.environ.update(environment)
+    if warm_up:
+        resolve_name(warm_up[0])(**warm_up[1])
 
 
 def _wait_for(pid: int, control: socket.socket) -> int:
@@ -54,6 +64,8 @@ def _wait_for(pid: int, control: socket.socket) -> int:
 def _become_child(channel: int, log: int) -> None:
     try:
         os.setpgid(0, 0)
+        # If the nursery is killed with the worker, nothing else would end a kernel that hangs.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.set_inheritable(channel, False)
         for standard in (1, 2):
             os.dup2(log, standard)
@@ -79,4 +91,4 @@ def _serve(channel: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2]))
+    main(socket.socket(fileno=int(sys.argv[1])))

@@ -60,10 +60,16 @@ class Sandbox:
                 raise
         return self._run(request, limits or {})
 
+    def warm(self, environment: Mapping[str, str], warm_up: Task) -> "Sandbox":
+        """Set it up anew, without importing torch again. Whether a GPU's runtime heeds these variables is not sure."""
+        self._environment, self._warm_up = dict(environment), warm_up
+        self.replace_child()
+        return self
+
     def _run(self, request: dict[str, Any], limits: Mapping[Phase, float]) -> Any:
         try:
-            self._nursery = self._nursery or _Nursery(self._environment, self._warm_up)
-            self._child = self._child or _Child(self._nursery)
+            self._nursery = self._nursery or _Nursery(self._environment)
+            self._child = self._child or _Child(self._nursery, json.dumps([self._environment, self._warm_up]))
             self.history.append(request["arguments"])
             del self.history[_KEPT_TASKS:-_KEPT_TASKS]
             return self._child.run(request, limits, self)
@@ -90,22 +96,14 @@ class Sandbox:
 
 
 class _Nursery:
-    def __init__(self, environment: Mapping[str, str], warm_up: Task | None) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
         self._control, theirs = socket.socketpair()
         self._replies = self._control.makefile("rb")
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path if entry)
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-u",
-                    "-m",
-                    "moeverify.execution.nursery",
-                    str(theirs.fileno()),
-                    json.dumps(warm_up),
-                ],
+                [sys.executable, "-P", "-u", "-m", "moeverify.execution.nursery", str(theirs.fileno())],
                 env={**os.environ, **_ONE_THREAD, **environment, "PYTHONPATH": path},
                 stdin=subprocess.DEVNULL,
                 stdout=self._errors,
@@ -115,9 +113,9 @@ class _Nursery:
             )
         self.is_alive = True
 
-    def fork(self, channel: int, log: int) -> int:
+    def fork(self, setup: str, channel: int, log: int) -> int:
         with suppress(OSError):
-            socket.send_fds(self._control, [b"f"], [channel, log])
+            socket.send_fds(self._control, [setup.encode()], [channel, log])
         pid = self.next_number()
         if pid is None:
             self._errors.seek(0)
@@ -146,12 +144,12 @@ class _Nursery:
 
 
 class _Child:
-    def __init__(self, nursery: _Nursery) -> None:
+    def __init__(self, nursery: _Nursery, setup: str) -> None:
         self._nursery = nursery
         self._channel, theirs = socket.socketpair()
         self._log, their_log = socket.socketpair()
         with theirs, their_log:
-            self._pid = nursery.fork(theirs.fileno(), their_log.fileno())
+            self._pid = nursery.fork(setup, theirs.fileno(), their_log.fileno())
         self._output = b""
         self._exit_code: int | None = None
 

@@ -11,6 +11,7 @@ from moeverify.execution.conditions import Conditions
 from moeverify.results.calibration import load_calibration
 from moeverify.results.machine import Gpu, Machine
 from moeverify.results.part import Label
+from moeverify.results.stored import restored
 
 GIB = 1 << 30
 
@@ -52,7 +53,7 @@ class Target:
 
     @staticmethod
     def from_json(row: dict[str, Any]) -> "Target":
-        return Target(**{**row, "accumulator": Accumulator(**row["accumulator"])})
+        return restored(Target, row)
 
     @property
     def label(self) -> Label:

@@ -32,10 +32,6 @@ class Pace:
         if not 0 < self.seconds < math.inf:
             raise UsageError(f"--seconds must be a positive number, not {self.seconds:g}")
 
-    @staticmethod
-    def from_json(row: dict[str, Any]) -> "Pace":
-        return Pace(**{**row, "ceilings": row["ceilings"] and Ceilings(**row["ceilings"])})
-
     def for_heats(self) -> "Pace":
         """A heat only has to tell the fast from the slow."""
         return replace(self, seconds=self.seconds / 5)

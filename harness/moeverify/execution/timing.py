@@ -24,6 +24,7 @@ from moeverify.ops import parse_case
 from moeverify.ops.problem import Problem
 from moeverify.outcome import Finding
 from moeverify.results.rounds import interval, is_stable, typical
+from moeverify.results.stored import restored
 from moeverify.results.timing import EAGER, Timing
 from moeverify.verdict.output import Output
 
@@ -43,7 +44,7 @@ def race(
     """`eager` names the specs that are not to be captured. After any reply but timings, the process is spent."""
     try:
         field = [Entrant(**entrant) for entrant in entrants]
-        timings = _timings(field, eager, with_baseline, Pace.from_json(pace), Target.from_json(target))
+        timings = _timings(field, eager, with_baseline, restored(Pace, pace), Target.from_json(target))
     except Uncapturable as error:
         _failed_captures.append(error)
         return {"uncapturable": [error.owner, error.reason]}

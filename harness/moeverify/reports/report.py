@@ -21,6 +21,10 @@ if TYPE_CHECKING:  # They bring in scipy, which a plain run should not wait for.
     from moeverify.results.night import Night, Point
 
 FAILED, KNOWN, BUILT, NOT_RUN = "failed", "known to fail", "built", "not run"
+_UNFINISHED = (
+    "The run had not finished when this was written. If it was killed, `moeverify report` on its folder shows every "
+    "result that it stored, and `moeverify run` with --resume completes it."
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ class Report:
     @property
     def remarks(self) -> list[str]:
         accepted = ["This night was accepted as the baseline, whatever it found."]
-        return [*caveats(self.run), *self.run.remarks, *accepted * bool(self.night and self.night.is_accepted)]
+        remarks = [*caveats(self.run), *self.run.remarks, *accepted * bool(self.night and self.night.is_accepted)]
+        return remarks if self.run.finished else [_UNFINISHED, *remarks]
 
     @cached_property
     def by_label(self) -> dict[Label, list[Result]]:

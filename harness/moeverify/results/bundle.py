@@ -1,18 +1,19 @@
 """A bundle: a zip file, or the folder that it unpacks to. Opening one runs no code and writes no file."""
 
 import hashlib
-import json
 import os
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from moeverify.architectures import architecture
 from moeverify.errors import UsageError, missing_file
 from moeverify.ops import parse_case
+from moeverify.results.stored import Damage, restored
+from moeverify.results.versions import versioned_json, versioned_text
 
 FORMAT_VERSION = 1
 MANIFEST, SCRIPT, SUPPORT = "bundle.json", "reproduce.py", "support.zip"
@@ -56,16 +57,10 @@ class Bundle:
         path = path.parent if path.name == MANIFEST else path
         unread = Bundle(path, Manifest("", None))
         try:
-            stored = json.loads(unread._bytes(MANIFEST, _MOST_MANIFEST_BYTES))
-            if (version := stored["format_version"]) > FORMAT_VERSION:
-                raise UsageError(f"{path} has format version {version}; this moeverify reads up to {FORMAT_VERSION}")
-            manifest = Manifest(**{item.name: stored[item.name] for item in fields(Manifest) if item.name in stored})
-        except UsageError:
-            raise
-        except json.JSONDecodeError as error:
-            raise unread.damaged(f"{MANIFEST} is not JSON at line {error.lineno}: {error.msg}") from None
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise unread.damaged(f"{MANIFEST} is not a manifest ({error!r})") from None
+            text = unread._bytes(MANIFEST, _MOST_MANIFEST_BYTES)
+            manifest = restored(Manifest, versioned_json(path, text, FORMAT_VERSION))
+        except Damage as damage:
+            raise unread.damaged(f"in {MANIFEST}, {damage}") from None
         try:
             _check(manifest)
         except UsageError as error:
@@ -106,12 +101,12 @@ class Bundle:
 def write_bundle(path: Path, manifest: Manifest, files: Mapping[str, bytes]) -> None:
     """Replaces `path` in one step."""
     hashes = {name: hashlib.sha256(files[name]).hexdigest() for name in (RECORDED, CAPTURED) if name in files}
-    text = json.dumps({"format_version": FORMAT_VERSION, **asdict(replace(manifest, files=hashes))}, indent=1)
+    text = versioned_text(asdict(replace(manifest, files=hashes)), FORMAT_VERSION)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(draft, "w") as archive:
-            for name, data in {MANIFEST: f"{text}\n".encode(), **files}.items():
+            for name, data in {MANIFEST: text.encode(), **files}.items():
                 method = zipfile.ZIP_DEFLATED if len(data) <= _MOST_COMPRESSED_BYTES else zipfile.ZIP_STORED
                 archive.writestr(name, data, method)
         draft.replace(path)
@@ -139,20 +134,9 @@ def _from_zip(path: Path, name: str, most: int) -> bytes | None:
 
 
 def _check(manifest: Manifest) -> None:
-    optional_text, optional_dict = (str, type(None)), (dict, type(None))
-    kinds: dict[str, Any] = {
-        "kernel": str,
-        "after": list,
-        **dict.fromkeys(("case", "arch", "formats", "evidence"), optional_text),
-        **dict.fromkeys(("environment", "numerics", "input_hashes", "files"), dict),
-        **dict.fromkeys(("result", "capture"), optional_dict),
-    }
-    for name, kind in kinds.items():
-        if not isinstance(getattr(manifest, name), kind):
-            raise UsageError(f"{name} has the wrong type")
     if manifest.case is None and manifest.capture is None:
         raise UsageError("there is neither a case nor a capture")
     for case_id in filter(None, (manifest.case, *manifest.after)):
-        parse_case(str(case_id))
+        parse_case(case_id)
     for name in filter(None, (manifest.arch, manifest.formats)):
         architecture(name)

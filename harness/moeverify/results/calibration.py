@@ -1,11 +1,11 @@
 """How one device's matrix cores were found to accumulate, and the file that keeps it."""
 
-import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from moeverify.architectures import FP32_FRACTION_BITS, Accumulator, architecture
-from moeverify.errors import UsageError
+from moeverify.results.stored import restored
+from moeverify.results.versions import opening, versioned_json, versioned_text
 
 FORMAT_VERSION = 1
 # The operand types whose instructions may keep fewer bits than the rest.
@@ -23,6 +23,10 @@ class Measurement:
     # By length of sum, the largest error on normal and on positive data, in units of 2**-24 * sum |a b|.
     errors: dict[str, list[float]]
 
+    def __post_init__(self) -> None:
+        if not 1 <= self.kept_bits <= 64:
+            raise ValueError("kept_bits must be from 1 to 64")
+
     @property
     def is_ieee(self) -> bool:
         """A chain of fp32 additions, which every model allows for."""
@@ -35,6 +39,11 @@ class Calibration:
     device: str
     versions: dict[str, str | None]
     measurements: dict[str, Measurement]
+
+    def __post_init__(self) -> None:
+        architecture(self.arch)
+        if len({name in FP8_OPERANDS for name in self.measurements}) < 2:
+            raise ValueError("it needs a measurement with FP8 operands, and one with others")
 
     @property
     def accumulator(self) -> Accumulator:
@@ -62,23 +71,9 @@ class Calibration:
         return found
 
     def to_text(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n"
+        return versioned_text(asdict(self), FORMAT_VERSION)
 
 
 def load_calibration(path: Path) -> Calibration:
-    try:
-        stored = json.loads(path.read_bytes())
-        if (version := stored.pop("format_version")) > FORMAT_VERSION:
-            raise UsageError(f"{path} has format version {version}; this moeverify reads up to {FORMAT_VERSION}")
-        measurements = {name: Measurement(**found) for name, found in stored.pop("measurements").items()}
-        calibration = Calibration(**stored, measurements=measurements)
-        model = calibration.accumulator
-        if not all(isinstance(bits, int) and 1 <= bits <= 64 for bits in (model.kept_bits, model.fp8_kept_bits)):
-            raise ValueError("kept_bits must be a whole number from 1 to 64")
-    except UsageError:
-        raise
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path} is not a file that `moeverify calibrate` wrote: {error!r}") from None
-    return calibration
+    with opening(path):
+        return restored(Calibration, versioned_json(path, path.read_bytes(), FORMAT_VERSION))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 from moeverify.results.result import Result
 from moeverify.results.rounds import Change
@@ -43,10 +42,6 @@ class TimeChange:
     @property
     def ratio(self) -> float:
         return self.after / self.before
-
-    @staticmethod
-    def from_json(row: dict[str, Any]) -> "TimeChange":
-        return TimeChange(**{**row, "change": Change(row["change"])})
 
 
 @dataclass
@@ -93,13 +88,3 @@ class Comparison:
         }
         found = [f"{count} {what}" for what, count in counts.items() if count]
         return f"{word}: {', '.join([f'{self.shared} compared', *found, *self.gaps])}"
-
-    @staticmethod
-    def from_json(row: dict[str, Any]) -> "Comparison":
-        failures = {name: list(map(Result.from_json, row[name])) for name in ("new_failures", "persisting")}
-        differences = {
-            name: [Difference(**one) for one in row[name]]
-            for name in ("fixes", "now_unsupported", "no_longer_run", "drifts", "resources")
-        }
-        timings = list(map(TimeChange.from_json, row["timings"]))
-        return Comparison(**{**row, **failures, **differences, "timings": timings})

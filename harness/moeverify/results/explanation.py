@@ -1,7 +1,6 @@
 """Where an output is wrong, and why."""
 
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,3 @@ class Explanation:
     def appended_to(self, message: str) -> str:
         word = "cause:" if self.cause else "may be"
         return "\n".join([message, *(f"{word} {cause}: {description}" for cause, description in self.fits.items())])
-
-    @staticmethod
-    def from_json(row: dict[str, Any]) -> "Explanation":
-        worst = [Element(**element) for element in row["worst"]]
-        return Explanation(**{**row, "worst": worst, "heat_map": HeatMap(**row["heat_map"])})

@@ -10,12 +10,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from moeverify.errors import UsageError
-from moeverify.results.part import Part, parsed_fields
 from moeverify.results.result import Result
 from moeverify.results.run import Run
-from moeverify.results.stored import from_known
+from moeverify.results.stored import Damage, Value, restored
+from moeverify.results.versions import json_object, opening, versioned_json, versioned_text
 
 FORMAT_VERSION = 1
+HEADER, RESULTS = "run.json", "results.jsonl"
 
 
 class RunFolder:
@@ -26,6 +27,8 @@ class RunFolder:
         self._lock = FileLock(path / ".lock")
         with self._writing():
             path.mkdir(parents=True, exist_ok=True)
+            if (path / ".lock").is_symlink():  # Locking would empty the file that it leads to.
+                (path / ".lock").unlink()
             try:
                 self._lock.acquire(blocking=False)
             except Timeout:
@@ -33,11 +36,13 @@ class RunFolder:
 
     @property
     def holds_run(self) -> bool:
-        return any((self.path / name).exists() for name in ("run.json", "results.jsonl"))
+        """A kill between the first two writes leaves an empty file of results, which is no run."""
+        results = self.path / RESULTS
+        return (self.path / HEADER).exists() or (results.exists() and results.stat().st_size > 0)
 
     def save(self, run: Run) -> None:
         """Write the whole run."""
-        self.write("results.jsonl", "".join(map(_line, run.results)))
+        self.write(RESULTS, "".join(map(_line, run.results)))
         self.save_header(run)
 
     def save_header(self, run: Run) -> None:
@@ -45,22 +50,29 @@ class RunFolder:
         del header["results"]
         hardware = header.pop("machine")
         versions = hardware.pop("versions")
-        header = {"format_version": FORMAT_VERSION, "hardware": hardware, "versions": versions, **header}
-        self.write("run.json", json.dumps(header, indent=1) + "\n")
+        self.write(HEADER, versioned_text({"hardware": hardware, "versions": versions, **header}, FORMAT_VERSION))
 
     def append(self, result: Result) -> None:
-        self.append_text("results.jsonl", _line(result))
+        self.append_text(RESULTS, _line(result))
 
     def append_text(self, name: str, text: str) -> None:
         with self._writing(), (self.path / name).open("a", encoding="utf-8") as file:
             file.write(text)
 
     def write(self, name: str, text: str) -> None:
-        """Replace a file in one step, so that a kill leaves the old one or the new one."""
-        draft = self.path / f".{name}.{os.getpid()}"
+        """Replace a file in one step, so that a kill or a full disk leaves the old one or the new one."""
+        draft = self.path / ".draft"
         with self._writing():
-            draft.write_text(text, encoding="utf-8", errors="replace")
-            draft.replace(self.path / name)
+            # In a folder that someone sent, it could be a link to a file elsewhere.
+            draft.unlink(missing_ok=True)
+            try:
+                with draft.open("x", encoding="utf-8", errors="replace") as file:
+                    file.write(text)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(self.path / name)
+            finally:
+                draft.unlink(missing_ok=True)
 
     def close(self) -> None:
         self._lock.release()
@@ -75,34 +87,30 @@ class RunFolder:
 
 
 def load_run(path: Path) -> Run:
-    """A last line that a kill has torn is left out, so its case counts as not run."""
-    try:
-        header = json.loads((path / "run.json").read_text(encoding="utf-8-sig"))
-        version = header.pop("format_version")
-        if version > FORMAT_VERSION:
-            raise UsageError(f"{path} has format version {version}; this moeverify reads up to {FORMAT_VERSION}")
-        header["machine"] = {**header["hardware"], "versions": header["versions"]}
-        parts, results = list(map(Part.from_json, header.get("parts", ()))), _results(path / "results.jsonl")
-        return from_known(Run, {**header, **parsed_fields(header), "parts": parts, "results": results})
-    except UsageError:
-        raise
-    except OSError as error:
-        raise UsageError(f"{path} is not a run folder: cannot read {error.filename}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path / 'run.json'} is damaged: {error!r}") from None
+    if not (path / HEADER).exists():
+        raise UsageError(f"{path} is not a run folder: it has no {HEADER}")
+    with opening(path / HEADER):
+        header = versioned_json(path, (path / HEADER).read_bytes(), FORMAT_VERSION)
+        if not isinstance(hardware := header.get("hardware"), dict):
+            raise Damage("must be an object", "hardware")
+        run = restored(Run, {**header, "machine": {**hardware, "versions": header.get("versions")}})
+    return replace(run, results=read_lines(path / RESULTS, Result))
 
 
-def _results(path: Path) -> list[Result]:
-    lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
-    results = []
+def read_lines(path: Path, kind: type[Value]) -> list[Value]:
+    """A last line that a kill has torn is left out, so its work counts as not done."""
+    with opening(path):
+        data = path.read_bytes()
+    lines = data.decode(json.detect_encoding(data), errors="replace").split("\n")
+    values = []
     for number, line in enumerate(lines, start=1):
         try:
             if line.strip():
-                results.append(Result.from_json(json.loads(line)))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+                values.append(restored(kind, json_object(line)))
+        except Damage as damage:
             if number < len(lines):
-                raise UsageError(f"{path}, line {number}, is damaged: {error!r}") from None
-    return results
+                raise UsageError(f"{path}, line {number}, is damaged: {damage}") from None
+    return values
 
 
 def _line(result: Result) -> str:

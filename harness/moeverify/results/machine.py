@@ -1,9 +1,6 @@
 """The hardware and software that a run used."""
 
 from dataclasses import dataclass
-from typing import Any
-
-from moeverify.results.stored import from_known
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,3 @@ class Machine:
     memory: int
     gpus: list[Gpu]
     versions: dict[str, str | None]
-
-    @staticmethod
-    def from_json(row: dict[str, Any]) -> "Machine":
-        return from_known(Machine, {**row, "gpus": [from_known(Gpu, gpu) for gpu in row["gpus"]]})

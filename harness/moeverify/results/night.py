@@ -1,13 +1,12 @@
 """What a nightly run adds to its results, and the file in its run folder that keeps it."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-from moeverify.errors import UsageError
 from moeverify.results.comparison import Comparison, TimeChange
 from moeverify.results.result import Result
+from moeverify.results.stored import restored
+from moeverify.results.versions import opening, versioned_json, versioned_text
 
 FORMAT_VERSION = 1
 NIGHT_FILE = "night.json"
@@ -127,34 +126,11 @@ class Night:
         return f"{word}: {', '.join([*self.regressions, *found, *self.gaps])}"
 
     def to_text(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n"
-
-    @staticmethod
-    def from_json(row: dict[str, Any]) -> "Night":
-        parts = {
-            "steps": [Step(**step) for step in row["steps"]],
-            "comparison": row["comparison"] and Comparison.from_json(row["comparison"]),
-            "faults": [Fault(**{**fault, "result": Result.from_json(fault["result"])}) for fault in row["faults"]],
-            "known": [KnownFailure(**entry) for entry in row["known"]],
-            "suspected": list(map(TimeChange.from_json, row["suspected"])),
-            "history": [Point(**point) for point in row["history"]],
-        }
-        return Night(**{**row, **parts})
+        return versioned_text(asdict(self), FORMAT_VERSION)
 
 
 def load_night(folder: Path) -> Night | None:
     """None if the folder is not that of a finished night."""
     path = folder / NIGHT_FILE
-    try:
-        stored = json.loads(path.read_bytes())
-        if (version := stored.pop("format_version")) > FORMAT_VERSION:
-            raise UsageError(f"{path} has format version {version}; this moeverify reads up to {FORMAT_VERSION}")
-        return Night.from_json(stored)
-    except UsageError:
-        raise
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path} is damaged: {error!r}") from None
+    with opening(path):
+        return restored(Night, versioned_json(path, path.read_bytes(), FORMAT_VERSION)) if path.exists() else None

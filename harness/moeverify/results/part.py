@@ -1,11 +1,10 @@
 """One of the runs of which a larger run is made: what was planned, for which architecture, on which machine."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
-from moeverify.results.stored import from_known
 from moeverify.results.timing import Ceilings
 
 
@@ -43,20 +42,3 @@ class Part:
     ceilings: Ceilings | None = None
     # If the workers were on other hosts. `machine` is then the first.
     hosts: list[Machine] = field(default_factory=list)
-
-    @staticmethod
-    def from_json(row: dict[str, Any]) -> "Part":
-        return from_known(Part, {**row, **parsed_fields(row)})
-
-
-def parsed_fields(row: dict[str, Any]) -> dict[str, Any]:
-    """Those that plans, parts and runs have in common, and that JSON does not hold as they are."""
-    return {
-        "machine": Machine.from_json(row["machine"]),
-        "hosts": [Machine.from_json(host) for host in row.get("hosts", ())],
-        "kernels": {op: from_known(KernelInfo, kernel) for op, kernel in row["kernels"].items()},
-        "labels": [Label(*label) for label in row.get("labels", ())],
-        "shard": row.get("shard") and from_known(Shard, row["shard"]),
-        "rivals": {op: [from_known(KernelInfo, k) for k in others] for op, others in row.get("rivals", {}).items()},
-        "ceilings": row.get("ceilings") and from_known(Ceilings, row["ceilings"]),
-    }

@@ -1,13 +1,12 @@
 """The one result in which every case ends."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from moeverify.outcome import Accuracy, Status
 from moeverify.results.build import Build
 from moeverify.results.explanation import Explanation
 from moeverify.results.part import Label
-from moeverify.results.stored import from_known
 from moeverify.results.timing import Timing
 
 # In place of evidence, for an output that a user computed.
@@ -55,14 +54,3 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "status": self.status.value, "cause": self.cause}
-
-    @staticmethod
-    def from_json(row: dict[str, Any]) -> "Result":
-        known = {item.name: row[item.name] for item in fields(Result) if row.get(item.name) is not None}
-        for name, convert in (("accuracy", Accuracy), ("timing", Timing)):
-            if name in known:
-                known[name] = from_known(convert, known[name])
-        if "explanation" in known:
-            known["explanation"] = Explanation.from_json(known["explanation"])
-        known["builds"] = [from_known(Build, build) for build in known.get("builds", ())]
-        return Result(**{**known, "status": Status(row["status"])})

@@ -95,7 +95,9 @@ class Run:
     def gaps(self) -> list[str]:
         """Why the verdict is incomplete."""
         counted = ((len(self.invalid), "invalid"), (len(self.missing), "not run"))
-        return [*(f"{count} {what}" for count, what in counted if count), *self.shard_faults, *self._unjudged()]
+        gaps = [*(f"{count} {what}" for count, what in counted if count), *self.shard_faults, *self._unjudged()]
+        # The fuzzer plans no cases ahead, so none is missing when it is killed.
+        return gaps or ["it did not finish"] * (self.finished is None)
 
     @property
     def exit_status(self) -> int:

@@ -13,6 +13,7 @@ from moeverify.execution.timer import Entrant, Pace, Timer, fields_of, lane_coun
 from moeverify.outcome import Finding, Status
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.result import Result
+from moeverify.results.stored import restored
 from moeverify.results.timing import Timing
 from moeverify.runs.planning import Plan, Planner
 from moeverify.runs.selection import Selection
@@ -39,7 +40,7 @@ class Benchmark:
     @staticmethod
     def from_json(row: dict[str, Any]) -> "Benchmark":
         kernels = {op: {name: KernelInfo(**k) for name, k in named.items()} for op, named in row["kernels"].items()}
-        return Benchmark(kernels, Pace.from_json(row["pace"]))
+        return Benchmark(kernels, restored(Pace, row["pace"]))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

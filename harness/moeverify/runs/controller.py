@@ -13,6 +13,7 @@ from moeverify.execution.target import Target
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
 from moeverify.results.result import Result
+from moeverify.results.stored import restored
 from moeverify.runs.planning import Plan
 from moeverify.runs.worker import BRIEF_KEY, RESULT_PROPERTY, Worker
 
@@ -50,7 +51,7 @@ class Controller:
             return
         self._pending.remove(item)
         recorded = [str(value) for name, value in report.user_properties if name == RESULT_PROPERTY]
-        results = [Result.from_json(json.loads(text)) for text in recorded]
+        results = [restored(Result, json.loads(text)) for text in recorded]
         if report.failed and not results and item.partition(":")[0] in self._plan.kernels:
             results = [self._lost(item, report)]
         elif report.failed and not results:

@@ -14,6 +14,7 @@ from moeverify.execution.conditions import Conditions
 from moeverify.execution.target import Target
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
+from moeverify.results.stored import restored
 from moeverify.runs.planning import Plan, Planner, plan_for
 from moeverify.runs.recording import current_commit
 from moeverify.runs.selection import Selection
@@ -81,7 +82,7 @@ def _asked(gateway: execnet.XSpec, question: str) -> _Host:
     if "usage_error" in answer:
         raise UsageError(f"on {name}, {answer['usage_error']}")
     kernels = {op: KernelInfo(**kernel) for op, kernel in answer["kernels"].items()}
-    return _Host(name, Machine.from_json(answer["machine"]), kernels, answer["commit"])
+    return _Host(name, restored(Machine, answer["machine"]), kernels, answer["commit"])
 
 
 def _ask_through(gateway: execnet.XSpec, question: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from moeverify.cases.case import Case
 from moeverify.cases.hashing import stable_hash
 from moeverify.errors import UsageError
-from moeverify.execution.checker import describe_kernel, survey_machine
+from moeverify.execution.checker import Checker, describe_kernel, survey_machine, warm_up_for
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.leases import pinning
 from moeverify.execution.sandbox import Sandbox
@@ -16,8 +16,8 @@ from moeverify.execution.target import Target
 from moeverify.ops import case_type, op_names
 from moeverify.results.kernel_info import ROUTING, KernelInfo, known_parameters
 from moeverify.results.machine import Machine
-from moeverify.results.part import Label, Shard, parsed_fields
-from moeverify.results.stored import from_known
+from moeverify.results.part import Label, Shard
+from moeverify.results.stored import restored
 from moeverify.runs.catalogue import built_in_kernel
 from moeverify.runs.selection import Selection
 
@@ -44,7 +44,7 @@ class Plan:
 
     @staticmethod
     def from_json(row: dict[str, Any]) -> "Plan":
-        return from_known(Plan, {**row, **parsed_fields(row), "conditions": Conditions(**row["conditions"])})
+        return restored(Plan, row)
 
 
 class Planner:
@@ -56,12 +56,21 @@ class Planner:
         try:
             self.machine = survey_machine(self._sandbox)
             self.target = Target.all_on(self.machine, conditions)[0]
+            if self.target.is_interpreted:
+                self._sandbox.warm(pinning(None), warm_up_for(self.target))
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
         self._sandbox.close()
+
+    def checker(self) -> Checker:
+        """With no GPU to be pinned to, it takes over the process that has imported torch already."""
+        if self.target.is_interpreted:
+            return Checker(self.machine, self.conditions, self._sandbox.warm)
+        self.close()
+        return Checker(self.machine, self.conditions)
 
     def kernels(self, spec: str | None, ops: Sequence[str]) -> dict[str, KernelInfo]:
         return kernels_by_op(spec, ops, self._describe)

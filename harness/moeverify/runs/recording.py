@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -19,6 +20,9 @@ from moeverify.runs.planning import Plan
 
 RUNS = Path("reports", "runs")
 
+_SECONDS_BETWEEN_REPORTS = 60
+_MOST_SHARE_OF_TIME = 0.02
+
 
 class Recorder:
     def __init__(self, plan: Plan | Run, out: Path | None, resume: bool = False) -> None:
@@ -30,13 +34,16 @@ class Recorder:
             if self.folder.holds_run:
                 self.run = _resumed(load_run(self.folder.path), self.run) if resume else self._refuse()
             self.folder.save(self.run)
-        except UsageError:
+            self._next_report = 0.0
+            self._report_if_due()
+        except BaseException:
             self.folder.close()
             raise
 
     def add(self, result: Result) -> None:
         self.run.results.append(result)
         self.folder.append(result)
+        self._report_if_due()
 
     def finish(self) -> Path:
         """Write the reports, and return the path of the one for people."""
@@ -48,6 +55,13 @@ class Recorder:
             return write_reports(self.folder, self.run)
         finally:
             self.folder.close()
+
+    def _report_if_due(self) -> None:
+        """A run that is killed cannot write its reports, so there always are some that call it incomplete."""
+        if self.run.finished is None and (began := time.monotonic()) >= self._next_report:
+            write_reports(self.folder, self.run)
+            seconds = time.monotonic() - began
+            self._next_report = began + max(_SECONDS_BETWEEN_REPORTS, seconds / _MOST_SHARE_OF_TIME)
 
     def _refuse(self) -> Run:
         advice = "" if self.run.parts else ", or --resume to complete it"

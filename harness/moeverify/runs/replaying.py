@@ -9,14 +9,15 @@ from pathlib import Path
 from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
+from moeverify.execution.foreground import Foreground
 from moeverify.execution.replay import Replay
-from moeverify.execution.sandbox import Sandbox
 from moeverify.ops import op_names, parse_case
 from moeverify.outcome import Status
 from moeverify.results.bundle import Bundle
 from moeverify.results.result import Result
+from moeverify.results.stored import restored
 from moeverify.runs.catalogue import built_in_kernel
-from moeverify.runs.planning import Planner, make_plan
+from moeverify.runs.planning import Planner
 from moeverify.runs.selection import Selection
 
 
@@ -36,7 +37,7 @@ def replaying(
     spec: str | None,
     after: Sequence[str],
     conditions: Conditions,
-    sandbox: type[Sandbox] = Sandbox,
+    in_foreground: bool = False,
 ) -> Iterator[Replay]:
     bundle = subject if isinstance(subject, Bundle) else None
     if bundle:
@@ -51,21 +52,25 @@ def replaying(
         subject, after = manifest.case, after or manifest.after
         conditions = replace(conditions, arch=conditions.arch or manifest.formats or manifest.arch)
     selection = Selection(case_ids=[*after, str(subject)])
-    plan = make_plan(spec, selection, conditions)
+    selection.check()
     *earlier, case = selection.named_cases()
     if stray := [other for other in earlier if other.op != case.op]:
         raise UsageError(f"--after {stray[0]} is not a case of {case.op}")
-    with closing(Checker(plan.machine, conditions, sandbox)) as checker:
-        yield Replay(checker, plan.machine, conditions, plan.kernels[case.op], case, earlier, bundle)
+    with closing(Planner(conditions)) as planner:
+        kernel = planner.plan(spec, selection).kernels[case.op]
+        with closing(
+            Checker(planner.machine, conditions, Foreground) if in_foreground else planner.checker()
+        ) as checker:
+            yield Replay(checker, planner.machine, conditions, kernel, case, earlier, bundle)
 
 
 def judged_capture(bundle: Bundle, conditions: Conditions) -> Result:
     """Of the output that was captured. No kernel is run."""
-    with closing(Planner(conditions)) as planner, closing(Checker(planner.machine, conditions)) as checker:
+    with closing(Planner(conditions)) as planner, closing(planner.checker()) as checker:
         reply = checker.run("moeverify.bundles.judging:judge_capture", path=str(bundle.path))
     if "usage_error" in reply:
         raise UsageError(reply["usage_error"])
-    return Result.from_json(reply)
+    return restored(Result, reply)
 
 
 def in_interpreter(replay: Replay) -> Result:

@@ -54,7 +54,8 @@ def carry_out(
             "--assert=plain",
         ),
         *("-pno:cacheprovider", "-pxdist.plugin", "-pmoeverify.plugin"),
-        *("--maxschedchunk=2", f"--max-worker-restart={len(plan.items)}"),
+        # With larger chunks, a worker's queue grows with every quick case, and the others end up waiting for it.
+        *("--maxschedchunk=1", f"--max-worker-restart={len(plan.items)}"),
     ]
     guard, output = _Guard(listener), io.StringIO()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -67,11 +68,16 @@ def carry_out(
     return status != pytest.ExitCode.INTERRUPTED and not guard.has_stopped
 
 
+def workers_for(plan: Plan, asked: int | None) -> int:
+    """A single worker is this very process."""
+    return max(1, min(worker_count(plan.machine) if asked is None else asked, len(plan.items)))
+
+
 def _on_this_host(module: str, plan: Plan, workers: int | None) -> list[str]:
     spec = find_spec(f"moeverify_suites.{module}")
     assert spec is not None
     assert spec.origin is not None
-    count = min(worker_count(plan.machine) if workers is None else workers, len(plan.items))
+    count = workers_for(plan, workers)
     return [spec.origin, "--rootdir", str(Path(spec.origin).parent), "-n", str(count if count > 1 else 0)]
 
 

@@ -54,16 +54,24 @@ def shrink(replay: Replay, shrunk: Shrunk, runs: int, seconds: float, improved: 
         shrunk.case, shrunk.result, shrunk.after = case, trials.failed[case], list(trials.after)
         improved(case)
 
-    try:
-        trials.tries = Rate(1, runs).tries
-        if replay.after:
-            note(trials.without_earlier_cases() or replay.case)
-            replay = replace(replay, case=shrunk.case, after=shrunk.after)
+    def search() -> None:
         trials.deadline = began + seconds * _FOR_SEARCH
         while not _searched_and_confirmed(replay, shrunk, trials, note, seconds):
             pass
         trials.deadline = began + seconds
         _explain(replay, shrunk, trials)
+
+    try:
+        trials.tries = Rate(1, runs).tries
+        if replay.after:
+            note(trials.without_earlier_cases() or replay.case)
+            replay = replace(replay, case=shrunk.case, after=shrunk.after)
+        search()
+        if shrunk.result.cause != shrunk.first.cause and shrunk.first.cause and time.monotonic() < began + seconds / 3:
+            # Alone the cause fits, but another fits better, as when the whole output has become a dropped tail.
+            with trials.naming_the_cause(replay.case):
+                note(replay.case)
+                search()
         with suppress(OutOfTime):
             for condition in Relevance(shrunk.case, trials.fails, trials.failed).conditions():
                 shrunk.conditions.append(condition)

@@ -14,6 +14,7 @@ from moeverify.errors import UsageError, missing_file, unknown
 from moeverify.ops import case_type, op_names, parse_case
 from moeverify.outcome import Status
 from moeverify.results.result import COMPILED, Result
+from moeverify.results.versions import refuse_newer
 from moeverify.tables.project import LIST, TEXT, WHOLE, checked, read_toml, reading
 
 FORMAT_VERSION = 1
@@ -118,8 +119,8 @@ def read_ledger(given: Path | None) -> list[Entry]:
             raise missing_file("ledger of known failures", path)
         return []
     stored = read_toml(path)
-    if isinstance(version := stored.get("format"), int) and version > FORMAT_VERSION:
-        raise UsageError(f"{path} has format version {version}; this moeverify reads up to {FORMAT_VERSION}")
+    if isinstance(version := stored.get("format"), int):
+        refuse_newer(path, version, FORMAT_VERSION)
     with reading(str(path)):
         if stored and version is None:
             raise UsageError(f"it must begin with `format = {FORMAT_VERSION}`")

@@ -10,6 +10,7 @@ from filelock import FileLock
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError, missing_file
 from moeverify.ops import parse_case
+from moeverify.results.versions import refuse_newer
 from moeverify.tables.project import project_folders, settings_in
 from moeverify.tables.text import encoding_of, text_of
 
@@ -45,8 +46,8 @@ def read_regressions(given: Path | None) -> Regressions:
         return Regressions(path, [])
     cases = []
     for number, line in enumerate(text_of(path).splitlines(), start=1):
-        if (version := _VERSION.search(line)) and int(version[1]) > FORMAT_VERSION:
-            raise UsageError(f"{path} has format version {version[1]}; this moeverify reads up to {FORMAT_VERSION}")
+        if version := _VERSION.search(line):
+            refuse_newer(path, int(version[1]), FORMAT_VERSION)
         if case_id := " ".join(line.partition("#")[0].split()):
             try:
                 cases.append(parse_case(case_id))

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from moeverify.errors import UsageError
 from moeverify.outcome import Status
-from moeverify.results.folder import RunFolder
+from moeverify.results.folder import RunFolder, read_lines
 from moeverify.results.result import Result
+from moeverify.results.versions import opening, versioned_json, versioned_text
 from moeverify.runs.recording import command_line, new_folder
 from moeverify.tuning.steps import Step
 
@@ -33,8 +34,7 @@ class Journal:
                 raise UsageError(f"{path} holds a run, not a tuning; give another --out")
             if not (path / _HEADER).exists():
                 self.folder.write(_STEPS, "")
-                header = {"format_version": FORMAT_VERSION, "command": command_line(), **setting}
-                self.folder.write(_HEADER, json.dumps(header, indent=1) + "\n")
+                self.folder.write(_HEADER, versioned_text({"command": command_line(), **setting}, FORMAT_VERSION))
             elif resume:
                 self._resume(setting)
             else:
@@ -52,34 +52,25 @@ class Journal:
 
     def _resume(self, setting: dict[str, Any]) -> None:
         """A step that gave no verdict is taken again, and so is one whose line a kill has torn."""
-        place = str(self.folder.path / _HEADER)
-        try:
-            header = json.loads(self._text(_HEADER))
-            if (version := header["format_version"]) > FORMAT_VERSION:
-                raise UsageError(f"{place} has format version {version}; this moeverify reads up to {FORMAT_VERSION}")
-            if different := [name for name, value in setting.items() if header[name] != value]:
-                what = " and ".join(different)
-                raise UsageError(f"--resume: the earlier tuning had other {what}. It was: {header['command']}")
-            for number, line in enumerate(self._text(_STEPS).split("\n")[:-1], start=1):
-                place = f"{self.folder.path / _STEPS}, line {number},"
-                if line.strip():
-                    self._recall(json.loads(line))
-        except UsageError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UsageError(f"{place} is damaged: {error!r}") from None
+        header_path, steps_path = self.folder.path / _HEADER, self.folder.path / _STEPS
+        with opening(header_path):
+            header = versioned_json(header_path, header_path.read_bytes(), FORMAT_VERSION)
+        if different := [name for name, value in setting.items() if header.get(name) != value]:
+            what = " and ".join(different)
+            raise UsageError(f"--resume: the earlier tuning had other {what}. It was: {header.get('command')}")
+        for line in read_lines(steps_path, _Line):
+            if all(result.status is not Status.INVALID for result in line.results):
+                self.done[Step(line.kind, line.entrants)] = line.results
         self.folder.write(_STEPS, "".join(_line(*pair) for pair in self.done.items()))
 
-    def _recall(self, row: dict[str, Any]) -> None:
-        results = [Result.from_json(result) for result in row["results"]]
-        if all(result.status is not Status.INVALID for result in results):
-            self.done[Step.from_json(row)] = results
 
-    def _text(self, name: str) -> str:
-        try:
-            return (self.folder.path / name).read_text(encoding="utf-8-sig", errors="replace")
-        except OSError as error:
-            raise UsageError(f"--resume: cannot read {error.filename}: {error.strerror}") from None
+@dataclass(frozen=True)
+class _Line(Step):
+    results: list[Result]
+
+    def __post_init__(self) -> None:
+        if not self.entrants or len(self.results) != len(self.entrants):
+            raise ValueError("a step needs one result for each entrant")
 
 
 def _line(step: Step, results: Sequence[Result]) -> str:

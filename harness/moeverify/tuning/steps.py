@@ -22,10 +22,6 @@ class Step:
     kind: str
     entrants: tuple[Entrant, ...]
 
-    @staticmethod
-    def from_json(row: dict[str, Any]) -> "Step":
-        return Step(row["kind"], tuple(Entrant(**entrant) for entrant in row["entrants"]))
-
     @property
     def spec(self) -> str:
         return self.entrants[0].spec

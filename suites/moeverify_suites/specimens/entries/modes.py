@@ -41,7 +41,8 @@ SPECIMENS = [
         "stage2",
         "rounds each atomic addition toward zero",
         "rounding and range",
-        "stage2:out_mode=atomic",
+        "stage2:T=19,E=3,I=160,expert_mask=1,out_mode=atomic,sorted_rows=1,data=rounding,sentinel=above,tail=wild,"
+        "order=shuffled",
         Cause.TRUNCATION,
     ),
     Specimen(
