@@ -55,9 +55,9 @@ def test_the_search_finds_where_a_fault_begins(fails, smallest):
 
 def test_it_says_which_fields_matter(shrunk):
     found = shrunk("conditional:drops_tail_of_later_slots", "wgrad:T=150,E=21,top_k=6,K=161,routing=skewed,layout=odd")
-    assert found.case == parse_case(f"wgrad:T=1,E=2,top_k=2,N={found.case.N},K={found.case.K},data=exact")
+    assert found.case == parse_case(f"wgrad:T=1,E=2,top_k=2,N={found.case.N},K=65,data=exact")
     # It fails at K = 1 too, but an output of nothing but zeros would not show why.
-    assert (found.result.cause, found.case.K > 64) == ("K tail dropped", True)
+    assert found.result.cause == "K tail dropped"
     assert set(found.conditions) == {"top_k > 1", "K is not a multiple of 64"}
 
 

@@ -77,7 +77,9 @@ class Relevance:
         round_size = (value // unit + 1) * unit
         if value % unit == 0 < value or not self._passes(name, round_size):
             return
-        ladder = [value + step, *(size for size in _LADDER if value < size <= 2 * round_size and size % step == 0)]
+        rungs = (size for size in _LADDER if value < size <= 2 * round_size and size % step == 0)
+        # The rungs are all round, so they alone would make a ragged tile look like an upper limit.
+        ladder = [value + step, *rungs, round_size + step]
         passing = {round_size, *(size for size in ladder if self._passes(name, size))}
         failing = self._failing(name)
         if min(passing) > max(failing):

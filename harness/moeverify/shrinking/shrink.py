@@ -54,9 +54,12 @@ def shrink(replay: Replay, shrunk: Shrunk, runs: int, seconds: float, improved: 
         shrunk.case, shrunk.result, shrunk.after = case, trials.failed[case], list(trials.after)
         improved(case)
 
-    def search() -> None:
+    def search(is_telling: Callable[[Case], bool]) -> None:
+        def is_better(case: Case) -> bool:
+            return bool(trials.fails(case)) and trials.is_fair(case) and is_telling(case)
+
         trials.deadline = began + seconds * _FOR_SEARCH
-        while not _searched_and_confirmed(replay, shrunk, trials, note, seconds):
+        while not _searched_and_confirmed(replay, shrunk, trials, Search(shrunk.case, is_better, note), seconds):
             pass
         trials.deadline = began + seconds
         _explain(replay, shrunk, trials)
@@ -66,12 +69,11 @@ def shrink(replay: Replay, shrunk: Shrunk, runs: int, seconds: float, improved: 
         if replay.after:
             note(trials.without_earlier_cases() or replay.case)
             replay = replace(replay, case=shrunk.case, after=shrunk.after)
-        search()
+        search(lambda case: True)
         if shrunk.result.cause != shrunk.first.cause and shrunk.first.cause and time.monotonic() < began + seconds / 3:
             # Alone the cause fits, but another fits better, as when the whole output has become a dropped tail.
-            with trials.naming_the_cause(replay.case):
-                note(replay.case)
-                search()
+            note(replay.case)
+            search(lambda case: trials.names_cause(widened(case, _WIDTHS[-1])))
         with suppress(OutOfTime):
             for condition in Relevance(shrunk.case, trials.fails, trials.failed).conditions():
                 shrunk.conditions.append(condition)
@@ -80,11 +82,8 @@ def shrink(replay: Replay, shrunk: Shrunk, runs: int, seconds: float, improved: 
         shrunk.trials = trials.count
 
 
-def _searched_and_confirmed(
-    replay: Replay, shrunk: Shrunk, trials: Trials, note: Callable[[Case], None], seconds: float
-) -> bool:
+def _searched_and_confirmed(replay: Replay, shrunk: Shrunk, trials: Trials, search: Search, seconds: float) -> bool:
     """False if the search was misled, by a kernel's state or by flakiness, and must go again."""
-    search = Search(shrunk.case, lambda case: bool(trials.fails(case)) and trials.is_fair(case), note)
     shrunk.is_complete = False
     with suppress(OutOfTime):
         # Which configs of an autotuner a case tries depends on its id, unless it tries them all.

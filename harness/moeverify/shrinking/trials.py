@@ -2,13 +2,12 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moeverify.cases.case import Case
 from moeverify.execution.checker import DEFAULT_SECONDS
-from moeverify.execution.extras import EXPLAINED, Extras
+from moeverify.execution.extras import Extras
 from moeverify.execution.replay import Replay
 from moeverify.outcome import Status
 from moeverify.results.grouping import symptom
@@ -49,7 +48,6 @@ class Trials:
         self.is_isolated = bool(replay.after)
         self.failed: dict[Case, Result] = {replay.case: first}
         self._others: dict[Case, bool | None] = {}
-        self._must_name = False
 
     def fails(self, case: Case) -> bool | None:
         """True if it fails alike, False if it passes, and None if it is refused or fails in another way."""
@@ -60,6 +58,11 @@ class Trials:
             if not outcome:
                 self._others[case] = outcome
         return case in self.failed or self._others[case]
+
+    def names_cause(self, case: Case) -> bool:
+        """Whether it tells the first failure's cause from every other. A trial only tests whether that one fits."""
+        self.count += 1
+        return self._replay.checker.replay(self._replay.kernel, case, self.after).cause == self._first.cause
 
     def is_fair(self, case: Case) -> bool:
         """Whether a mended kernel would pass it, and not be left without a verdict."""
@@ -87,16 +90,6 @@ class Trials:
         self.after = everything
         return None
 
-    @contextmanager
-    def naming_the_cause(self, start: Case) -> Iterator[None]:
-        """In here, a case fails alike only if it tells the cause from every other."""
-        self.failed, self._must_name = {start: self.failed[start]}, True
-        try:
-            yield
-        finally:
-            self._must_name = False
-            self.forget_passes()
-
     def forget_passes(self) -> None:
         self._others.clear()
 
@@ -107,16 +100,12 @@ class Trials:
             raise OutOfTime
         if isolated:
             checker.sandbox.replace_child()
-        # Testing one cause is much quicker than testing all.
-        causes = EXPLAINED.causes if self._must_name else [first.cause] if first.cause else None
-        extras = Extras(causes=causes, seconds=self._seconds_per_call(left, patient))
+        extras = Extras(causes=[first.cause] if first.cause else None, seconds=self._seconds_per_call(left, patient))
         result = checker.replay(self._replay.kernel, case, self.after, extras)
         self.count += 1
         if result.status is Status.PASSED:
             return False
-        if self._must_name:
-            is_alike = result.cause == first.cause
-        elif first.cause:
+        if first.cause:
             is_alike = result.explanation is not None and first.cause in result.explanation.fits
         else:
             is_alike = symptom(result) == symptom(first)
