@@ -59,6 +59,11 @@ class Trials:
                 self._others[case] = outcome
         return case in self.failed or self._others[case]
 
+    def names_cause(self, case: Case) -> bool:
+        """Whether it tells the first failure's cause from every other. A trial only tests whether that one fits."""
+        self.count += 1
+        return self._replay.checker.replay(self._replay.kernel, case, self.after).cause == self._first.cause
+
     def is_fair(self, case: Case) -> bool:
         """Whether a mended kernel would pass it, and not be left without a verdict."""
         is_large = case.cost().output_bytes > _MOST_BLIND_BYTES and case.routes > 64
