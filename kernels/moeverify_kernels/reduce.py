@@ -61,11 +61,11 @@ def summed_routes(
 ) -> Tensor:
     """Fill the contiguous `out`, of any float dtype, from `routes` [T, top_k, a row]. uint8 is MXFP8 route-out.
 
-    A step takes at most `slots`, a power of two, of each token's routes. With fewer, a program has twice the tokens.
+    A step takes at most `slots`, a power of two, of each token's routes. With fewer, a program has more tokens.
     """
     (tokens, model_dim), top_k, is_fp8 = out.shape, routes.shape[1], routes.dtype == torch.uint8
     columns, slots = 1024 if model_dim >= 1024 else 64, min(slots, _SLOTS)
-    width, rows = width or columns, _ELEMENTS // max(slots, _SLOTS // 2) // columns
+    width, rows = width or columns, _ELEMENTS // slots // columns
     if out.numel():
         _reduce[(triton.cdiv(tokens, rows) * triton.cdiv(model_dim, width),)](
             out,
