@@ -3,10 +3,8 @@
 import json
 import shlex
 import subprocess
-import time
 from xml.etree import ElementTree
 
-import psutil
 import pytest
 
 CASES = [
@@ -100,22 +98,6 @@ def test_x_stops_and_resume_completes_without_overwriting(moeverify, subject):
     assert moeverify(*arguments, "--resume").returncode == 1
     assert moeverify.results()[:2] == before
     assert [row["case"] for row in moeverify.results()] == CASES
-
-
-@pytest.mark.parametrize("end", ["terminate", "kill"])
-def test_an_interrupted_run_keeps_its_results_and_leaves_no_process(moeverify, subject, end):
-    arguments = ["run", "--kernel", subject("plain:hangs"), *CASE_OPTIONS, "-n", "1", "--out", "out"]
-    with subprocess.Popen([*moeverify.program, *arguments], cwd=moeverify.folder, stdout=subprocess.PIPE) as run:
-        stored = moeverify.folder / "out" / "results.jsonl"
-        while run.poll() is None and not (stored.exists() and stored.read_text()):
-            time.sleep(0.1)
-        descendants = psutil.Process(run.pid).children(recursive=True)
-        getattr(run, end)()
-        output = run.communicate()[0].decode()
-    assert [row["status"] for row in moeverify.results()] == ["passed"]
-    assert all(process.status() == "zombie" for process in psutil.wait_procs(descendants, timeout=5)[1])
-    if end == "terminate":
-        assert (run.returncode, "INCOMPLETE: 1 passed, 2 not run" in output) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,10 @@ class TimeChange:
     after: float
     change: Change
 
+    def __post_init__(self) -> None:
+        if not (self.before > 0 and self.after > 0):
+            raise ValueError("times must be positive")
+
     @property
     def ratio(self) -> float:
         return self.after / self.before

@@ -72,6 +72,10 @@ class Point:
     rms_share: dict[str, float]
     microseconds: dict[str, float]
 
+    def __post_init__(self) -> None:
+        if self.exit_status not in (0, 1, 2):
+            raise ValueError("exit_status must be 0, 1 or 2")
+
 
 @dataclass
 class Night:

@@ -7,6 +7,8 @@ from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.timing import Ceilings
 
+MOST_SHARDS = 100_000
+
 
 class Label(NamedTuple):
     arch: str
@@ -24,6 +26,10 @@ class Shard:
     count: int
     # A hash of the cases of all the shards together.
     whole: str
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.index <= self.count <= MOST_SHARDS:
+            raise ValueError(f"a shard is I/N, with I from 1 to N and N at most {MOST_SHARDS}")
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,8 @@ def _reader(kind: Any) -> _Reader:
     if origin is dict:
         item = _reader(arguments[1])
         return lambda stored: {key: _at(key, item, one) for key, one in _checked(dict, stored).items()}
+    if kind is bool:
+        return lambda stored: bool(_checked(bool, stored))
     if is_dataclass(kind):
         return _dataclass_reader(kind)
     if issubclass(kind, Enum):

@@ -1,5 +1,6 @@
 """What was measured of a kernel's speed, and of the device's."""
 
+import math
 from dataclasses import dataclass, field
 
 GRAPH, EAGER = "graph", "eager"
@@ -12,6 +13,9 @@ class Ceilings:
     bf16_tflops: float
     fp8_tflops: float | None
     gigabytes_per_second: float
+
+    def __post_init__(self) -> None:
+        _require_positive(self.bf16_tflops, self.fp8_tflops, self.gigabytes_per_second)
 
     def floor(self, flops: int, useful_bytes: int, is_fp8: bool) -> tuple[float, str]:
         """The roofline's time in microseconds, and which ceiling sets it."""
@@ -45,6 +49,12 @@ class Timing:
     # As JSON, if the kernel was given one.
     config: str | None = None
 
+    def __post_init__(self) -> None:
+        rounds = [*self.rounds, *self.baseline_rounds]
+        if not all(rounds) or len(self.interval) not in (0, 2):
+            raise ValueError("a round needs a sample, and an interval two ends")
+        _require_positive(self.microseconds, self.baseline_microseconds, *map(min, rounds))
+
     @property
     def tflops(self) -> float:
         return self.flops / self.microseconds / 1e6
@@ -56,3 +66,8 @@ class Timing:
     @property
     def roofline_share(self) -> float | None:
         return None if self.floor_microseconds is None else self.floor_microseconds / self.microseconds
+
+
+def _require_positive(*figures: float | None) -> None:
+    if not all(0 < figure < math.inf for figure in figures if figure is not None):
+        raise ValueError("times and rates must be positive")
