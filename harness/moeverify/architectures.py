@@ -76,8 +76,9 @@ class Architecture:
         return [f"{self.name} is not in moeverify's table; its FP8 type is assumed to be {self.fp8}."]
 
     def product(self, device_name: str, compute_units: int) -> Product | None:
-        """A partition of a card has the card's name, but not its peaks."""
-        matches = (p for p in self.products if device_name.endswith(p.name) and p.compute_units == compute_units)
+        """A partition of a card has the card's name, but not its peaks. A whole card may be a virtual function."""
+        name = re.sub(r"( OAM| VF)+$", "", device_name)
+        matches = (p for p in self.products if name.endswith(p.name) and p.compute_units == compute_units)
         return next(matches, None)
 
 

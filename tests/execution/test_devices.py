@@ -4,10 +4,14 @@ import threading
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from moeverify.architectures import architecture
+from moeverify.errors import UsageError
 from moeverify.execution.conditions import Conditions
+from moeverify.execution.exceptions import finding_for_exception
 from moeverify.execution.leases import Lease, pinning, worker_count
-from moeverify.execution.survey import describe_gpu, visible_selectors
+from moeverify.execution.survey import describe_gpu, survey, visible_selectors
 from moeverify.execution.target import GIB, Target
 from moeverify.ops import parse_case
 from moeverify.results.machine import Gpu, Machine
@@ -15,6 +19,14 @@ from moeverify.results.machine import Gpu, Machine
 
 def gpu(index, arch="gfx942", memory=192):
     return Gpu("card", arch, memory * GIB, 304, f"id{index}", str(index))
+
+
+def mi300x(**changes):
+    """As torch describes one."""
+    card = {"name": "AMD Instinct MI300X", "major": 9, "minor": 4, "gcnArchName": "gfx942:sramecc+:xnack-"}
+    size = {"total_memory": 196592 << 20, "multi_processor_count": 304}
+    place = {"uuid": "65303434-3830-3136-3839-323537666234", "pci_domain_id": 0, "pci_bus_id": 5, "pci_device_id": 0}
+    return SimpleNamespace(**card | size | place | changes)
 
 
 def machine_with(gpus, cores=64, memory=512):
@@ -31,8 +43,13 @@ def _own_locks(tmp_path, monkeypatch):
     [
         ({}, True, ["0", "1"]),
         ({"ROCR_VISIBLE_DEVICES": "4,5"}, True, ["0", "1"]),
-        ({"HIP_VISIBLE_DEVICES": "3, 1", "CUDA_VISIBLE_DEVICES": "0,2"}, True, ["3", "1"]),
-        ({"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "0,2"}, True, ["0", "2"]),
+        ({"ROCR_VISIBLE_DEVICES": "0,GPU-DEADBEEFDEADBEEF"}, True, ["0", "1"]),
+        ({"ROCR_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": "2,0"}, True, ["2", "0"]),
+        ({"HIP_VISIBLE_DEVICES": "3,1", "CUDA_VISIBLE_DEVICES": "0,2"}, True, ["3", "1"]),
+        ({"CUDA_VISIBLE_DEVICES": "0,2"}, True, ["0", "2"]),
+        ({"HIP_VISIBLE_DEVICES": "3,3,1"}, True, ["3", "1"]),
+        ({"HIP_VISIBLE_DEVICES": "GPU-5ab32c7e97ef5251,1,99,2"}, True, ["GPU-5ab32c7e97ef5251", "1"]),
+        ({"CUDA_VISIBLE_DEVICES": "3, 1"}, False, ["3", "1"]),
         ({"HIP_VISIBLE_DEVICES": "3,1", "CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b,-1,2"}, False, ["GPU-a", "GPU-b"]),
     ],
 )
@@ -45,12 +62,101 @@ def test_pinning_leaves_the_first_filter_alone():
     assert pinning(gpu(3, "sm_90")) == {"CUDA_VISIBLE_DEVICES": "3"}
 
 
-@pytest.mark.parametrize(("reported", "arch"), [("gfx942:sramecc+:xnack-", "gfx942"), ("NVIDIA H100", "sm_90")])
+@pytest.mark.parametrize(
+    ("reported", "arch"),
+    [
+        ("gfx942:sramecc+:xnack-", "gfx942"),
+        ("gfx950:sramecc+:xnack+", "gfx950"),
+        ("gfx90a:sramecc+:xnack-", "gfx90a"),
+        ("gfx1250", "gfx1250"),
+        ("NVIDIA H100", "sm_90"),
+    ],
+)
 def test_the_architectures_name(reported, arch):
-    properties = SimpleNamespace(
-        name="card", gcnArchName=reported, major=9, minor=0, total_memory=1, multi_processor_count=1, uuid="u"
-    )
-    assert describe_gpu(properties, "0").arch == arch
+    found = describe_gpu(mi300x(gcnArchName=reported, minor=0), "0")
+    assert architecture(found.arch).name == arch
+
+
+def test_a_card_that_the_driver_cannot_name_goes_by_its_architecture():
+    assert describe_gpu(mi300x(name=""), "0").name == "gfx942"
+
+
+@pytest.mark.parametrize(
+    ("arch", "name", "units", "product"),
+    [
+        ("gfx942", "AMD Instinct MI300X", 304, "MI300X"),
+        ("gfx942", "AMD Instinct MI300X VF", 304, "MI300X"),
+        ("gfx942", "AMD Instinct MI300X OAM", 304, "MI300X"),
+        ("gfx950", "AMD Instinct MI355X VF", 256, "MI355X"),
+        ("gfx942", "AMD Instinct MI300X", 152, None),
+        ("gfx942", "AMD Instinct MI308X", 80, None),
+        ("gfx942", "AMD Instinct MI300A", 228, None),
+        ("sm_90", "NVIDIA H200 NVL", 132, None),
+    ],
+)
+def test_only_a_whole_listed_card_has_its_makers_peaks(arch, name, units, product):
+    assert getattr(architecture(arch).product(name, units), "name", None) == product
+
+
+@pytest.fixture
+def rocm(monkeypatch):
+    """ROCR leaves four cards and CUDA's list picks two. torch reads only the first list until the runtime starts."""
+    cards, started = [mi300x(pci_bus_id=bus) for bus in (5, 38)], []
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "init", lambda: started.append(True))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards) if started else 4)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "4,5,6,7")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
+    for name in ("HIP_VISIBLE_DEVICES", "TRITON_INTERPRET"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def test_a_rocm_machine_is_surveyed(rocm):
+    first, second = Machine.from_json(survey()).gpus
+    assert (first.arch, first.compute_units, first.memory) == ("gfx942", 304, 196592 << 20)
+    assert (first.selector, second.selector) == ("3", "1")
+    assert first.identity != second.identity
+
+
+def test_the_runtime_says_how_many_gpus_there_are(rocm, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1,9,0")
+    assert [card["selector"] for card in survey()["gpus"]] == ["3", "1"]
+
+
+@pytest.mark.parametrize("value", ["1", "true", "ON", "y"])
+def test_no_result_is_the_devices_when_triton_would_interpret(rocm, monkeypatch, value):
+    monkeypatch.setenv("TRITON_INTERPRET", value)
+    assert survey()["gpus"] == []
+
+
+def test_workers_spread_over_partitions_that_torch_cannot_tell_apart():
+    partitions = [describe_gpu(mi300x(multi_processor_count=38, pci_bus_id=i // 2), str(i)) for i in range(4)]
+    assert partitions[0].identity == partitions[1].identity
+    leases = [Lease(partitions) for _ in range(8)]
+    assert [lease.gpu.selector for lease in leases] == list("01230123")
+
+
+def test_a_lock_folder_that_cannot_be_made_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MOEVERIFY_LOCK_DIR", str(tmp_path / "file" / "locks"))
+    with pytest.raises(UsageError, match=r"file/locks.*MOEVERIFY_LOCK_DIR"):
+        Lease([gpu(0)])
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (torch.OutOfMemoryError("HIP out of memory. Tried to allocate 2.00 MiB."), "invalid"),
+        (RuntimeError("HIP error: out of memory"), "invalid"),
+        (RuntimeError("CUDA error: HIPBLAS_STATUS_ALLOC_FAILED when calling `hipblasCreate(handle)`"), "invalid"),
+        (RuntimeError("out of resource: shared memory, Required: 131072, Hardware limit: 65536"), "error"),
+        (RuntimeError("No HIP GPUs are available"), "unsupported"),
+    ],
+)
+def test_what_rocms_errors_mean(error, status):
+    assert finding_for_exception(error, interpreted=True).status == status
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from moeverify.errors import UsageError
 from moeverify.execution.target import GIB
 from moeverify.results.machine import Gpu, Machine
 
@@ -41,8 +42,10 @@ class Lease:
     """A seat at the least busy GPU, held until released."""
 
     def __init__(self, gpus: list[Gpu]) -> None:
-        for seat, gpu in ((seat, gpu) for seat in itertools.count() for gpu in gpus):
-            if lock := _try_lock(gpu, f"seat-{seat}"):
+        # Partitions that share their card's identity take its seats in turn.
+        seats = {gpu.identity: itertools.count() for gpu in gpus}
+        for gpu in itertools.cycle(gpus):
+            if lock := _try_lock(gpu, f"seat-{next(seats[gpu.identity])}"):
                 self.gpu, self._seat = gpu, lock
                 break
 
@@ -77,9 +80,11 @@ def _lock(gpu: Gpu, name: str) -> BaseFileLock:
 
 
 def _try_lock(gpu: Gpu, name: str) -> BaseFileLock | None:
-    lock = _lock(gpu, name)
     try:
+        lock = _lock(gpu, name)
         lock.acquire(blocking=False)
     except Timeout:
         return None
+    except OSError as error:
+        raise UsageError(f"cannot lock a GPU: {error}. Set MOEVERIFY_LOCK_DIR to a folder that you may write") from None
     return lock

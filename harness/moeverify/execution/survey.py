@@ -11,13 +11,12 @@ import psutil
 import torch
 
 from moeverify import __version__
-from moeverify.execution.triton_install import triton_version
+from moeverify.execution.triton_install import is_interpreter_selected, triton_version
 from moeverify.results.machine import Gpu, Machine
 
 
 def survey() -> dict[str, Any]:
-    use_gpus = os.environ.get("TRITON_INTERPRET") != "1" and torch.cuda.is_available()
-    selectors = visible_selectors(os.environ, torch.version.hip is not None, torch.cuda.device_count() * use_gpus)
+    selectors = visible_selectors(os.environ, torch.version.hip is not None, _gpu_count())
     machine = Machine(
         host=platform.node(),
         cores=_cores(),
@@ -42,25 +41,35 @@ def versions() -> dict[str, str | None]:
 def visible_selectors(environment: Mapping[str, str], is_rocm: bool, count: int) -> list[str]:
     """For each GPU that torch sees, its entry in the inherited list of visible devices.
 
-    ROCR_VISIBLE_DEVICES filters first and is left alone: the other lists index what remains.
+    ROCR_VISIBLE_DEVICES filters first and is left alone: the other lists index what remains. HIP skips a repeat.
     """
     listed = (is_rocm and environment.get("HIP_VISIBLE_DEVICES")) or environment.get("CUDA_VISIBLE_DEVICES")
-    return [entry.strip() for entry in listed.split(",")][:count] if listed else list(map(str, range(count)))
+    entries = map(str.strip, listed.split(",")) if listed else map(str, range(count))
+    return list(dict.fromkeys(entries))[:count]
 
 
 def describe_gpu(properties: Any, selector: str) -> Gpu:
     # On ROCm this reads like gfx942:sramecc+:xnack-. On CUDA it is absent, or the product's name.
-    arch = getattr(properties, "gcnArchName", "").partition(":")[0]
-    # The partitions of one card can share its UUID, but not its PCI address.
+    reported = getattr(properties, "gcnArchName", "").partition(":")[0]
+    arch = reported if reported.startswith("gfx") else f"sm_{properties.major}{properties.minor}"
+    # Some cards have no UUID. An AMD card's partitions may share all of these: torch omits the PCI function.
     address = [getattr(properties, f"pci_{part}_id", selector) for part in ("domain", "bus", "device")]
     return Gpu(
-        name=properties.name,
-        arch=arch if arch.startswith("gfx") else f"sm_{properties.major}{properties.minor}",
+        name=properties.name or arch,
+        arch=arch,
         memory=properties.total_memory,
         compute_units=properties.multi_processor_count,
         identity="-".join(map(str, (getattr(properties, "uuid", "gpu"), *address))),
         selector=selector,
     )
+
+
+def _gpu_count() -> int:
+    if is_interpreter_selected() or not torch.cuda.is_available():
+        return 0
+    # Until then torch counts by its own reading of the variables, which on ROCm is not always the runtime's.
+    torch.cuda.init()
+    return torch.cuda.device_count()
 
 
 def _cores() -> int:

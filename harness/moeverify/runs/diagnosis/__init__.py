@@ -1,0 +1,62 @@
+"""Whether this machine can give verdicts, and if not, why."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+from moeverify.errors import UsageError
+from moeverify.execution.checker import Checker
+from moeverify.execution.conditions import Conditions
+from moeverify.execution.leases import worker_count
+from moeverify.execution.target import GIB
+from moeverify.ops import case_type
+from moeverify.outcome import Status
+from moeverify.results.machine import Machine
+from moeverify.runs.diagnosis.gpus import gpu_settings, unseen_gpus, unserved_gpus
+from moeverify.runs.diagnosis.libraries import Libraries, load_libraries
+from moeverify.runs.diagnosis.tritons import triton_problems
+from moeverify.runs.planning import Planner
+
+# Whether it is fine, and what was found.
+Line = tuple[bool, str]
+
+
+def diagnose(spec: str | None, ops: Sequence[str], conditions: Conditions) -> Iterator[Line]:
+    for op in ops:
+        case_type(op)
+    libraries = load_libraries()
+    problems = [*libraries.failures.values(), *triton_problems(), *unseen_gpus(libraries)]
+    yield from ((False, problem) for problem in problems)
+    if libraries.failures.keys() - {"triton"}:
+        return
+    try:
+        planner = Planner(conditions)
+    except UsageError as error:
+        yield False, str(error)
+        return
+    with closing(planner):
+        machine, target = planner.machine, planner.target
+        yield True, ", ".join(f"{name} {version}" for name, version in machine.versions.items() if version)
+        yield from _hardware(machine, libraries)
+        yield True, f"results will be labelled {target.arch}, {target.evidence}, with the formats of {target.formats}"
+        yield from ((True, remark) for remark in target.remarks)
+        # Each case would only say so again. A user's own kernel may do without Triton, if it is absent.
+        if libraries.failures or not (spec or machine.versions["triton"]):
+            return
+        kernels = planner.kernels(spec, ops)
+    with closing(Checker(machine, conditions)) as checker:
+        for op, kernel in kernels.items():
+            result = checker.check(kernel, case_type(op)())
+            line = f"{kernel.name} on the default case: {result.status} {result.message}"
+            yield result.status is Status.PASSED, line.strip()
+
+
+def _hardware(machine: Machine, libraries: Libraries) -> Iterator[Line]:
+    memory, workers = machine.memory / GIB, worker_count(machine)
+    yield True, f"{machine.cores} cores and {memory:.0f} GiB; -n auto means {workers} workers"
+    if settings := gpu_settings():
+        yield True, f"the environment has {settings}"
+    for gpu in machine.gpus:
+        yield True, f"GPU {gpu.selector}: {gpu.name}, {gpu.arch}, {gpu.compute_units} CUs, {gpu.memory / GIB:.0f} GiB"
+    yield from ((False, problem) for problem in unserved_gpus(machine.gpus, libraries))
+    if not machine.gpus:
+        yield True, "no GPU is in use, so kernels run in Triton's interpreter"

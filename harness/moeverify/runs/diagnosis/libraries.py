@@ -1,0 +1,89 @@
+"""Whether the libraries with native code load, and what to do if one does not."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+from moeverify.execution.triton_install import triton_folder
+from moeverify.reports.text import clipped
+
+# In the order in which a run loads them, because two can be sound apart and clash together.
+_MODULES = ("numpy", "torch", "ml_dtypes", "scipy.special", "safetensors", "psutil", "triton")
+_MOST_SECONDS = 300
+_MOST_TEXT = 600
+_ADVICE = {
+    r"(\S+): cannot open shared object file": "Install the package that has {0}, or add its folder to LD_LIBRARY_PATH",
+    r"version `((?:GLIBC|GLIBCXX|CXXABI)_[\d.]+)' not found": (
+        "It needs a C or C++ runtime with {0}. In a conda environment, an older one may hide the system's"
+    ),
+    r"undefined symbol": (
+        "It was built against another version of a library than the one that was loaded. "
+        "Look for a second ROCm, CUDA or torch in LD_LIBRARY_PATH and LD_PRELOAD"
+    ),
+    r"No module named '([\w.]+)'": "Install what provides {0}",
+    r"SIGILL": "It was built for a newer CPU",
+}
+
+
+@dataclass(frozen=True)
+class Libraries:
+    # By module.
+    failures: dict[str, str] = field(default_factory=dict)
+    # What torch was built with, sees, and says if it sees nothing. Without torch there is no count.
+    cuda: str | None = None
+    hip: str | None = None
+    gpu_count: int | None = None
+    gpu_error: str = ""
+    built_for: list[str] = field(default_factory=list)
+
+
+def load_libraries() -> Libraries:
+    modules = [module for module in _MODULES if module != "triton" or triton_folder()]
+    facts, ending = _probed(modules)
+    errors = {module: facts[key] for module in modules if (key := f"error in {module}") in facts}
+    if ending:
+        errors[facts.get("loading") or "Python"] = ending
+    # What imports a broken library fails with it.
+    causes = {error: module for module, error in reversed(errors.items())}
+    failures = {module: _explained(module, error) for module, error in errors.items() if causes[error] == module}
+    count = 0 if "gpu_error" in facts else facts.get("gpu_count")
+    gpu_error = _one_line(facts.get("gpu_error", ""))
+    return Libraries(failures, facts.get("cuda"), facts.get("hip"), count, gpu_error, facts.get("built_for", []))
+
+
+def _probed(modules: list[str]) -> tuple[dict[str, Any], str | None]:
+    """What the probe noted, and how it ended if that was early."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry)}
+    with NamedTemporaryFile("r") as notes:
+        command = [sys.executable, "-P", str(Path(__file__).with_name("probe.py")), notes.name, *modules]
+        try:
+            probe = subprocess.run(command, env=environment, input=b"", capture_output=True, timeout=_MOST_SECONDS)
+            ending = _ending(probe)
+        except subprocess.TimeoutExpired:
+            ending = f"the process did not finish within {_MOST_SECONDS} s"
+        facts = {name: value for line in notes for name, value in json.loads(line).items()}
+    return facts, ending if facts.get("loading", True) else None
+
+
+def _ending(probe: subprocess.CompletedProcess[bytes]) -> str:
+    names = {-number.value: number.name for number in signal.Signals}
+    end = f"died of {names[probe.returncode]}" if probe.returncode in names else f"exited with {probe.returncode}"
+    printed = probe.stderr.decode(errors="replace").strip()[-_MOST_TEXT // 2 :]
+    return f"the process {end}" + f", after printing: {printed}" * bool(printed)
+
+
+def _explained(module: str, error: str) -> str:
+    fitting = (text.format(*found.groups()) for cause, text in _ADVICE.items() if (found := re.search(cause, error)))
+    advice = next(fitting, "Check the GPU's driver" if module == "torch.cuda" else "Reinstall it")
+    return f"{module} fails to load: {_one_line(error)}. {advice}"
+
+
+def _one_line(text: str) -> str:
+    return clipped(" ".join(text.split()), _MOST_TEXT).rstrip(".")
