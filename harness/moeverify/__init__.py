@@ -1,10 +1,11 @@
 """Checks Mixture-of-Experts GPU kernels against pure-PyTorch references.
 
-The public Python interface is `kernel`, `verify` and `capture`. Every submodule is internal.
+The public Python interface is `kernel`, `as_test`, `verify` and `capture`. Every submodule is internal.
 """
 
 from moeverify.declaration import kernel
 from moeverify.real_tensors import Verdict, capture, verify
+from moeverify.users_tests import as_test
 
-__all__ = ["Verdict", "capture", "kernel", "verify"]
+__all__ = ["Verdict", "as_test", "capture", "kernel", "verify"]
 __version__ = "0.1.0"

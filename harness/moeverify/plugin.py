@@ -1,4 +1,4 @@
-"""The pytest plugin. Unless a run includes moeverify's suites, it only adds its options."""
+"""The pytest plugin. Unless a run includes moeverify's suites or a test from `as_test`, it only adds its options."""
 
 import os
 from importlib import import_module
@@ -7,6 +7,8 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
+
+from moeverify.users_tests import REMARK_PROPERTY, SUBJECT_ATTRIBUTE
 
 _SUITES = "moeverify_suites"
 
@@ -43,6 +45,20 @@ def pytest_configure(config: pytest.Config) -> None:
         _implementation().take_control(config)
 
 
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if subject := getattr(metafunc.function, SUBJECT_ATTRIBUTE, None):
+        import_module("moeverify.runs.among_tests").parametrize(metafunc, subject)
+
+
+def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
+    """Told from the reports, because xdist's controller never sees the tests."""
+    reports = (report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, ()))
+    properties = (pair for report in reports for pair in getattr(report, "user_properties", ()))
+    if remarks := sorted({str(pair[1]) for pair in properties if pair[0] == REMARK_PROPERTY}):
+        terminalreporter.section("moeverify")
+        terminalreporter.line("\n".join(remarks))
+
+
 def _implementation() -> ModuleType:
     return import_module("moeverify.runs.under_pytest")
 
@@ -60,8 +76,18 @@ def _includes_suites(config: pytest.Config) -> bool:
     suites = Path(spec.origin).resolve().parent
     for argument in (str(argument).partition("::")[0] for argument in config.args):
         path = (config.invocation_params.dir / argument).resolve()
-        # pytest does not look inside a virtual environment, even one in the folder that it was given.
-        contains_them = path in suites.parents and not {"site-packages", "dist-packages"} & set(suites.parts)
-        if argument.partition(".")[0] == _SUITES or path.is_relative_to(suites) or contains_them:
+        if argument.partition(".")[0] == _SUITES or path.is_relative_to(suites) or _reaches(config, path, suites):
             return True
     return False
+
+
+def _reaches(config: pytest.Config, start: Path, suites: Path) -> bool:
+    """Whether pytest would walk down to them. A project may hold an environment, or a clone that it ignores."""
+    if start not in suites.parents:
+        return False
+    ignored = [(config.invocation_params.dir / path).resolve() for path in config.getoption("ignore") or ()]
+    patterns = [*config.getini("norecursedirs"), "site-packages", "dist-packages"]
+    return not any(
+        folder in ignored or (folder / "pyvenv.cfg").exists() or any(map(folder.match, filter(None, patterns)))
+        for folder in (suites, *suites.parents[: suites.parents.index(start)])
+    )

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable
 
-import pytest
-
 from moeverify.execution.checker import Checker
 from moeverify.ops import parse_case
-from moeverify.outcome import Status
-from moeverify.reports.failures import result_lines
 from moeverify.results.result import Result
 from moeverify.runs.planning import Plan
+from moeverify.runs.under_pytest import conclude
 
 
 def test_kernel(
@@ -21,7 +18,4 @@ def test_kernel(
     case = parse_case(moeverify_item)
     result = moeverify_checker.check(moeverify_plan.kernels[case.op], case)
     moeverify_record(result)
-    if result.status is Status.UNSUPPORTED:
-        pytest.skip(result.message)
-    if result.status is not Status.PASSED:
-        pytest.fail("\n".join(result_lines(result)), pytrace=False)
+    conclude(result)

@@ -1,12 +1,15 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
+import pytest
 
-def pytest_in(folder, *arguments):
+
+def pytest_in(folder, *arguments, plugin="moeverify.plugin"):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-p", "moeverify.plugin", *map(str, arguments)]
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-p", plugin, *map(str, arguments)]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
@@ -38,9 +41,67 @@ def test_a_worker_that_dies_costs_one_case_and_is_not_the_kernels_failure(moever
     assert [row["status"] for row in moeverify.results()] == ["passed", "invalid", *["passed"] * 4]
 
 
+UNRELATED = """
+import json, os, sys, warnings
+import pytest
+
+@pytest.mark.parametrize("text", ["wgrad:T=1"])
+def test_kernel(text, record_property):
+    record_property("size", 3)
+    warnings.warn("old")
+
+def test_fails():
+    assert [1] == [2]
+
+def test_skips():
+    pytest.skip("not today")
+
+def test_what_it_sees(request):
+    config = request.config
+    seen = {
+        "modules": list(sys.modules),
+        "options": {name: repr(value) for name, value in vars(config.option).items() if name != "plugins"},
+        "surroundings": [dict(os.environ), sys.path, config.getini("markers"), request.fixturenames],
+    }
+    json.dump(seen, open("../seen.json", "w"))
+"""
+
+
 def test_an_unrelated_run_is_left_alone(tmp_path):
-    (tmp_path / "test_other.py").write_text(
-        "import sys\ndef test_it():\n    assert not {'torch', 'moeverify.runs'} & set(sys.modules)\n"
-    )
-    assert pytest_in(tmp_path).returncode == 0
-    assert not (tmp_path / "reports").exists()
+    (project := tmp_path / "project").mkdir()
+    (project / "test_other.py").write_text(UNRELATED)
+    runs = []
+    for plugin in ("no:moeverify.plugin", "moeverify.plugin"):
+        run = pytest_in(project, "-rA", "-pno:xdist", plugin=plugin)
+        output = re.sub(r"plugins: .*\n|=* .* in [\d.]+s.*", "", run.stdout + run.stderr)
+        runs.append({"ending": (run.returncode, output), **json.loads((tmp_path / "seen.json").read_text())})
+    without, within = runs
+    assert within["ending"] == without["ending"]
+    assert "FAILED test_other.py::test_fails" in within["ending"][1]
+    assert within["surroundings"] == without["surroundings"]
+    assert {name: value for name, value in within["options"].items() if name[:4] != "moe_"} == without["options"]
+    added = set(within["modules"]) - set(without["modules"])
+    light = {"", ".plugin", ".declaration", ".errors", ".real_tensors", ".users_tests"}
+    foreign = {name for name in added if name.partition(".")[0] not in sys.stdlib_module_names}
+    assert foreign == {f"moeverify{name}" for name in light}
+    assert {path.name for path in project.iterdir()} <= {"test_other.py", "__pycache__"}
+
+
+@pytest.mark.parametrize(
+    ("place", "options", "is_planned"),
+    [
+        ("vendor", [], True),
+        ("vendor", ["--ignore=vendor"], False),
+        ("vendor", ["-o", "norecursedirs=vend*"], False),
+        ("env/src/moeverify", [], False),
+    ],
+)
+def test_suites_inside_a_project_are_planned_only_if_pytest_would_reach_them(tmp_path, place, options, is_planned):
+    (suites := tmp_path / place / "moeverify_suites").mkdir(parents=True)
+    (suites / "__init__.py").touch()
+    (tmp_path / "pytest.ini").write_text(f"[pytest]\npythonpath = {place}\n")
+    (tmp_path / "env").mkdir(exist_ok=True)
+    (tmp_path / "env" / "pyvenv.cfg").touch()
+    # Only planning would find fault with the shard.
+    run = pytest_in(tmp_path, "--moe-shard=0/0", *options)
+    assert ("--shard must be" in run.stderr, run.returncode) == (is_planned, 4 if is_planned else 5)

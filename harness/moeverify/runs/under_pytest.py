@@ -1,6 +1,7 @@
 """A run that the user started with pytest itself."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,8 @@ import pytest
 from moeverify.errors import UsageError
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.leases import worker_count
+from moeverify.outcome import Status
+from moeverify.reports.failures import result_lines
 from moeverify.reports.terminal import closing_lines
 from moeverify.results.result import Result
 from moeverify.runs.controller import Controller, item_of
@@ -37,19 +40,35 @@ def take_control(config: pytest.Config) -> None:
     config.pluginmanager.register(Controller(_plan(config), session.record))
 
 
+def selection_of(config: pytest.Config, more_cases: Sequence[str] = ()) -> Selection:
+    option = config.option
+    cases = [*option.moe_case, *more_cases]
+    return Selection(option.moe_op, option.moe_suite, cases, option.moe_shapes, option.moe_shard)
+
+
+def conditions_of(config: pytest.Config) -> Conditions:
+    option = config.option
+    return Conditions(option.moe_arch, option.moe_timeout, option.moe_emulated, option.moe_calibration)
+
+
+def conclude(result: Result) -> None:
+    """End a test as its case ended. `invalid` is no verdict, but a skip would let it go unnoticed."""
+    if result.status is Status.UNSUPPORTED:
+        pytest.skip(result.message)
+    if result.status is not Status.PASSED:
+        pytest.fail("\n".join(result_lines(result)), pytrace=False)
+
+
 def _plan(config: pytest.Config) -> Plan:
     if _PLAN not in config.stash:
-        option = config.option
         try:
             # A test's node id holds its case's id, which need not be in any suite.
             tests = [item_of(str(argument)) for argument in config.args if "::test_kernel[" in str(argument)]
-            cases = [*option.moe_case, *tests]
-            selection = Selection(option.moe_op, option.moe_suite, cases, option.moe_shapes, option.moe_shard)
-            selection = selection.with_saved(option.moe_regressions)
-            conditions = Conditions(option.moe_arch, option.moe_timeout, option.moe_emulated, option.moe_calibration)
+            selection = selection_of(config, [test for test in tests if ":" in test])
+            selection = selection.with_saved(config.option.moe_regressions)
             tx = _remote_workers(config)
             plan = partial(plan_on_hosts, tx) if tx else make_plan
-            config.stash[_PLAN] = plan(option.moe_kernel, selection, conditions)
+            config.stash[_PLAN] = plan(config.option.moe_kernel, selection, conditions_of(config))
         except UsageError as error:
             raise pytest.UsageError(f"moeverify: {error}") from None
     return config.stash[_PLAN]

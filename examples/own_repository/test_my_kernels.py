@@ -1,0 +1,3 @@
+import moeverify
+
+test_wgrad = moeverify.as_test("my_kernels.py:wgrad", suite="smoke")

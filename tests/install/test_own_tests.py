@@ -1,0 +1,136 @@
+"""A user's repository, whose own pytest checks its kernels with `moeverify.as_test`."""
+
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import moeverify
+from moeverify.ops import parse_case
+from moeverify.runs.catalogue import suite_cases
+
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+
+MIXED = """
+import sys
+import pytest
+import moeverify
+
+@pytest.fixture(autouse=True)
+def elsewhere(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FOR_OTHER_TESTS", "1")
+
+def test_unrelated():
+    assert "torch" not in sys.modules
+
+def adapter(grad, input, topk_ids, topk_weights, weight_shape):
+    import os, plain
+    assert "FOR_OTHER_TESTS" not in os.environ
+    return plain.sound(grad, input, topk_ids, topk_weights, weight_shape)
+
+ONE = ["wgrad:T=1"]
+test_wrong = moeverify.as_test("plain.py:ignores_gates", cases=["wgrad:"])
+test_crashes = moeverify.as_test("plain.py:segfaults", cases=ONE)
+test_kernel = moeverify.as_test(adapter, cases=["wgrad:T=1", "wgrad:T=2"])
+test_refuses = moeverify.as_test("plain:refuses", cases=ONE)
+test_invalid = moeverify.as_test("plain.py:runs_out_of_memory", cases=ONE)
+test_misspelt = moeverify.as_test("plain.py:suond")
+test_no_suite = moeverify.as_test("plain.py:sound", suite="smoky")
+test_broken = moeverify.as_test("broken.py:kernel")
+
+class TestInAClass:
+    test_it = moeverify.as_test("plain.py:sound", cases=ONE)
+"""
+
+
+def pytest_in(folder, *arguments):
+    """The run, and for each test function the outcome and the message of each of its tests."""
+    plugins = ("-pno:cacheprovider", "-pmoeverify.plugin", "--junit-xml=junit.xml")
+    command = [sys.executable, "-m", "pytest", *plugins, *arguments]
+    run = subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
+    tests = {}
+    for test in ElementTree.parse(folder / "junit.xml").iter("testcase"):
+        ending = next(((it.tag, it.text) for it in test if it.tag != "properties"), ("passed", ""))
+        tests.setdefault(test.get("name").partition("[")[0], []).append(ending)
+    return run, tests
+
+
+@pytest.fixture
+def example(tmp_path):
+    return shutil.copytree(ROOT / "examples" / "own_repository", tmp_path / "example")
+
+
+def test_the_example_passes_under_xdist_with_a_test_for_each_case(example):
+    run, tests = pytest_in(example, "-n", "auto", "--maxprocesses=2")
+    assert run.returncode == 0, run.stdout
+    assert {outcome for outcome, _ in tests["test_wgrad"]} == {"passed"}
+    assert 20 < len(tests["test_wgrad"]) <= len(suite_cases("smoke", "wgrad"))
+    assert "wgrad: Untested, because the kernel does not name them: grad_per_route" in run.stdout
+    assert not (example / "reports").exists()
+
+
+def test_several_kernels_share_a_session_with_other_tests(tmp_path):
+    (folder := tmp_path / "tests").mkdir()
+    shutil.copy(ROOT / "tests" / "subjects" / "plain.py", folder)
+    (folder / "broken.py").write_text("import absent_library")
+    (folder / "test_mixed.py").write_text(MIXED)
+    run, tests = pytest_in(tmp_path, "--moe-arch=gfx942")
+    assert run.returncode == 1
+    assert [outcome for outcome, _ in tests.pop("test_kernel")] == ["passed"] * 2
+    expected = {
+        "test_unrelated": ("passed", ""),
+        "test_it": ("passed", ""),
+        "test_wrong": ("failure", "mismatch: ignores_gates on wgrad:T=33"),
+        "test_crashes": ("failure", "died of SIGSEGV"),
+        "test_refuses": ("skipped", "no decode"),
+        "test_invalid": ("failure", "invalid: runs_out_of_memory"),
+        "test_misspelt": ("failure", "Did you mean 'sound'?"),
+        "test_no_suite": ("failure", "Did you mean 'smoke'?"),
+        "test_broken": ("failure", "No module named 'absent_library'"),
+    }
+    assert tests.keys() == expected.keys()
+    for name, (outcome, words) in expected.items():
+        ((found, message),) = tests[name]
+        assert (found, words in message) == (outcome, True), message
+    *explanation, command = tests["test_wrong"][0][1].splitlines()
+    assert "gate" in " ".join(explanation[1:])
+    spec = f"{folder / 'plain.py'}:ignores_gates"
+    assert shlex.split(command)[-6:] == ["repro", parse_case("wgrad:").id, "--kernel", spec, "--arch", "gfx942"]
+
+
+def test_the_options_choose_the_cases_of_every_kernel(tmp_path, subject):
+    (tmp_path / "test_kernels.py").write_text(
+        "import moeverify\n"
+        f"test_kernel = moeverify.as_test({subject('plain:sound')!r}, suite='nightly')\n"
+        f"test_of_another_op = moeverify.as_test({subject('plain:either_stage')!r}, op='stage1')\n"
+    )
+    run, _ = pytest_in(tmp_path, "--collect-only", "-q", "--moe-case=wgrad:T=1")
+    # With its op, the id would be taken for one of the suites' own if they shared the session.
+    fields = parse_case("wgrad:T=1").id.removeprefix("wgrad:")
+    tests = [line.partition("::")[2] for line in run.stdout.splitlines() if "::" in line]
+    assert tests == [f"test_kernel[{fields}]", "test_of_another_op[unselected]"]
+
+
+def test_an_option_that_would_be_ignored_is_refused(example):
+    _, tests = pytest_in(example, "--moe-kernel=other.py:wgrad")
+    ((outcome, message),) = tests["test_wgrad"]
+    assert (outcome, "--moe-kernel and --moe-out are for" in message) == ("failure", True)
+
+
+@pytest.mark.parametrize("kernel", [lambda grad: grad, functools.wraps(pytest_in)(lambda grad: grad), 3])
+def test_a_function_whose_name_leads_elsewhere_is_refused(kernel):
+    with pytest.raises(ValueError, match="cannot find"):
+        moeverify.as_test(kernel)
+
+
+def test_one_id_is_not_taken_for_a_list_of_letters():
+    with pytest.raises(ValueError, match="list of case ids"):
+        moeverify.as_test("mine.py:wgrad", cases="wgrad:T=1")
