@@ -55,7 +55,7 @@ def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None
     reports = (report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, ()))
     properties = (pair for report in reports for pair in getattr(report, "user_properties", ()))
     if remarks := sorted({str(pair[1]) for pair in properties if pair[0] == REMARK_PROPERTY}):
-        terminalreporter.section("moeverify")
+        terminalreporter.section("moeverify.as_test")
         terminalreporter.line("\n".join(remarks))
 
 

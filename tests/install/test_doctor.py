@@ -70,6 +70,12 @@ def test_a_missing_triton_is_to_be_the_one_that_torch_names(site):
     assert "pip install 'triton-rocm==3.6.0'" in problem
 
 
+def test_a_cpu_build_of_torch_names_no_triton(site):
+    install(site.with_name("front"), "torch", "2.13.0+cpu", module=False)
+    (problem,) = triton_problems()
+    assert problem.endswith("Run `pip install 'triton>=3.6'`")
+
+
 @pytest.mark.parametrize("other", ["triton-rocm", "pytorch-triton-rocm"])
 def test_two_tritons_in_one_folder_overwrite_each_other(site, other):
     install(site, "triton", "3.8.0")
