@@ -151,18 +151,16 @@ def test_memory_does_not_grow_over_10000_cases(moeverify, subject):
     assert "PASSED: 10000 passed" in run.stdout
     log = [list(map(int, line.split())) for line in (moeverify.folder / "memory").read_text().splitlines()]
     (pid, child, worker), (last_pid, last_child, last_worker) = log[len(log) // 10], log[-1]
-    print(log)
     assert pid == last_pid
     assert last_child - child < 4 << 20
     assert last_worker - worker < 10_000 * 8_000
 
 
 def test_a_full_disk_ends_the_run_clearly_and_loses_nothing(moeverify, subject):
-    cases = [parse_case(f"wgrad:T=2,N=8,K=8,seed={seed}").id for seed in range(150)]
+    cases = [parse_case(f"wgrad:T=2,N=8,K=8,seed={seed}").id for seed in range(300)]
     arguments = ["run", "--kernel", subject("plain:sound"), *options(cases), "-n", "1", "--out=out"]
-    assert moeverify(*arguments[:4], "--out=one").returncode == 0
-    # Each report of the run as it begins still fits.
-    most = (moeverify.folder / "one" / "report.html").stat().st_size + 30_000
+    # The reports of the run as it begins still fit, but not all its results.
+    most = 170_000
 
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))

@@ -18,7 +18,6 @@ pytestmark = pytest.mark.skipif(VERSION < (3, 8), reason="registers and LDS are 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_a_built_in_kernel_builds_within_lds_without_spills_and_on_matrix_cores(builder, arch, op):
     is_a_product = len(case_type(op).dimensions()) > 1
-    has_scales = any(name.endswith("_scale") for name in case_type(op).operands)
     kernel = builder.describe(built_in_kernel(op), [arch])
     results = [builder.build(kernel, case, arch) for case in telling_cases({op: kernel})]
     assert {(result.status, result.message) for result in results} == {(Status.PASSED, "")}
@@ -26,5 +25,5 @@ def test_a_built_in_kernel_builds_within_lds_without_spills_and_on_matrix_cores(
     for result in results:
         instructions = {name for build in result.builds for name in build.matrix_instructions}
         assert bool(instructions) == is_a_product
-        if arch == "gfx950" and has_scales:
+        if arch == "gfx950" and case_type(op).has_mx_operands():
             assert all(name.startswith("v_mfma_scale_") for name in instructions)

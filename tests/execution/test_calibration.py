@@ -1,5 +1,4 @@
 import json
-import math
 from dataclasses import replace
 
 import pytest
@@ -65,9 +64,9 @@ def test_a_worse_device_is_reported_wherever_its_model_is_used(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("[1", "not a file that `moeverify calibrate` wrote"),
+        ("[1", "model.json is damaged: it is not JSON"),
         ('{"format_version": 2}', "format version 2"),
-        (calibration(math.inf).to_text().replace("22", "-3"), "kept_bits must be"),
+        (calibration(24).to_text().replace("22", "-3"), "kept_bits must be"),
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, text, cause):

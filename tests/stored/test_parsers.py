@@ -66,6 +66,7 @@ VALUES = (
     {"?": {}},
 )
 DELETED = object()
+FAILURES = load_run(V1 / "night").failures
 
 
 def seeded(examples):
@@ -172,9 +173,6 @@ def test_a_text_file_of_ours(tmp_path, name, read, data):
     assert name in complaint
 
 
-FAILURES = load_run(V1 / "night").failures
-
-
 def open_run(folder):
     report, sound = load_report([folder], [], "report"), load_run(V1 / folder.name)
     for form in (html, markdown, junit, results_csv, builds_csv):
@@ -212,9 +210,10 @@ def split(name):
 def test_a_json_file_of_ours(stored, name, data):
     part, rest = split(name)
     save(stored / name, f"{data.draw(damaged(part) | mistyped(part))}\n{rest}")
+    before = set(stored.parent.rglob("*"))
     with suppress(UsageError):
         OPENERS[name]((stored / name).parent)
-        assert {path.name for path in (stored / name).parent.iterdir()} == set(os.listdir((V1 / name).parent))
+    assert set(stored.parent.rglob("*")) == before
 
 
 @seeded(200)

@@ -24,7 +24,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 HERE = Path(__file__).resolve().parent
-DEVICE = "cuda" if torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1" else "cpu"
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+DEVICE = "cuda" if torch.cuda.is_available() and not IS_INTERPRETED else "cpu"
 GUARD = 1 << 14
 STORED_DTYPES = {"BOOL": "bool", "U8": "uint8", "I16": "int16", "I32": "int32", "I64": "int64"}
 STORED_DTYPES |= {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}

@@ -160,6 +160,10 @@ class Case:
         return [name for name, domain in cls.domains().items() if domain.option]
 
     @classmethod
+    def has_mx_operands(cls) -> bool:
+        return any(name.endswith("_scale") for name in cls.operands)
+
+    @classmethod
     def dimensions(cls) -> list[str]:
         """The op's own sizes, without T, E and top_k."""
         own = [name for name in cls.domains() if name not in Case.domains()]

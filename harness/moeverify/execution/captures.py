@@ -53,9 +53,8 @@ def read_capture(bundle: Bundle, device: str) -> Capture:
         output = [tensors.pop(name) for name in sorted(tensors) if name.startswith(_OUTPUT)]
         geometries = {name: _geometry(tensors[name], **found) for name, found in described["geometries"].items()}
         scalars = {name: tuple(v) if isinstance(v, list) else v for name, v in described["scalars"].items()}
-        return Capture(
-            None if described["op"] is None else str(described["op"]), {**scalars, **tensors}, geometries, output
-        )
+        op = None if described["op"] is None else str(described["op"])
+        return Capture(op, {**scalars, **tensors}, geometries, output)
     except torch.OutOfMemoryError:
         raise
     except (SafetensorError, KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:

@@ -42,7 +42,7 @@ def survey_machine(sandbox: Sandbox) -> Machine:
     try:
         return restored(Machine, sandbox.run("moeverify.execution.survey:survey"))
     except Death as death:
-        raise UsageError(f"cannot start torch: {finding_for(death).message}") from None
+        raise UsageError(f"cannot start torch: {finding_for(death).message}\nTry `moeverify doctor`") from None
     finally:
         sandbox.replace_child()
 

@@ -20,7 +20,7 @@ class Work:
     @staticmethod
     def of(problem: Problem[Any], output_bytes: int) -> "Work":
         case, routes = problem.case, problem.routes
-        is_fp8 = any(name.endswith("_scale") for name in case.operands)
+        is_fp8 = case.has_mx_operands()
         if not routes.topk_ids.numel():  # Not every op routes its tokens.
             inputs = sum(operand.nbytes for operand in problem.operands.values())
             return Work(case.cost().flops, inputs + output_bytes, is_fp8)

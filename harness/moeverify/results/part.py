@@ -7,7 +7,7 @@ from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.timing import Ceilings
 
-MOST_SHARDS = 100_000
+_MOST_SHARDS = 999_999
 
 
 class Label(NamedTuple):
@@ -28,8 +28,8 @@ class Shard:
     whole: str
 
     def __post_init__(self) -> None:
-        if not 1 <= self.index <= self.count <= MOST_SHARDS:
-            raise ValueError(f"a shard is I/N, with I from 1 to N and N at most {MOST_SHARDS}")
+        if not 1 <= self.index <= self.count <= _MOST_SHARDS:
+            raise ValueError(f"a shard is I/N, with I from 1 to N and N at most {_MOST_SHARDS}")
 
 
 @dataclass(frozen=True)

@@ -71,8 +71,11 @@ class Relevance:
             if not self._passes(name, size) and size in self._failing(name):
                 break
         least = min(self._failing(name))
-        if least > step and self._passes(name, least - step):
-            yield f"{name} > {least - step}"
+        lower = [f"{name} > {least - step}"] if least > step and self._passes(name, least - step) else []
+        others = list(self._above(name, value, step))
+        yield from others if f"{name} = {value}" in others else [*lower, *others]
+
+    def _above(self, name: str, value: int, step: int) -> Iterator[str]:
         unit = _ROUND.get(name, _ROUND_DIMENSION)
         round_size = (value // unit + 1) * unit
         if value % unit == 0 < value or not self._passes(name, round_size):

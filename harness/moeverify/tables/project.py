@@ -30,9 +30,10 @@ def project_folders() -> list[Path]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Text that was pasted from a web page has spaces that do not break."""
+    text = re.sub(r"\r\n?", "\n", text_of(path)).replace("\xa0", " ")
     try:
-        return tomllib.loads(re.sub(r"\r\n?", "\n", text_of(path)).replace("\xa0", " "))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
 
 

@@ -62,7 +62,7 @@ def are_rivals(entry: Entry, other: Entry) -> bool:
 def _aiter_description(case: Case, options: Mapping[str, str], gpu: Gpu) -> dict[str, str]:
     """The rest of aiter's key, so that the two kinds of table can be joined. No look-up reads it."""
     dtype = _TORCH_DTYPES.get(options.get("dtype", ""), "torch.bfloat16")
-    is_a8w4 = any(name.endswith("_scale") for name in case.operands)
+    is_a8w4 = case.has_mx_operands()
     gates_first = "doweight" in options and (options["doweight"] == "1") == ("activation" in options)
     return {
         "act_type": f"ActivationType.{options.get('activation', 'no').capitalize()}",

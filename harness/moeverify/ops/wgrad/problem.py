@@ -1,6 +1,7 @@
 """What a wgrad kernel gets, and what it may return."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from numbers import Integral
 from typing import Any, Self
 
 import torch
@@ -35,7 +36,10 @@ class WgradProblem(GradientProblem[WgradCase]):
         rows = tokens * top_k if arguments.get("input_per_route") else tokens
         input = arguments.tensor("input", (rows, None), grad.dtype)
         sizes = {"N": grad.shape[1], "K": input.shape[1]}
-        if (shape := arguments.get("weight_shape")) is not None and tuple(shape)[1:] != tuple(sizes.values()):
+        shape = arguments.get("weight_shape")
+        if shape is not None and not (isinstance(shape, Sequence) and all(isinstance(n, Integral) for n in shape)):
+            raise UsageError(f"weight_shape must be three whole numbers, not {shape!r}")
+        if shape is not None and tuple(shape)[1:] != tuple(sizes.values()):
             raise UsageError(f"weight_shape is {tuple(shape)}, but grad and input give (E, {sizes['N']}, {sizes['K']})")
         experts = arguments.count("num_experts") if shape is None else int(shape[0])
         return cls.of_operands(arguments, WgradCase, grad, input, T=tokens, E=experts, top_k=top_k, **sizes)
