@@ -83,20 +83,11 @@ def test_peaks_belong_to_a_whole_card():
     assert gfx942.product("AMD Instinct MI325X", 38) is None
 
 
-def test_a_production_shape_has_real_routing_and_costs_no_memory(build):
+def test_a_production_shape_has_real_routing_and_costs_no_memory(build, builder):
     result = build("building:reads_its_routing", case_id="wgrad:T=4096,E=256,top_k=6,N=7168,K=8192,gated=0")
     assert result.status is Status.PASSED, result.message
     # The output alone would take 56 GiB.
-    children = psutil.Process().children(recursive=True)
-    compilers = [child for child in children if "compiling.building" in "".join(command_of(child))]
-    assert max(child.memory_info().rss for child in compilers) < 2 << 30
-
-
-def command_of(process):
-    try:
-        return process.cmdline()
-    except psutil.Error:
-        return []
+    assert psutil.Process(builder._sandbox.run("os:getpid")).memory_info().rss < 2 << 30
 
 
 @pytest.mark.parametrize(

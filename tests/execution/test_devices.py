@@ -15,6 +15,7 @@ from moeverify.execution.survey import describe_gpu, survey, visible_selectors
 from moeverify.execution.target import GIB, Target
 from moeverify.ops import parse_case
 from moeverify.results.machine import Gpu, Machine
+from moeverify.results.stored import restored
 
 
 def gpu(index, arch="gfx942", memory=192):
@@ -114,7 +115,7 @@ def rocm(monkeypatch):
 
 
 def test_a_rocm_machine_is_surveyed(rocm):
-    first, second = Machine.from_json(survey()).gpus
+    first, second = restored(Machine, survey()).gpus
     assert (first.arch, first.compute_units, first.memory) == ("gfx942", 304, 196592 << 20)
     assert (first.selector, second.selector) == ("3", "1")
     assert first.identity != second.identity

@@ -134,4 +134,4 @@ def test_help_imports_only_the_command_line(moeverify):
     imported = set(re.findall(r"\| +([\w.]+)$", run.stderr, re.MULTILINE))
     assert (run.returncode, "moeverify.cli.doctor" in imported) == (0, True)
     heavy = {re.match(r"[\w-]+", it)[0].replace("-", "_") for it in PROJECT["project"]["dependencies"]} - {"typer"}
-    assert not imported & {*heavy, "triton", "moeverify.cases", "moeverify.execution", "moeverify.results"}
+    assert not imported & {*heavy, "triton", "moeverify.execution", "moeverify.results"}

@@ -25,7 +25,7 @@ def run_of(tokens, label=GFX950, shard=None, status=Status.PASSED, kernel=KERNEL
     cases = [f"wgrad:T={count}" for count in tokens]
     machine = Machine(str(label), 1, 1, [Gpu(gpu, label.arch, 1, 1, "0", "0")] if gpu else [], {})
     results = [Result(case, "wgrad", kernel.name, *label, status, timing=timing) for case in cases]
-    run = Run("moeverify run", "2026-01-01", None, machine, {"wgrad": kernel}, cases, results=results)
+    run = Run("moeverify run", "2026-01-01", None, machine, {"wgrad": kernel}, cases, [], "2026-01-01", results)
     return replace(run, labels=[label], shard=shard and Shard(*shard, whole))
 
 
