@@ -20,8 +20,7 @@ def speed_figures(report: Report, label: Label) -> list[Figure]:
     for op, own in sorted(grouped(timed, lambda pair: pair[0].op).items()):
         if products := [(result, timing) for result, timing in own if timing.flops and timing.useful_bytes]:
             figures.append(Figure(f"{op}: roofline", {"": _roofline(products, ceilings)}))
-        shapes = grouped(own, lambda pair: _without_tokens(report.case(pair[0].case)))
-        longest_first = sorted(shapes.items(), key=lambda item: -len(item[1]))
+        longest_first = sorted(_curves(report, own), key=lambda item: -len(item[1]))
         views = {shape: _against_tokens(report, some) for shape, some in longest_first}
         figures.append(Figure(f"{op}: time against tokens", views))
     return figures
@@ -68,6 +67,16 @@ def _one_a_case(timed: Timed) -> Timed:
     return list({result.case: (result, timing) for result, timing in timed}.values())
 
 
-def _without_tokens(case: Case) -> str:
+def _curves(report: Report, timed: Timed) -> Iterator[tuple[str, Timed]]:
+    """The sort block usually grows with the tokens. It splits a curve only if some tokens were timed under several."""
+    for shape, some in grouped(timed, lambda pair: _without(report.case(pair[0].case), "block_size_m=")).items():
+        cases = {report.case(result.case) for result, _ in some}
+        if len({case.T for case in cases}) == len(cases):
+            yield shape, some
+        else:
+            yield from grouped(some, lambda pair: _without(report.case(pair[0].case))).items()
+
+
+def _without(case: Case, *more: str) -> str:
     entries = case.id.partition(":")[2].split(",")
-    return ", ".join(entry for entry in entries if not entry.startswith(("T=", "gen=")))
+    return ", ".join(entry for entry in entries if not entry.startswith(("T=", "gen=", *more)))
