@@ -23,6 +23,12 @@ from moeverify.results.folder import load_run
 SEED = os.environ.get("MOEVERIFY_TEST_SEED", "0")
 
 
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """On a GPU, starting so many processes or cases would take minutes."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+
 def options(cases):
     return [f"--case={case}" for case in cases]
 
@@ -137,14 +143,14 @@ def test_a_killed_fuzzer_has_not_passed(moeverify, subject):
     assert load_run(moeverify.folder / "out").headline.endswith("it did not finish")
 
 
-def test_200_crashes_in_a_row_are_200_results(moeverify, subject):
+def test_200_crashes_in_a_row_are_200_results(moeverify, subject, on_cpu):
     cases = [f"wgrad:T=1,N=1,K=1,gated=0,seed={seed}" for seed in range(200)]
     run = moeverify("run", "--kernel", subject("enduring:always_segfaults"), *options(cases), "-n", 1, "--out=out")
     assert (run.returncode, "FAILED: 200 crashed" in run.stdout, "in 1 group" in run.stdout) == (1, True, True)
     assert len({row["case"] for row in moeverify.results()}) == 200
 
 
-def test_memory_does_not_grow_over_10000_cases(moeverify, subject):
+def test_memory_does_not_grow_over_10000_cases(moeverify, subject, on_cpu):
     """pytest keeps a report of each test, and the run each result: a few kB, and no tensor."""
     cases = [f"wgrad:T=0,E=1,top_k=1,N=64,K=64,gated=0,seed={seed}" for seed in range(10_000)]
     run = moeverify("run", "--kernel", subject("enduring:logs_memory"), *options(cases), "-n", 1, "--out=out")
@@ -156,7 +162,7 @@ def test_memory_does_not_grow_over_10000_cases(moeverify, subject):
     assert last_worker - worker < 10_000 * 8_000
 
 
-def test_a_full_disk_ends_the_run_clearly_and_loses_nothing(moeverify, subject):
+def test_a_full_disk_ends_the_run_clearly_and_loses_nothing(moeverify, subject, on_cpu):
     cases = [parse_case(f"wgrad:T=2,N=8,K=8,seed={seed}").id for seed in range(300)]
     arguments = ["run", "--kernel", subject("plain:sound"), *options(cases), "-n", "1", "--out=out"]
     # The reports of the run as it begins still fit, but not all its results.

@@ -143,9 +143,7 @@ def test_doctor_tries_the_kernel(moeverify, subject):
 
 
 def test_fuzz_keeps_one_case_for_a_failure(moeverify, subject):
-    (moeverify.folder / "odd.py").write_text(
-        "def kernel(grad, input):\n    raise ValueError(f'width {grad.shape[1]}')"
-    )
+    (moeverify.folder / "odd.py").write_text("def kernel(grad, input):\n    raise ValueError(f'width {grad.shape[1]}')")
     run = moeverify("fuzz", "--minutes", 0.4, "--kernel", "odd.py:kernel", "-n", 1, "--seed", 5, "--out", "out")
     assert run.returncode == 1
     assert [row["status"] for row in moeverify.results()] == ["error"]

@@ -86,6 +86,12 @@ def test_the_speed_charts_hold_the_kernel_its_baseline_and_the_ceilings(make):
     ]
 
 
+@pytest.mark.parametrize(("tokens", "curves"), [(100, 1), (10, 2)])
+def test_the_sort_block_splits_a_curve_only_where_it_was_compared(make, tokens, curves):
+    report = Report(make.run([make.result(fields, time=20) for fields in ("T=10", f"T={tokens},block_size_m=128")]))
+    assert len(speed_figures(report, next(iter(report.by_label)))[1].views) == curves
+
+
 def test_a_trend_keeps_to_like_hardware_and_to_the_cases_timed_every_time(make):
     past = {
         "second": make.run([make.result("T=1", time=20), make.result("T=2", "mismatch")], day=2),

@@ -62,6 +62,13 @@ def test_the_commands_take_them(stored, moeverify):
     assert "1 compared, 1 same" in moeverify("compare", stored / "timed", stored / "timed").stdout
 
 
+def test_any_text_can_be_printed_in_an_ascii_locale(stored, moeverify):
+    results = stored / "night" / "results.jsonl"
+    results.write_text(results.read_text().replace("AssertionError", "Zo\\u00eb"))
+    merged = moeverify("merge", stored / "night", "--out=all", PYTHONIOENCODING="ascii")
+    assert (merged.returncode, "Zo\\xeb" in merged.stdout) == (1, True)
+
+
 def test_a_bundle_draws_the_inputs_that_it_hashed_and_a_capture_is_judged(stored, moeverify, subject):
     replayed = moeverify("repro", stored / "bundle", "--kernel", subject("plain:sound"))
     assert replayed.returncode == 0, replayed.stdout + replayed.stderr

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that --help is quick."""
 
+import io
 import sys
 import traceback
 
@@ -59,6 +60,8 @@ app.command()(configs.configs)
 def main() -> None:
     """Status 1 means that a kernel failed, so nothing else may end with it, as an exception would."""
     incomplete = repro.NO_VERDICT if sys.argv[1:2] == ["repro"] else 2
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A runner's locale may be ASCII, and a kernel's message is not.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="moeverify")
     except SystemExit as end:

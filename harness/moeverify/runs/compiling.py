@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
 
 from moeverify.architectures import ARCHITECTURES, architecture
 from moeverify.cases.case import Case
@@ -16,27 +15,9 @@ from moeverify.results.result import COMPILED, Result
 from moeverify.results.run import Run
 from moeverify.runs.catalogue import suite_cases
 from moeverify.runs.planning import Plan, cases_for, kernels_by_op
-from moeverify.runs.recording import Recorder, new_run
+from moeverify.runs.recording import new_run
 from moeverify.runs.scheduling import carry_out
 from moeverify.runs.selection import Selection
-
-
-def compile_into(
-    out: Path,
-    spec: str | None,
-    archs: Sequence[str] = (),
-    selection: Selection | None = None,
-    timeout: float | None = None,
-    workers: int | None = None,
-) -> Run:
-    """Writes a run folder with its reports. By default the built-in kernels, for every known architecture."""
-    plan, run = plan_builds(spec, archs, selection or Selection(), timeout)
-    recorder = Recorder(run, out)
-    try:
-        carry_out_builds(plan, workers, recorder.add)
-    finally:
-        recorder.finish()
-    return run
 
 
 def plan_builds(
