@@ -1,6 +1,7 @@
 """The command line, end to end."""
 
 import json
+import re
 import shlex
 import subprocess
 from xml.etree import ElementTree
@@ -36,6 +37,12 @@ def test_a_faulty_kernel_exits_1_and_no_case_goes_missing(moeverify, subject, na
     again = subprocess.run(shlex.split(results[1]["repro"]), capture_output=True, text=True)
     assert again.returncode == 1
     assert f"{statuses[1]}: {name} on {CASES[1]}" in again.stdout
+
+
+def test_a_pass_by_the_built_in_kernels_is_not_taken_for_the_users(moeverify, subject):
+    assert "Built into moeverify: moe_wgrad." in moeverify("run", "--case", CASES[0]).stdout
+    own = moeverify("run", "--case", CASES[0], "--kernel", subject("plain:segfaults"))
+    assert (own.returncode, "Built into" in own.stdout) == (0, False)
 
 
 def test_a_failure_that_needs_an_earlier_call_reproduces_too(moeverify, subject):
@@ -147,5 +154,5 @@ def test_fuzz_keeps_one_case_for_a_failure(moeverify, subject):
     run = moeverify("fuzz", "--minutes", 0.4, "--kernel", "odd.py:kernel", "-n", 1, "--seed", 5, "--out", "out")
     assert run.returncode == 1
     assert [row["status"] for row in moeverify.results()] == ["error"]
-    assert "more cases failed as" in run.stdout
+    assert re.search(r"\d+ more cases? failed as", run.stdout)
     assert "--seed 5" in run.stdout

@@ -37,24 +37,27 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(run.run)
-app.command()(repro.repro)
-app.command()(shrink.shrink)
-app.command()(bundle.bundle)
-app.command()(save.save)
-app.command()(report.report)
-app.command("list")(listing.list_cases)
-app.command()(fuzz.fuzz)
-app.command()(selftest.selftest)
-app.command()(calibrate.calibrate)
-app.command("compile")(compiling.compile_kernels)
-app.command()(merge.merge)
-app.command()(bench.bench)
-app.command()(tune.tune)
-app.command()(doctor.doctor)
-app.command()(compare.compare)
-app.command()(nightly.nightly)
-app.command()(configs.configs)
+for name, command, summary in (
+    ("run", run.run, "Check kernels on a suite, cases or a table of shapes."),
+    ("list", listing.list_cases, "Print the ids of the cases that `run` would check."),
+    ("fuzz", fuzz.fuzz, "Check freshly drawn cases."),
+    ("repro", repro.repro, "Replay one case, and explain its failure."),
+    ("shrink", shrink.shrink, "Reduce a failing case to the smallest that fails alike."),
+    ("save", save.save, "Add a case to the regression file."),
+    ("bundle", bundle.bundle, "Pack one case for a bug report."),
+    ("bench", bench.bench, "Time kernels beside each other and PyTorch."),
+    ("tune", tune.tune, "Find each shape's fastest config among those that pass."),
+    ("compile", compiling.compile_kernels, "Build kernels for any architecture, with no GPU."),
+    ("configs", configs.configs, "Check aiter's tables of kernels."),
+    ("nightly", nightly.nightly, "Do a night's work, and compare it with the last good one."),
+    ("merge", merge.merge, "Combine shards and architectures in one run."),
+    ("compare", compare.compare, "List what changed between two runs."),
+    ("report", report.report, "Write the reports of stored runs."),
+    ("doctor", doctor.doctor, "Say what this machine would run on, and check it."),
+    ("calibrate", calibrate.calibrate, "Measure how this GPU's matrix cores accumulate."),
+    ("selftest", selftest.selftest, "Check the harness on faulty and sound kernels."),
+):
+    app.command(name, short_help=summary)(command)
 
 
 def main() -> None:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from itertools import count
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -66,23 +64,6 @@ class Past:
 
 def hardware_of(machine: Machine, target: Target) -> str:
     return f"{' and '.join(gpu_kinds(machine.gpus)) or 'a CPU'} with the formats of {target.formats}"
-
-
-def new_night_folder(history: Path) -> Path:
-    """The names sort as the nights began."""
-    stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
-    try:
-        history.mkdir(parents=True, exist_ok=True)
-        for attempt in count(1):
-            folder = history / (stamp if attempt == 1 else f"{stamp}-{attempt}")
-            try:
-                folder.mkdir()
-            except FileExistsError:
-                continue
-            return folder
-    except OSError as error:
-        raise UsageError(f"cannot keep a night in {history}: {error.strerror}") from None
-    raise AssertionError
 
 
 def point_of(name: str, run: Run, night: Night) -> Point:

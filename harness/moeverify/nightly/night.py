@@ -7,7 +7,7 @@ from pathlib import Path
 
 from moeverify.errors import UsageError
 from moeverify.nightly.faults import faults_of, known_failures, unexcused
-from moeverify.nightly.history import Past, hardware_of, new_night_folder, point_of
+from moeverify.nightly.history import Past, hardware_of, point_of
 from moeverify.nightly.programme import Programme
 from moeverify.nightly.settings import Settings
 from moeverify.nightly.slowdowns import measured_again, suspects, unsettled
@@ -21,14 +21,14 @@ from moeverify.results.night import NIGHT_FILE, Night, Step
 from moeverify.results.pairing import by_subject
 from moeverify.results.run import Run
 from moeverify.runs.planning import Plan, Planner
-from moeverify.runs.recording import command_line, new_run, now
+from moeverify.runs.recording import command_line, new_folder, new_run, now
 
 
 def run_night(settings: Settings, launcher: Sequence[str], seed: int, accept: bool) -> tuple[Night, Path]:
     """With the path of its report."""
     with closing(Planner(settings.conditions)) as planner:
         machine, hardware = planner.machine, hardware_of(planner.machine, planner.target)
-        path = new_night_folder(settings.history)
+        path = new_folder(settings.history)
         past, steps = Past.read(settings.history, hardware), Steps(path, launcher)
         for damage in past.damages:
             steps.note(Step("an earlier night", "skipped", damage))

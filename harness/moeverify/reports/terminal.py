@@ -36,6 +36,9 @@ def _closing_lines(run: Run) -> Iterator[str]:
     for remark, count in Counter([*skips, *(note for r in run.results for note in r.notes)]).most_common(_MOST_REMARKS):
         yield f"{remark} ({counted(count, 'case')})"
     yield from run.remarks
+    built_in = {kernel.name: kernel.is_built_in for part in run.all_parts for kernel in part.kernels.values()}
+    if built_in and all(built_in.values()) and not any(run.rivals.values()):
+        yield f"Built into moeverify: {', '.join(built_in)}. Name a kernel of your own with --kernel."
     for label in labels(run):
         yield f"{title(label)}: {meaning(label)}."
     yield run.headline

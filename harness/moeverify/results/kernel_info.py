@@ -46,6 +46,10 @@ class KernelInfo:
     def name(self) -> str:
         return self.spec.rpartition(":")[2]
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.spec == self.name
+
     def check_signature(self, op: str) -> None:
         if self.op not in (None, op):
             raise UsageError(f"{self.name} declares op={self.op!r}, so it cannot be checked as {op}")

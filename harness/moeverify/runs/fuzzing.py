@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
+from moeverify.reports.text import counted
 from moeverify.results.grouping import smallest_first, symptom
 from moeverify.results.result import Result
 from moeverify.runs.recording import Recorder
@@ -38,4 +39,4 @@ class DistinctFailures:
     def remarks(self) -> Iterator[str]:
         for key, count in self._counts.items():
             if count > 1:
-                yield f"{count - 1} more cases failed as {self._kept[key].case} does."
+                yield f"{counted(count - 1, 'more case')} failed as {self._kept[key].case} does."

@@ -132,7 +132,10 @@ def _op_of(kernel: KernelInfo, asked: Sequence[str]) -> str:
     fits = {op: _fit(set(kernel.parameters), op) for op in op_names()}
     best = [op for op in fits if fits[op] == max(fits.values())]
     if len(best) > 1:
-        raise UsageError(f"say with --op whether {kernel.name} is {' or '.join(best)}: its signature fits them alike")
+        raise UsageError(
+            f"say with --op whether {kernel.name} is {' or '.join(best)}: its signature fits them alike. "
+            "Or declare it, with @moeverify.kernel(op=...)"
+        )
     return best[0]
 
 

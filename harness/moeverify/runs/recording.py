@@ -1,5 +1,6 @@
 """Keeping a run's folder up to date."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -88,16 +89,18 @@ def _resumed(earlier: Run, fresh: Run) -> Run:
     return replace(earlier, finished=None, results=results, labels=fresh.labels, shard=fresh.shard)
 
 
-def new_folder() -> Path:
+def new_folder(parent: Path = RUNS) -> Path:
+    """The names sort as the runs began."""
     stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
     for attempt in count(1):
-        path = RUNS / (stamp if attempt == 1 else f"{stamp}-{attempt}")
+        path = parent / (stamp if attempt == 1 else f"{stamp}-{attempt}")
         try:
             path.mkdir(parents=True)
-        except OSError:
-            if path.exists():
+        except OSError as error:
+            if os.path.lexists(path):
                 continue
-        return path  # If it cannot be made, RunFolder says why.
+            raise UsageError(f"cannot write to {parent}: {error.strerror or error}") from None
+        return path
     raise AssertionError
 
 

@@ -36,7 +36,7 @@ def read_shapes(path: Path) -> Shapes:
     lines = ", ".join(map(str, others[:20])) + ", ..." * (len(others) > 20)
     return Shapes(
         list(cases),
-        [f"{path}: {len(others)} rows are not A8W4 and were passed over (lines {lines})."] * bool(others),
+        [f"{path}: the rows that are not A8W4, {len(others)} in all, were passed over (lines {lines})."] * bool(others),
     )
 
 

@@ -52,7 +52,7 @@ def diagnose(spec: str | None, ops: Sequence[str], conditions: Conditions) -> It
 
 def _hardware(machine: Machine, libraries: Libraries) -> Iterator[Line]:
     memory, workers = machine.memory / GIB, worker_count(machine)
-    yield True, f"{machine.cores} cores and {memory:.0f} GiB; -n auto means {workers} workers"
+    yield True, f"{machine.cores} cores and {memory:.0f} GiB; -n auto means -n {workers}"
     if settings := gpu_settings():
         yield True, f"the environment has {settings}"
     for gpu in machine.gpus:
