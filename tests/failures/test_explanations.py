@@ -29,6 +29,11 @@ def test_errors_are_located_by_tile(check):
     assert all(row[51:].replace(".", "").isdigit() for row in found.heat_map.cells)
 
 
+def test_a_dropped_tail_names_every_tile_that_would_drop_it(check):
+    message = check("conditional:drops_tail_of_later_slots", "wgrad:K=161,data=exact").message
+    assert "from K = 128 on, as with whole tiles of 64 or 128" in message
+
+
 def test_errors_are_located_by_slot_and_by_expert(explained):
     places = explained("stage2_sums_eight_slots_at_most", "stage2:T=20,E=12,top_k=9,routing=dropped").explanation.places
     assert places["slot"].startswith("8 (1 of 9)")

@@ -103,9 +103,13 @@ def with_fields(problem: ProblemType, **changes: Any) -> ProblemType:
     return replace(problem, case=unplanned.but(sequence="repeat", **changes))
 
 
-def tails(size: int, step: int = 1) -> dict[int, int]:
-    """Each length to which whole tiles would cut `size`, with the largest tile that does so."""
-    return {size // tile * tile: tile for tile in TILES if tile > step and size % tile}
+def tails(size: int, step: int = 1) -> dict[int, str]:
+    """Each length to which whole tiles would cut `size`, and in words the tiles that do so."""
+    widths: dict[int, list[str]] = {}
+    for tile in TILES:
+        if tile > step and size % tile:
+            widths.setdefault(size // tile * tile, []).append(str(tile))
+    return {kept: f"as with whole tiles of {' or '.join(tiles)}" for kept, tiles in widths.items()}
 
 
 def without_tail(kept: int, description: str, problem: Problem[Any]) -> Hypothesis:

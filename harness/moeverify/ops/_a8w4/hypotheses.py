@@ -56,10 +56,10 @@ def stage_hypotheses(problem: Stage, depth: int) -> Iterator[Hypothesis]:
         "the even FP4 element is taken from the high nibble, not the low",
         with_operands(problem, w=(w >> 4) | (w << 4)),
     )
-    for kept, tile in {depth - BLOCK: BLOCK, **tails(depth, BLOCK)}.items():
+    for kept, how in {depth - BLOCK: f"without the last block of {BLOCK}", **tails(depth, BLOCK)}.items():
         cut = as_bits(a).clone()
         cut[..., kept:] = 0
-        words = f"only the first {kept} of {depth} terms are summed, without the last tile of {tile}"
+        words = f"only the first {kept} of {depth} terms are summed, {how}"
         yield without_tail(kept, words, replace(problem, operands={**problem.operands, "a": cut.view(a.dtype)}))
     for name, noun in (("a_scale", "activation"), ("w_scale", "weight")):
         for words, misread in _SCALE_MISREADINGS.items():

@@ -17,10 +17,10 @@ MOST_GATHERED_ELEMENTS = 1 << 27
 
 def gradient_hypotheses(problem: GradientProblem[Any]) -> Iterator[Hypothesis]:
     for name, axis in zip(reversed(problem.case.operands), "KN", strict=True):
-        for kept, tile in tails(problem.operands[name].shape[-1]).items():
+        for kept, how in tails(problem.operands[name].shape[-1]).items():
             cut = problem.operands[name].clone()
             cut[..., kept:] = 0
-            words = f"nothing is computed from {axis} = {kept} on, beyond the last whole tile of {tile}"
+            words = f"nothing is computed from {axis} = {kept} on, {how}"
             yield without_tail(kept, words, with_operands(problem, **{name: cut}))
     for narrowing in NARROWINGS:
         if narrowing.fmt != problem.format:

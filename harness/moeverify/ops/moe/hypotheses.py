@@ -97,11 +97,11 @@ def _of_weights(problem: MoeProblem, stage: int, depth: int) -> Iterator[Guess]:
     if len(scales) > 1:
         words = f"every expert has the first one's {scale}"
         yield Cause.WRONG_SCALES, words, with_operands(problem, **{scale: scales[:1].expand_as(scales)})
-    for kept, tile in tails(depth, BLOCK).items():
+    for kept, how in tails(depth, BLOCK).items():
         shortened = codes.clone()
         shortened[..., kept // 2 :] = 0
         if kept:
-            words = f"the sum stops after {kept} of {depth} terms, as with whole tiles of {tile}"
+            words = f"the sum stops after {kept} of {depth} terms, {how}"
             yield Cause.K_TAIL, words, with_operands(problem, **{w: shortened})
     if bias in problem.operands:
         yield Cause.WRONG_BIAS, f"{bias} is ignored", with_fields(problem, **{bias: False})
