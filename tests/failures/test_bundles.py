@@ -32,6 +32,12 @@ def wgrad(grad, input, topk_ids, topk_weights, top_k, weight_shape):
     outer[(experts,)](grad, input, topk_ids, topk_weights, dw, topk_ids.numel(), top_k, n, k, "MENDED" in os.environ)
     return dw
 """
+OTHERS = """
+def sorted(grad, input, sorted_token_ids, expert_ids, weight_shape): ...
+
+def refusing(grad, input, topk_ids, topk_weights, top_k, weight_shape):
+    raise NotImplementedError("fp16 only")
+"""
 
 
 @pytest.mark.parametrize("tensors", ["--tensors", "--no-tensors"])
@@ -51,7 +57,12 @@ def test_a_bundles_script_stands_alone(moeverify, tensors):
     command, environment = [sys.executable, "-c", ALONE, "b/reproduce.py"], {**os.environ, "MENDED": "1"}
     mended = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert (mended.returncode, mended.stdout.splitlines()[-1]) == (0, "PASSED")
-    assert "not repaired" not in mended.stdout
+    assert ("not repaired" in mended.stdout, "not given" in mended.stdout) == (False, False)
+    (folder / "others.py").write_text(OTHERS)
+    for name, words in {"sorted": "holds no sorted_token_ids", "refusing": "refuses this case: fp16 only"}.items():
+        if tensors == "--tensors" or name == "refusing":
+            other = subprocess.run([*command, f"others.py:{name}"], cwd=folder, capture_output=True, text=True)
+            assert (other.returncode, words in other.stdout) == (2, True), other.stdout
     if tensors == "--no-tensors":
         assert "cause: gates ignored" in moeverify("repro", "b", "--kernel", "mine.py:wgrad").stdout
         assert "never overwrites" in moeverify("bundle", "wgrad:", "--out", "b.zip").stderr

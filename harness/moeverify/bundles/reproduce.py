@@ -188,6 +188,17 @@ def replay(kernel: Any, calls: list[dict[str, Any]], tensors: dict[str, Tensor],
             earlier = [(values, as_bytes(values.contiguous()).clone())]
 
 
+def check_signature(kernel: Any, call: dict[str, Any]) -> None:
+    """The bundle holds only the arguments that its own kernel named."""
+    named = inspect.signature(kernel).parameters
+    held = [*call["arguments"], *["config"] * (call["config"] is not None)]
+    required = [n for n, p in named.items() if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if missing := [name for name in required if name not in held]:
+        raise TypeError(f"the bundle holds no {', '.join(missing)}. `moeverify repro` can give a kernel those")
+    if unused := [name for name in held if name not in named]:
+        print(f"This kernel is not given {', '.join(unused)}. If the answer depends on that, it will fail.")
+
+
 def support() -> Any:
     return importlib.import_module("moeverify.bundles.recording")
 
@@ -208,12 +219,17 @@ def main() -> int:
             calls, tensors = support().regenerate(kernel, manifest, DEVICE == "cuda")
         else:
             calls, tensors = manifest["calls"], read_safetensors(HERE / "tensors.safetensors")
+        for call in calls[:1]:
+            check_signature(kernel, call)
     except Exception as error:
         print(f"Cannot try the kernel: {error!r}\nusage: python reproduce.py [path/to/file.py:name]")
         return 2
     print(f"{manifest['case']} on {DEVICE}")
     try:
         replay(kernel, calls, tensors, watch)
+    except NotImplementedError as error:
+        print(f"The kernel refuses this case: {error}")
+        return 2
     except Exception as error:
         print(f"FAILED: {error if isinstance(error, Failure) else traceback.format_exc()}")
         return 1
