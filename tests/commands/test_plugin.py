@@ -74,7 +74,9 @@ def test_an_unrelated_run_is_left_alone(tmp_path):
     for plugin in ("no:moeverify.plugin", "moeverify.plugin"):
         run = pytest_in(project, "-rA", "-pno:xdist", plugin=plugin)
         output = re.sub(r"plugins: .*\n|=* .* in [\d.]+s.*", "", run.stdout + run.stderr)
-        runs.append({"ending": (run.returncode, output), **json.loads((tmp_path / "seen.json").read_text())})
+        # Other plugins may leave files of their own.
+        ending = (run.returncode, output, sorted(project.rglob("*")))
+        runs.append({"ending": ending, **json.loads((tmp_path / "seen.json").read_text())})
     without, within = runs
     assert within["ending"] == without["ending"]
     assert "FAILED test_other.py::test_fails" in within["ending"][1]
@@ -84,7 +86,6 @@ def test_an_unrelated_run_is_left_alone(tmp_path):
     light = {"", ".plugin", ".declaration", ".errors", ".real_tensors", ".users_tests"}
     foreign = {name for name in added if name.partition(".")[0] not in sys.stdlib_module_names}
     assert foreign == {f"moeverify{name}" for name in light}
-    assert {path.name for path in project.iterdir()} <= {"test_other.py", "__pycache__"}
 
 
 @pytest.mark.parametrize(
