@@ -1,10 +1,13 @@
 import os
+import random
 import re
 import shlex
 import signal
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,6 +15,8 @@ from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.replay import Replay
 from moeverify.ops import parse_case
+from moeverify.outcome import Status
+from moeverify.results.result import Result
 from moeverify.shrinking.search import Search
 from moeverify.shrinking.shrink import Shrunk, first_failure, shrink
 from moeverify.shrinking.trials import Rate
@@ -20,7 +25,7 @@ from moeverify_suites.scorecard import SPECIMENS
 
 @pytest.fixture
 def shrunk(machine, subject):
-    def shrunk(name, case_id, after=(), timeout=None, seconds=600):
+    def shrunk(name, case_id, after=(), timeout=None, seconds=600, machine=machine):
         conditions = Conditions(timeout=timeout)
         with closing(Checker(machine, conditions)) as checker:
             case, earlier = parse_case(case_id), list(map(parse_case, after))
@@ -84,6 +89,11 @@ def test_earlier_cases_are_kept_if_the_failure_needs_them(shrunk):
     assert "--after" in found.result.repro
 
 
+def test_a_failure_that_needs_a_fresh_process_gets_one_for_each_trial(shrunk, machine):
+    found = shrunk("conditional:fails_when_cold", "wgrad:T=9,E=1,N=1,K=1", machine=replace(machine, gpus=[]))
+    assert (found.case.T, found.conditions, found.rate.failures) == (3, ["T > 2"], found.rate.runs)
+
+
 def test_out_of_time_it_keeps_a_case_that_fails(shrunk):
     found = shrunk("conditional:is_slow_and_wrong", "wgrad:T=150", seconds=1)
     assert not found.is_complete
@@ -93,6 +103,24 @@ def test_out_of_time_it_keeps_a_case_that_fails(shrunk):
 @pytest.mark.parametrize(("failures", "runs", "tries"), [(4, 4, 1), (1, 2, 5), (1, 4, 11), (1, 20, 20)])
 def test_a_pass_is_believed_once_a_flaky_failure_would_have_shown(failures, runs, tries):
     assert Rate(failures, runs).tries == tries
+
+
+@pytest.mark.parametrize("is_interpreted", [True, False])
+@pytest.mark.parametrize("chance", [0.3, 0.6])
+def test_luck_is_not_taken_for_a_condition(is_interpreted, chance):
+    """The stand-in's failures depend on top_k and on chance alone."""
+
+    def replay_case(kernel, case, *_):
+        fails = case.top_k > 1 and luck.random() < chance
+        return Result(case.id, "wgrad", "k", "a", "a", "device", Status.ERROR if fails else Status.PASSED)
+
+    checker = Mock(replay=replay_case, is_blind=lambda *_: False, target=Mock(is_interpreted=is_interpreted))
+    case = parse_case("wgrad:T=150,E=21,top_k=2")
+    first = Result(case.id, "wgrad", "k", "a", "a", "device", Status.ERROR)
+    for seed in range(25):
+        luck, found = random.Random(seed), Shrunk(first, case, [], first)
+        shrink(Replay(checker, None, Conditions(), None, case, []), found, 1, 600, lambda case: None)
+        assert (found.conditions, found.rate.failures < found.rate.runs) == (["top_k > 1"], True), seed
 
 
 def test_a_flaky_failure_is_retried_and_its_rate_reported(moeverify, subject):

@@ -1,6 +1,7 @@
 """PyTorch wgrad kernels that fail only under known conditions."""
 
 import ctypes
+import itertools
 import random
 import time
 
@@ -32,6 +33,14 @@ def hangs_on_fp16(grad, input, topk_ids, topk_weights, weight_shape):
 def is_flaky(grad, input, topk_ids, topk_weights, weight_shape):
     if random.SystemRandom().random() < 0.3:
         raise RuntimeError("lost a race")
+    return sound(grad, input, topk_ids, topk_weights, weight_shape)
+
+
+_calls = itertools.count()
+
+
+def fails_when_cold(grad, input, topk_ids, topk_weights, weight_shape):
+    assert next(_calls) or len(grad) < 3
     return sound(grad, input, topk_ids, topk_weights, weight_shape)
 
 

@@ -11,11 +11,10 @@ from moeverify.outcome import Status
 from moeverify.results.result import Result
 from moeverify.shrinking.relevance import Relevance
 from moeverify.shrinking.search import Search, widened
-from moeverify.shrinking.trials import OutOfTime, Rate, Trials
+from moeverify.shrinking.trials import MOST_TRIES, OutOfTime, Rate, Trials
 
 # Shares of the budget. What the search leaves goes to finding the fields that matter.
 _FOR_SEARCH, _FOR_A_RATE = 0.8, 0.15
-_MOST_FIRST_TRIES = 20
 _RUNS_TO_TRUST = 3
 _WIDTHS = (1, 4, 8, 16, 32)
 
@@ -42,7 +41,7 @@ def first_failure(replay: Replay, seconds: float) -> tuple[Result, int]:
     while True:
         replay.checker.sandbox.replace_child()
         result, runs = replay.result(), runs + 1
-        if result.status is not Status.PASSED or runs == _MOST_FIRST_TRIES or time.monotonic() > until:
+        if result.status is not Status.PASSED or runs == MOST_TRIES or time.monotonic() > until:
             return result, runs
 
 
@@ -74,6 +73,7 @@ def shrink(replay: Replay, shrunk: Shrunk, runs: int, seconds: float, improved: 
             # Alone the cause fits, but another fits better, as when the whole output has become a dropped tail.
             note(replay.case)
             search(lambda case: trials.names_cause(widened(case, _WIDTHS[-1])))
+        trials.doubt_passes()
         with suppress(OutOfTime):
             for condition in Relevance(shrunk.case, trials.fails, trials.failed).conditions():
                 shrunk.conditions.append(condition)
@@ -92,8 +92,16 @@ def _searched_and_confirmed(replay: Replay, shrunk: Shrunk, trials: Trials, sear
             search.run(pinned=["sequence"])
         search.run()
         shrunk.is_complete = True
-    is_slow = shrunk.first.status is Status.TIMEOUT or not replay.checker.target.is_interpreted
+    is_hang = shrunk.first.status is Status.TIMEOUT
+    is_slow = is_hang or not replay.checker.target.is_interpreted
     shrunk.rate = rate = trials.rate(shrunk.case, 1 + (not is_slow) * _RUNS_TO_TRUST, seconds * _FOR_A_RATE)
+    if rate.failures == rate.runs and not (is_hang or trials.is_isolated or trials.recurs(shrunk.case)):
+        shrunk.rate = rate = trials.rate(shrunk.case, MOST_TRIES, seconds * _FOR_A_RATE)
+        if rate.failures == rate.runs:
+            # It is not flaky, but needs a fresh process, which the search's passes did not have.
+            trials.is_isolated = True
+            trials.forget_passes()
+            return not shrunk.is_complete
     if not rate.failures and shrunk.case != replay.case:
         was_isolated, trials.is_isolated = trials.is_isolated, True
         shrunk.case, shrunk.result = replay.case, trials.failed[replay.case]
@@ -101,8 +109,8 @@ def _searched_and_confirmed(replay: Replay, shrunk: Shrunk, trials: Trials, sear
         trials.failed = {replay.case: shrunk.result}
         trials.forget_passes()
         return was_isolated
-    if rate.tries > trials.tries == 1:
-        trials.tries = rate.tries
+    tries, trials.tries = trials.tries, max(trials.tries, rate.tries)
+    if trials.tries > tries == 1:
         trials.forget_passes()
         return not shrunk.is_complete
     return True

@@ -14,7 +14,8 @@ from moeverify.results.grouping import symptom
 from moeverify.results.result import Result
 
 _LEAST_HANG_SECONDS = 1.0
-_MOST_TRIES = 20
+MOST_TRIES = 20
+_SECONDS_TO_RECUR = 2.0
 # The chance of taking a flaky failure for a pass.
 _MISS_CHANCE = 0.05
 # Larger outputs always have some element that can be told from zero.
@@ -35,7 +36,7 @@ class Rate:
         """How often to run a case before believing that it passes."""
         if self.failures in (0, self.runs):
             return 1
-        return min(_MOST_TRIES, math.ceil(math.log(_MISS_CHANCE) / math.log(1 - self.failures / self.runs)))
+        return min(MOST_TRIES, math.ceil(math.log(_MISS_CHANCE) / math.log(1 - self.failures / self.runs)))
 
 
 class Trials:
@@ -72,9 +73,19 @@ class Trials:
     def rate(self, case: Case, least_runs: int, seconds: float) -> Rate:
         """Each run is in a fresh process. It takes more of them once one has passed."""
         failures, runs, until = 0, 0, time.monotonic() + seconds
-        while runs < (least_runs if failures == runs else _MOST_TRIES) and (not runs or time.monotonic() < until):
+        while runs < (least_runs if failures == runs else MOST_TRIES) and (not runs or time.monotonic() < until):
             failures, runs = failures + bool(self._run(case, isolated=True, patient=True)), runs + 1
         return Rate(failures, runs)
+
+    def recurs(self, case: Case) -> bool:
+        """Whether it keeps failing in a process that has run it. Such runs cost far less than fresh ones."""
+        until = time.monotonic() + _SECONDS_TO_RECUR
+        for _ in range(MOST_TRIES):
+            if self._run(case, isolated=False, patient=True) is False:
+                return False
+            if time.monotonic() > until:
+                break
+        return True
 
     def without_earlier_cases(self) -> Case | None:
         """Drop the earlier cases that are not needed. A sequence of the case's own may replace them all."""
@@ -89,6 +100,12 @@ class Trials:
                 return None
         self.after = everything
         return None
+
+    def doubt_passes(self) -> None:
+        """A miss only slows the search, but among so many trials one would be stated as a condition."""
+        if self.tries > 1:
+            self.tries = max(MOST_TRIES, 3 * self.tries)
+            self.forget_passes()
 
     def forget_passes(self) -> None:
         self._others.clear()
