@@ -25,7 +25,10 @@ from moeverify_suites.scorecard import SPECIMENS
 
 @pytest.fixture
 def shrunk(machine, subject):
-    def shrunk(name, case_id, after=(), timeout=None, seconds=600, machine=machine):
+    """On a CPU unless asked, because a GPU takes seconds for each of the many fresh processes."""
+    cpu = replace(machine, gpus=[])
+
+    def shrunk(name, case_id, after=(), timeout=None, seconds=600, machine=cpu):
         conditions = Conditions(timeout=timeout)
         with closing(Checker(machine, conditions)) as checker:
             case, earlier = parse_case(case_id), list(map(parse_case, after))
@@ -58,17 +61,18 @@ def test_the_search_finds_where_a_fault_begins(fails, smallest):
     assert search.best == parse_case(f"wgrad:{smallest or 'T=1,E=1,N=1,K=1,layout=odd,strided=input'},data=exact")
 
 
-def test_it_says_which_fields_matter(shrunk):
-    found = shrunk("conditional:drops_tail_of_later_slots", "wgrad:T=150,E=21,top_k=6,K=161,routing=skewed,layout=odd")
+def test_it_says_which_fields_matter(shrunk, machine):
+    start = "wgrad:T=150,E=21,top_k=6,K=161,routing=skewed,layout=odd"
+    found = shrunk("conditional:drops_tail_of_later_slots", start, machine=machine)
     assert found.case == parse_case(f"wgrad:T=1,E=2,top_k=2,N={found.case.N},K=65,data=exact")
     # It fails at K = 1 too, but an output of nothing but zeros would not show why.
     assert found.result.cause == "K tail dropped"
     assert set(found.conditions) == {"top_k > 1", "K is not a multiple of 64"}
 
 
-def test_the_shrunk_case_is_wide_enough_to_show_its_cause_alone(shrunk, check):
+def test_the_shrunk_case_is_wide_enough_to_show_its_cause_alone(shrunk, check, machine):
     spec = SPECIMENS["stage2_reads_fp8_subnormals_as_zero"].spec
-    found = shrunk(spec, "stage2:data=exact")
+    found = shrunk(spec, "stage2:data=exact", machine=machine)
     assert (found.case.T, 1 < found.case.D <= 32) == (1, True)
     assert check(spec, found.case.id).cause == "special values"
 
@@ -89,8 +93,8 @@ def test_earlier_cases_are_kept_if_the_failure_needs_them(shrunk):
     assert "--after" in found.result.repro
 
 
-def test_a_failure_that_needs_a_fresh_process_gets_one_for_each_trial(shrunk, machine):
-    found = shrunk("conditional:fails_when_cold", "wgrad:T=9,E=1,N=1,K=1", machine=replace(machine, gpus=[]))
+def test_a_failure_that_needs_a_fresh_process_gets_one_for_each_trial(shrunk):
+    found = shrunk("conditional:fails_when_cold", "wgrad:T=9,E=1,N=1,K=1")
     assert (found.case.T, found.conditions, found.rate.failures) == (3, ["T > 2"], found.rate.runs)
 
 
@@ -124,7 +128,8 @@ def test_luck_is_not_taken_for_a_condition(is_interpreted, chance):
 
 
 def test_a_flaky_failure_is_retried_and_its_rate_reported(moeverify, subject):
-    run = moeverify("shrink", "wgrad:T=150,E=21", "--kernel", subject("conditional:is_flaky"), "--budget", 300)
+    kernel = subject("conditional:is_flaky")
+    run = moeverify("shrink", "wgrad:T=150,E=21", "--kernel", kernel, "--budget", 300, "--interpret")
     rate = re.search(r"It is flaky: it failed (\d+) of (\d+) runs", run.stdout)
     assert 0 < int(rate[1]) < int(rate[2])
     assert parse_case(run.stdout.splitlines()[-1]).T <= 8
@@ -144,7 +149,7 @@ def test_ctrl_c_keeps_the_best_so_far(moeverify, subject):
 
 def test_a_saved_case_is_in_later_runs_and_its_pytest_command_fails(moeverify, subject):
     kernel = subject("plain:ignores_gates")
-    run = moeverify("shrink", "wgrad:", "--kernel", kernel, "--save")
+    run = moeverify("shrink", "wgrad:", "--kernel", kernel, "--save", "--interpret")
     smallest = run.stdout.splitlines()[-1]
     assert "cause: gates ignored" in run.stdout
     assert smallest in moeverify("list", "--suite", "smoke").stdout.splitlines()
