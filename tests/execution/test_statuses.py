@@ -63,6 +63,14 @@ def test_a_poisoned_context_fails_one_case(check):
     assert check("plain:indexes_out_of_range", TWO_TOKENS).status == "passed"
 
 
+@pytest.mark.gpu
+def test_a_slow_launcher_does_not_hide_work_on_another_stream(check):
+    case = "wgrad:T=8,N=16,K=16,data=exact,sequence=stream"
+    assert check("streams:slow", case).status == "passed"
+    result = check("streams:slow_on_default_stream", case)
+    assert (result.status, result.call) == ("mismatch", "call on a side stream that is still busy")
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

@@ -58,7 +58,7 @@ class _Rehearsal(Trial):
         self._recording = recording
         self._staged: Staged | None = None
 
-    def call(self, problem: Problem[Any], staged: Staged, setting: Setting, label: str, hostile: bool = True) -> Call:
+    def call(self, problem: Problem[Any], staged: Staged, setting: Setting, label: str, *_: Any, **__: Any) -> Call:
         form, key_of = problem.output_form(self.kernel.parameters), self._recording.key_of
         arguments = {
             name: {

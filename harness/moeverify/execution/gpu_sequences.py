@@ -1,5 +1,6 @@
 """The call sequences that need a GPU: a side stream, and graph capture and replay."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,23 +11,38 @@ from moeverify.execution.trial import Call, Setting, Trial
 from moeverify.operands.poison import Poison
 from moeverify.ops.problem import Problem
 from moeverify.outcome import Finding, Status
+from moeverify.verdict.output import Output
 
-# Longer than a warm launcher takes on the host, even on a busy machine.
-_DELAY_CYCLES = 200_000_000
+# About 0.1 s, which outlasts a warm launcher, and 1 s for a slow one or a busy machine.
+_DELAY_CYCLES = (200_000_000, 2_000_000_000)
 _CANARIES_PER_SIZE = 64
 _MOST_CANARY_BYTES = 1 << 22
 
 
 def stream(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
     """The inputs arrive late on a side stream, so work on any other stream reads the previous ones."""
-    previous = trial.draw(seed=trial.case.seed ^ 1)
-    staged, arguments = trial.stage(previous, Poison.NAN), arguments_for(trial.kernel, problem, Poison.NAN)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        trial.judge(trial.call(previous, staged, setting, "first call on a side stream"), previous)
-        torch.cuda._sleep(_DELAY_CYCLES)
-        staged.refill(arguments)
-        trial.judge(trial.call(problem, staged, setting, "call on a side stream that is still busy"), problem)
+    previous, arguments = trial.draw(seed=trial.case.seed ^ 1), arguments_for(trial.kernel, problem, Poison.NAN)
+    side, delay = torch.cuda.Stream(), torch.cuda.Event()
+    was_busy = False
+
+    def seen_by_the_stream(output: Output) -> Output:
+        """Not what the device gets to later."""
+        nonlocal was_busy
+        was_busy = not delay.query()
+        return output.map(torch.clone)
+
+    for cycles in _DELAY_CYCLES:
+        staged = trial.stage(previous, Poison.NAN)
+        torch.cuda.synchronize()
+        call = partial(trial.call, staged=staged, setting=setting, on_return=seen_by_the_stream)
+        with torch.cuda.stream(side):
+            trial.judge(call(previous, label="first call on a side stream"), previous)
+            torch.cuda._sleep(cycles)
+            delay.record()
+            staged.refill(arguments)
+            trial.judge(call(problem, label="call on a side stream that is still busy"), problem)
+        if was_busy:
+            return
 
 
 def graph(trial: Trial, problem: Problem[Any], setting: Setting) -> None:

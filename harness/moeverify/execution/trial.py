@@ -114,17 +114,23 @@ class Trial:
         case, arguments = problem.presented_to(self.kernel.parameters).case, self.arguments(problem, Poison.NAN)
         return SortedRows.of(arguments, case.T, case.top_k, arguments.get("block_size_m", case.block_size_m))
 
-    def call(self, problem: Problem[Any], staged: Staged, setting: Setting, label: str, hostile: bool = True) -> Call:
-        """Without `hostile`, the kernel allocates as it does in production."""
+    def call(
+        self,
+        problem: Problem[Any],
+        staged: Staged,
+        setting: Setting,
+        label: str,
+        hostile: bool = True,
+        on_return: Callable[[Output], Output] = lambda output: output,
+    ) -> Call:
+        """Without `hostile`, the kernel allocates as in production. `on_return` runs before synchronising."""
         observer = self.observer(staged, setting)
         self._latest = None
         allocator = HostileAllocator(self.device, staged.poison, observer, self._allocations)
         with self.running(label, setting, observer):
             with allocator if hostile else nullcontext():
                 returned = self.invoke(staged, setting)
-            output = problem.output_form(self.kernel.parameters).read(returned)
-            if self.case.sequence == "stream":  # What the stream sees next, not what the device gets to later.
-                output = output.map(torch.clone)
+            output = on_return(problem.output_form(self.kernel.parameters).read(returned))
         label, self._latest = self._labelled(label, setting, observer), (output, problem)
         if damage := staged.damage() or allocator.stray_write():
             raise Finding(Status.MEMORY, _with_hazard(damage, observer), label)
