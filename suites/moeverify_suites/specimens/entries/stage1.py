@@ -17,6 +17,7 @@ SPECIMENS = [
         "forms offsets into the output in 32 bits",
         "index overflow and launch limits",
         "stage1:T=131072,E=8,top_k=8,D=32,I=4128,routing=ends,data=exact",
+        Cause.UNWRITTEN,
         needs_gpu=True,
     ),
     Specimen(

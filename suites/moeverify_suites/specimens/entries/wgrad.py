@@ -24,6 +24,7 @@ SPECIMENS = [
         "forms offsets into dW in 32 bits",
         "index overflow and launch limits",
         "wgrad:T=40,E=132,N=4096,K=4096,data=exact",
+        Cause.UNWRITTEN,
         needs_gpu=True,
     ),
     Specimen(
