@@ -37,6 +37,7 @@ class Declaration:
     candidates: Candidates = ()
     layouts: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
     note: str = ""
+    prepare: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if self.accumulate not in ("fp32", "output"):
