@@ -1,8 +1,10 @@
 """What a kernel may state about itself."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
 from moeverify.errors import UsageError, unknown
@@ -73,12 +75,28 @@ class Declaration:
 
     @staticmethod
     def of(function: object) -> "Declaration":
-        stated = getattr(function, _ATTRIBUTE, {})
+        stated = _stated(function)
         known = [item.name for item in fields(Declaration)]
         for name in stated:
             if name not in known:
                 raise unknown("declaration", str(name), known)
         return Declaration(**stated)
+
+
+def _stated(function: object) -> Mapping[str, Any]:
+    """The outermost declaration, on the callable itself or on what it calls with its own arguments."""
+    if (stated := getattr(function, _ATTRIBUTE, None)) is not None:
+        if not isinstance(stated, Mapping):
+            raise UsageError(f"a kernel's attribute `{_ATTRIBUTE}` must be a dict of declarations, not {stated!r}")
+        return stated
+    if isinstance(function, partial):
+        # A config that is bound is the one that ships, so no other may take its place.
+        overruled = ("configs", "candidates") if "config" in function.keywords else ()
+        return {name: value for name, value in _stated(function.func).items() if name not in overruled}
+    if wrapped := getattr(function, "__wrapped__", None):
+        return _stated(wrapped)
+    method = type(function).__call__ if callable(function) else None
+    return _stated(method) if inspect.isfunction(method) else {}
 
 
 @overload
@@ -120,7 +138,10 @@ def kernel(op: Any = None, **stated: Any) -> Any:
     function = op if callable(op) else None
 
     def declare(function: Function) -> Function:
-        setattr(function, _ATTRIBUTE, {"op": None if callable(op) else op, **stated})
+        # Stacked declarations add up. One that `functools.wraps` copied is of another function, and is replaced.
+        earlier = {} if hasattr(function, "__wrapped__") else getattr(function, _ATTRIBUTE, {})
+        named = {} if op is None or callable(op) else {"op": op}
+        setattr(function, _ATTRIBUTE, {"op": None, **earlier, **named, **stated})
         Declaration.of(function)
         return function
 

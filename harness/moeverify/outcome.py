@@ -3,6 +3,9 @@
 from dataclasses import dataclass, fields
 from enum import StrEnum
 
+# An interpreted case that is unsupported with these words in its message would have had a verdict on a GPU.
+NEEDS_GPU = "needs a GPU"
+
 
 class Status(StrEnum):
     PASSED = "passed"
@@ -23,9 +26,9 @@ class Status(StrEnum):
 class Finding(Exception):
     """Ends a case with this status. `call` says which of its calls showed it."""
 
-    def __init__(self, status: Status, message: str, call: str = "") -> None:
+    def __init__(self, status: Status, message: str, call: str = "", traceback: str = "") -> None:
         super().__init__(message)
-        self.status, self.message, self.call = status, message, call
+        self.status, self.message, self.call, self.traceback = status, message, call, traceback
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,35 @@ _SUITES = "moeverify_suites"
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("moeverify", "moeverify (each as its namesake in `moeverify run`)").addoption
     add("--moe-op", action="append", default=[], metavar="OP", help="only this op")
-    add("--moe-kernel", metavar="SPEC", help="the kernel to check; by default the built-in ones")
-    add("--moe-suite", metavar="SUITE", help="smoke, standard (the default), models or nightly")
+    add(
+        "--moe-kernel",
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help="a kernel to check; by default the built-in ones",
+    )
+    add(
+        "--moe-suite",
+        action="append",
+        default=[],
+        metavar="SUITE",
+        help="smoke, standard (the default), models or nightly",
+    )
     add("--moe-case", action="append", default=[], metavar="ID", help="a case to check")
-    add("--moe-shapes", type=Path, metavar="FILE", help="an aiter CSV table whose shapes to check")
-    add("--moe-arch", metavar="ARCH", help="the architecture whose number formats to use")
+    add(
+        "--moe-shapes",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="an aiter CSV table whose shapes to check",
+    )
+    add("--moe-arch", action="append", default=[], metavar="ARCH", help="the architecture whose number formats to use")
     add("--moe-timeout", type=float, metavar="SECONDS", help="the deadline for each call of the kernel")
-    add("--moe-shard", metavar="I/N", help="only the I-th of N parts")
+    add("--moe-shard", action="append", default=[], metavar="I/N", help="only the I-th of N parts")
     add("--moe-out", type=Path, metavar="DIR", help="the run folder")
     add("--moe-calibration", metavar="FILE", help="an accumulation model from `moeverify calibrate`")
-    add("--moe-regressions", type=Path, metavar="FILE", help="the regression file")
+    add("--moe-regressions", action="append", default=[], type=Path, metavar="FILE", help="the regression file")
     add("--moe-emulated", action="store_true", help="label the GPU as an emulator")
 
 
@@ -52,7 +71,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
     """Told from the reports, because xdist's controller never sees the tests."""
-    reports = (report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, ()))
+    outcomes = ("passed", "failed", "skipped")
+    reports = (report for outcome in outcomes for report in terminalreporter.stats.get(outcome, ()))
     properties = (pair for report in reports for pair in getattr(report, "user_properties", ()))
     if remarks := sorted({str(pair[1]) for pair in properties if pair[0] == REMARK_PROPERTY}):
         terminalreporter.section("moeverify.as_test")

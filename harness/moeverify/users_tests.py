@@ -1,7 +1,7 @@
 """Checking a kernel among a user's own tests. Nothing is loaded until pytest collects the test."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ class Subject:
 
 
 def as_test(
-    kernel: str | Callable[..., Any], *, op: str | None = None, suite: str | None = None, cases: Sequence[str] = ()
+    kernel: str | Callable[..., Any], *, op: str | None = None, suite: str | None = None, cases: Iterable[str] = ()
 ) -> Callable[..., None]:
     """A pytest test that checks the kernel, once for each case: `test_mine = as_test("mine.py:wgrad")`.
 
@@ -38,14 +38,15 @@ def as_test(
     suite: "smoke", "standard", "models" or "nightly". By default "standard", unless there are cases.
     cases: the ids of cases to check.
     """
-    if isinstance(cases, str) or not all(isinstance(case, str) for case in cases):
+    ids = list(cases)
+    if isinstance(cases, str) or not all(isinstance(case, str) for case in ids):
         raise UsageError(f"cases must be a list of case ids, not {cases!r}")
 
     # The first parameter is for `self`, if the test is put in a class.
     def test(_: object = None, /, *, moeverify_check: Callable[[Any], None], request: Any) -> None:
         moeverify_check(request.node)
 
-    setattr(test, SUBJECT_ATTRIBUTE, Subject(kernel if isinstance(kernel, str) else _spec_of(kernel), op, suite, cases))
+    setattr(test, SUBJECT_ATTRIBUTE, Subject(kernel if isinstance(kernel, str) else _spec_of(kernel), op, suite, ids))
     return test
 
 

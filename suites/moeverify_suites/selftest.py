@@ -24,7 +24,7 @@ def test_specimen(
         checker.sandbox.replace_child()
         kernel = checker.describe(specimen.spec)
         kernel.check_signature(specimen.op)
-        cases = Selection(suite=suite, shard=shard).cases({specimen.op: kernel})
+        cases = Selection(suites=[suite], shard=shard).cases({specimen.op: kernel})
         for case in sorted(cases, key=lambda case: case != witness):
             result = checker.check(kernel, case, ask_peers=specimen.fault_class is not None)
             moeverify_record(result)

@@ -15,6 +15,8 @@ def smoke(case_type: type[Case]) -> Iterator[Case]:
     yield from grids.each_level(case_type)
     yield from (case_type().near(T=tokens, data="exact") for tokens in (0, 1))
     yield case_type().near(T=150, routing="hot", data="rounding", block_size_m=16)
+    # A second call on other routing: a stale cache, or an output that is used again.
+    yield case_type().near(data="exact", sequence="refill")
     ragged = {name: case_type.domains()[name].levels[-1] for name in case_type.dimensions()}
     yield case_type().near(T=9, E=7, top_k=6, data="rounding", layout="odd").but(**ragged)
 

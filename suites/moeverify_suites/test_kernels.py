@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from moeverify.execution.checker import Checker
-from moeverify.ops import parse_case
 from moeverify.results.result import Result
 from moeverify.runs.planning import Plan
 from moeverify.runs.under_pytest import conclude
@@ -15,7 +14,6 @@ def test_kernel(
     moeverify_checker: Checker,
     moeverify_record: Callable[[Result], None],
 ) -> None:
-    case = parse_case(moeverify_item)
-    result = moeverify_checker.check(moeverify_plan.kernels[case.op], case)
+    result = moeverify_checker.check(*moeverify_plan.subject_of(moeverify_item))
     moeverify_record(result)
     conclude(result)

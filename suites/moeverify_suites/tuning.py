@@ -15,6 +15,6 @@ def test_step(
     moeverify_item: str, moeverify_brief: Any, moeverify_checker: Checker, moeverify_record: Callable[[Result], None]
 ) -> None:
     step = restored(Step, moeverify_brief["steps"][int(moeverify_item)])
-    kernel, pace = KernelInfo(**moeverify_brief["kernels"][step.spec]), restored(Pace, moeverify_brief["pace"])
+    kernel, pace = restored(KernelInfo, moeverify_brief["kernels"][step.spec]), restored(Pace, moeverify_brief["pace"])
     for result in step.perform(moeverify_checker, kernel, pace):
         moeverify_record(result)

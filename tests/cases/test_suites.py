@@ -69,7 +69,7 @@ def test_a_plain_kernel_keeps_its_coverage(op):
 
 
 def test_shards_divide_the_suite(op):
-    whole = Selection(suite="smoke").cases({op: None})
-    parts = [Selection(suite="smoke", shard=f"{index}/3").cases({op: None}) for index in (1, 2, 3)]
+    whole = Selection(suites=["smoke"]).cases({op: None})
+    parts = [Selection(suites=["smoke"], shard=f"{index}/3").cases({op: None}) for index in (1, 2, 3)]
     assert all(parts)
     assert sorted(map(str, itertools.chain(*parts))) == sorted(map(str, whole))

@@ -40,5 +40,5 @@ def test_it_is_found_from_anywhere_in_the_users_repository(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path / "src")
     save_regression(regression_path(None), NEW, "")
     assert NEW.id in (tmp_path / name).read_text()
-    assert Selection(suite="smoke").with_saved(None).cases({"stage2": None})[0] == NEW
+    assert Selection(suites=["smoke"]).with_saved(None).cases({"stage2": None})[0] == NEW
     assert Selection(case_ids=[OLD.id]).with_saved(None).cases({"stage2": None, "wgrad": None}) == [OLD]

@@ -139,7 +139,7 @@ def test_a_masked_call_of_a_users_own_is_judged_in_local_ids():
 
 def test_a_tables_rows_run_under_their_plans_as_far_as_the_kernel_can_be_told(tmp_path):
     (path := tmp_path / "t.csv").write_text(TABLE)
-    everything = Selection(shapes=path).cases(dict.fromkeys(("stage1", "stage2", "reduce")))
+    everything = Selection(shapes=[path]).cases(dict.fromkeys(("stage1", "stage2", "reduce")))
     assert [(case.op, case.plan, getattr(case, "reduce", None)) for case in everything] == [
         ("stage1", None, None),
         ("stage2", FP8, True),
@@ -149,10 +149,10 @@ def test_a_tables_rows_run_under_their_plans_as_far_as_the_kernel_can_be_told(tm
         ("stage2", None, True),
     ]
     plain = KernelInfo("plain", ["a", "a_scale", "w", "w_scale", "sorted_ids", "sorted_expert_ids"])
-    assert Selection(shapes=path).cases({"stage2": plain}) == [parse_case("stage2:T=4,E=3,D=256,I=256")]
+    assert Selection(shapes=[path]).cases({"stage2": plain}) == [parse_case("stage2:T=4,E=3,D=256,I=256")]
     path.write_text(TABLE.replace(",128,", ",64,"))
     with pytest.raises(UsageError, match="line 2: the plan has block_size_m=128"):
-        Selection(shapes=path).check()
+        Selection(shapes=[path]).check()
 
 
 def test_the_report_says_whose_kernel_ran_under_a_plan(tmp_path, moeverify):

@@ -86,12 +86,12 @@ def test_rivals_get_the_same_cases_under_both_routings():
     ungated = KernelInfo("old.py:wgrad", ["grad", "input", "topk_ids"])
     gated = KernelInfo("new.py:wgrad", [*ungated.parameters, "topk_weights"])
     kernels = {kernel.spec: kernel for kernel in (gated, ungated)}
-    benchmark, cases = planned(kernels, Selection(suite="bench"))
+    benchmark, cases = planned(kernels, Selection(suites=["bench"]))
     assert list(benchmark.kernels["wgrad"]) == ["new.py:wgrad", "old.py:wgrad"]
     assert {(case.routing, case.gated) for case in cases} == {("uniform", False), ("skewed", False)}
     assert planned(kernels, Selection(case_ids=["wgrad:routing=hot"]))[1] == [parse_case("wgrad:routing=hot")]
     with pytest.raises(UsageError, match="Did you mean 'skewed'"):
-        planned(kernels, Selection(suite="bench"), ["skwed"])
+        planned(kernels, Selection(suites=["bench"]), ["skwed"])
     with pytest.raises(UsageError, match="is not a case of wgrad"):
         planned(kernels, Selection(case_ids=["stage1:"]))
 

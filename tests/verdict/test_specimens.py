@@ -85,7 +85,7 @@ def test_a_fault_is_caught_by_a_case_of_the_default_suite(specimen, checker_for,
 def test_a_sound_kernel_passes_the_smoke_suite(specimen, checker_for):
     checker = checker_for(specimen)
     kernel = checker.describe(specimen.spec)
-    results = [checker.check(kernel, case) for case in Selection(suite="smoke").cases({specimen.op: kernel})]
+    results = [checker.check(kernel, case) for case in Selection(suites=["smoke"]).cases({specimen.op: kernel})]
     assert [(r.case, r.message) for r in results if r.status not in ("passed", "unsupported")] == []
     assert sum(result.status == "passed" for result in results) > len(results) / 2
 

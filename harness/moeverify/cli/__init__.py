@@ -1,6 +1,5 @@
 """The command line. Each command imports what it needs when it runs, so that --help is quick."""
 
-import io
 import sys
 import traceback
 
@@ -26,6 +25,8 @@ from moeverify.cli import (
     shrink,
     tune,
 )
+from moeverify.cli.output import StandardOutput
+from moeverify.cli.repeats import RepeatAwareCommand
 from moeverify.errors import UsageError
 from moeverify.reports.text import printable
 
@@ -57,20 +58,21 @@ for name, command, summary in (
     ("calibrate", calibrate.calibrate, "Measure how this GPU's matrix cores accumulate."),
     ("selftest", selftest.selftest, "Check the harness on faulty and sound kernels."),
 ):
-    app.command(name, short_help=summary)(command)
+    app.command(name, cls=RepeatAwareCommand, short_help=summary)(command)
 
 
 def main() -> None:
     """Status 1 means that a kernel failed, so nothing else may end with it, as an exception would."""
     incomplete = repro.NO_VERDICT if sys.argv[1:2] == ["repro"] else 2
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A runner's locale may be ASCII, and a kernel's message is not.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    output, status = StandardOutput.install(), incomplete
     try:
         app(prog_name="moeverify")
     except SystemExit as end:
-        sys.exit(incomplete if end.code in (2, 130) else end.code)
+        status = incomplete if end.code in (2, 130) else int(end.code or 0)
     except UsageError as error:
         print(f"moeverify: {printable(error)}", file=sys.stderr)
     except Exception:
         traceback.print_exc()
-    sys.exit(incomplete)
+    if failure := output.finish():
+        print(f"moeverify: cannot write to standard output: {failure.strerror}", file=sys.stderr)
+    sys.exit(status or (incomplete if failure else 0))

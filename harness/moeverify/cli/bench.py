@@ -45,10 +45,10 @@ def bench(
     from moeverify.runs.planning import Planner
     from moeverify.runs.selection import Selection
 
-    pace, selection = Pace(seconds), Selection(op or (), None if case or shapes else "bench", case or (), shapes)
+    pace, selection = Pace(seconds), Selection(op or (), () if case or shapes else ["bench"], case or (), shapes or ())
     selection.check()
     with closing(Planner(Conditions(arch, timeout, calibration=calibration))) as planner:
         benchmark = Benchmark.of(planner, kernel or (), selection.implied_ops(), pace)
         plan = benchmark.plan(planner, selection, routing or ())
     timed_gpu(plan.machine, "bench")
-    conduct_benchmark(plan, benchmark, out)
+    conduct_benchmark(plan, benchmark, selection, out)

@@ -12,7 +12,7 @@ Archs = Annotated[
 ]
 # An option takes one value, so the rest of `--arch gfx942 gfx950` arrives as arguments.
 MoreArchs = Annotated[list[str] | None, typer.Argument(metavar="[ARCH]...", hidden=True)]
-Suite = Annotated[str | None, typer.Option("--suite", metavar="SUITE", help="Compile a whole suite of `run`.")]
+Suites = Annotated[list[str] | None, typer.Option("--suite", metavar="SUITE", help="Compile a whole suite of `run`.")]
 Timeout = Annotated[
     float | None, typer.Option("--timeout", metavar="SECONDS", help="The deadline for building each launch (120).")
 ]
@@ -24,7 +24,7 @@ def compile_kernels(
     op: options.Ops = None,
     kernel: options.Kernel = None,
     case: options.Cases = None,
-    suite: Suite = None,
+    suite: Suites = None,
     shapes: options.Shapes = None,
     timeout: Timeout = None,
     workers: options.Workers = "auto",
@@ -39,6 +39,6 @@ def compile_kernels(
     from moeverify.runs.recording import Recorder
     from moeverify.runs.selection import Selection
 
-    count, selection = options.worker_number(workers), Selection(op or (), suite, case or (), shapes)
+    count, selection = options.worker_number(workers), Selection(op or (), suite or (), case or (), shapes or ())
     plan, run = plan_builds(kernel, [*(arch or ()), *(more_archs or ())], selection, timeout)
     conduct_builds(plan, Recorder(run, out), count)

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,9 +18,10 @@ from moeverify.reports.text import printable
 from moeverify.results.result import Result
 from moeverify.runs.benchmark import Benchmark
 from moeverify.runs.compiling import carry_out_builds
-from moeverify.runs.planning import Plan, Planner
-from moeverify.runs.recording import Recorder
+from moeverify.runs.planning import Plan, Planner, asked_for
+from moeverify.runs.recording import Recorder, remaining_of
 from moeverify.runs.scheduling import Stop, carry_out, workers_for
+from moeverify.runs.selection import Selection
 
 
 def conduct(
@@ -32,7 +32,7 @@ def conduct(
     tx: Sequence[str] = (),
     planner: Planner | None = None,
 ) -> NoReturn:
-    remaining = replace(plan, items=recorder.run.missing)
+    remaining = remaining_of(plan, recorder.run)
     with finishing(recorder), ExitStack() as held, progress(len(remaining.items), "cases") as advance:
         checker = None
         if planner and workers_for(remaining, workers) == 1:
@@ -51,10 +51,11 @@ def conduct(
     raise typer.Exit(recorder.run.exit_status)
 
 
-def conduct_benchmark(plan: Plan, benchmark: Benchmark, out: Path | None) -> NoReturn:
+def conduct_benchmark(plan: Plan, benchmark: Benchmark, selection: Selection, out: Path | None) -> NoReturn:
     recorder = Recorder(plan, out)
     run = recorder.run
     run.rivals = {op: list(named.values())[1:] for op, named in benchmark.kernels.items()}
+    run.named, run.tables = asked_for(selection, plan.items)
     with (
         finishing(recorder),
         closing(Checker(plan.machine, plan.conditions)) as checker,

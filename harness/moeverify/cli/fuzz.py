@@ -28,7 +28,7 @@ def fuzz(
     calibration: options.Calibration = None,
 ) -> None:
     """Check freshly drawn cases, and keep the simplest for each distinct failure. Exit status as for `run`."""
-    from moeverify.cli.conduct import finishing
+    from moeverify.cli.conduct import conduct, finishing
     from moeverify.cli.progress import progress
     from moeverify.execution.conditions import Conditions
     from moeverify.results.result import Result
@@ -41,8 +41,11 @@ def fuzz(
     if not 0 < minutes < math.inf:
         raise UsageError(f"--minutes must be a positive number, not {minutes:g}")
     worker_count, first_seed = options.worker_number(workers), secrets.randbits(32) if seed is None else seed
-    plan = make_plan(kernel, Selection(op or (), "smoke"), Conditions(arch, timeout, calibration=calibration))
-    plan = replace(plan, items=[], remarks=[*plan.remarks, f"Fuzzed from --seed {first_seed}."])
+    conditions = Conditions(arch, timeout, calibration=calibration)
+    plan = make_plan([kernel] if kernel else [], Selection(op or (), ["smoke"]), conditions)
+    if all(one.load_failure for one in plan.kernels.values()):
+        conduct(plan, Recorder(plan, out), 1)
+    plan = replace(plan, items=[], assignments=[], remarks=[*plan.remarks, f"Fuzzed from --seed {first_seed}."])
     recorder, ops = Recorder(plan, out), list(plan.kernels)
     kept, deadline = DistinctFailures(recorder), time.time() + 60 * minutes
     with finishing(recorder), progress(None, "cases") as advance:

@@ -8,8 +8,8 @@ from moeverify.cli import options
 
 def list_cases(
     op: options.Ops = None,
-    kernel: options.Kernel = None,
-    suite: options.Suite = None,
+    kernel: options.Kernels = None,
+    suite: options.Suites = None,
     case: options.Cases = None,
     shapes: options.Shapes = None,
     shard: options.Shard = None,
@@ -21,7 +21,7 @@ def list_cases(
     from moeverify.ops import op_names
     from moeverify.runs.selection import Selection
 
-    selection = Selection(op or (), suite, case or (), shapes, shard).with_saved(regressions)
+    selection = Selection(op or (), suite or (), case or (), shapes or (), shard).with_saved(regressions)
     conditions = Conditions(arch)
     selection.check()
     if kernel is None:
@@ -29,7 +29,8 @@ def list_cases(
     else:
         from moeverify.runs.planning import make_plan
 
-        ids = make_plan(kernel, selection, conditions).items
+        assignments = make_plan(kernel, selection, conditions).assignments
+        ids = list(dict.fromkeys(case_id for assignment in assignments for case_id in assignment.planned))
     for remark in selection.remarks:
         print(remark, file=sys.stderr)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # For `| head`.

@@ -13,11 +13,18 @@ Kernel = Annotated[
     str | None,
     Option("--kernel", metavar="SPEC", help="A built-in name, package.module:name or path/to/file.py:name."),
 ]
-Suite = Annotated[
-    str | None, Option("--suite", metavar="SUITE", help="smoke, standard (the default), models or nightly.")
+Kernels = Annotated[
+    list[str] | None,
+    Option("--kernel", metavar="SPEC", help="A built-in name, package.module:name or file.py:name. May be repeated."),
+]
+Suites = Annotated[
+    list[str] | None,
+    Option("--suite", metavar="SUITE", help="smoke, standard (the default), models or nightly. May be repeated."),
 ]
 Cases = Annotated[list[str] | None, Option("--case", metavar="ID", help="A case id. May be repeated.")]
-Shapes = Annotated[Path | None, Option("--shapes", metavar="FILE", help="An aiter CSV table, tuned or untuned.")]
+Shapes = Annotated[
+    list[Path] | None, Option("--shapes", metavar="FILE", help="An aiter CSV table, tuned or untuned. May be repeated.")
+]
 Shard = Annotated[str | None, Option("--shard", metavar="I/N", help="Only the I-th of N parts, counting from 1.")]
 Arch = Annotated[
     str | None,

@@ -1,6 +1,7 @@
 """moeverify run"""
 
 from contextlib import closing
+from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -16,8 +17,8 @@ Hosts = Annotated[
 
 def run(
     op: options.Ops = None,
-    kernel: options.Kernel = None,
-    suite: options.Suite = None,
+    kernel: options.Kernels = None,
+    suite: options.Suites = None,
     case: options.Cases = None,
     shapes: options.Shapes = None,
     arch: options.Arch = None,
@@ -38,20 +39,20 @@ def run(
     """
     from moeverify.cli.conduct import conduct
     from moeverify.execution.conditions import Conditions
-    from moeverify.runs.hosts import plan_on_hosts
+    from moeverify.runs.hosts import hashes_on_hosts, plan_on_hosts
     from moeverify.runs.planning import Planner
     from moeverify.runs.recording import Recorder
     from moeverify.runs.selection import Selection
 
     count = options.worker_number(workers)
-    selection = Selection(op or (), suite, case or (), shapes, shard).with_saved(regressions)
+    selection = Selection(op or (), suite or (), case or (), shapes or (), shard).with_saved(regressions)
     if tx and count is not None:
         raise UsageError(f"-n does not go with --tx; give each host its number of workers, as in {count}*ssh=HOST")
     conditions = Conditions(arch, timeout, emulated, calibration)
     if tx:
-        plan = plan_on_hosts(tx, kernel, selection, conditions)
-        conduct(plan, Recorder(plan, out, resume), count, exit_first, tx)
+        plan = plan_on_hosts(tx, kernel or (), selection, conditions)
+        conduct(plan, Recorder(plan, out, resume, partial(hashes_on_hosts, tx)), count, exit_first, tx)
     selection.check()
     with closing(Planner(conditions)) as planner:
-        plan = planner.plan(kernel, selection)
+        plan = planner.plan(kernel or (), selection)
         conduct(plan, Recorder(plan, out, resume), count, exit_first, planner=planner)

@@ -10,8 +10,9 @@ import typer
 from moeverify.cli import options
 from moeverify.errors import UsageError
 
-Suite = Annotated[
-    str | None, typer.Option("--suite", metavar="SUITE", help="Whose shapes to tune: models (the default) or bench.")
+Suites = Annotated[
+    list[str] | None,
+    typer.Option("--suite", metavar="SUITE", help="Whose shapes to tune: models (the default) or bench."),
 ]
 Configs = Annotated[
     list[str] | None,
@@ -29,7 +30,7 @@ Seconds = Annotated[
 def tune(
     op: options.Ops = None,
     kernel: options.Kernel = None,
-    suite: Suite = None,
+    suite: Suites = None,
     case: options.Cases = None,
     shapes: options.Shapes = None,
     config: Configs = None,
@@ -56,7 +57,7 @@ def tune(
     from moeverify.tuning.tuner import Tuner
 
     count, pace, configs = options.worker_number(workers), Pace(seconds), list(map(_config_text, config or ()))
-    selection = Selection(op or (), suite or (None if case or shapes else "models"), case or (), shapes)
+    selection = Selection(op or (), suite or (() if case or shapes else ["models"]), case or (), shapes or ())
     selection.check()
     with closing(Planner(Conditions(timeout=timeout, calibration=calibration))) as planner:
         kernels = planner.kernels(kernel, selection.implied_ops())

@@ -33,7 +33,9 @@ class Builder:
         self._sandbox = Sandbox({**pinning(None), "TRITON_INTERPRET": "0"}, (f"{_TASKS}:warm_up", {}))
         self._timeout = timeout
         self._limits = {Phase.CALLING: timeout or DEFAULT_SECONDS, Phase.LOADING: max(timeout or 0, DEFAULT_SECONDS)}
+        # What the living child stands in for, and the kernel that it has loaded.
         self._arch: str | None = None
+        self._spec: str | None = None
 
     def close(self) -> None:
         self._sandbox.close()
@@ -54,7 +56,7 @@ class Builder:
                 raise UsageError(reply["usage_error"])
             if not reply["load_failure"]:
                 break
-        return KernelInfo(**reply)
+        return restored(KernelInfo, reply)
 
     def build(self, kernel: KernelInfo, case: Case, arch: str) -> Result:
         """Always returns, whatever the kernel or the compiler does."""
@@ -73,11 +75,12 @@ class Builder:
             result = replace(result, repro=shlex.join(command + timeout))
         return replace(result, notes=_notes(result.builds, arch), seconds=round(time.monotonic() - began, 3))
 
-    def _run(self, task: str, arch: str, **arguments: Any) -> Any:
-        if arch != self._arch:
+    def _run(self, task: str, arch: str, spec: str, **arguments: Any) -> Any:
+        if arch != self._arch or spec != self._spec:
             self._become(arch)
+        self._spec = spec
         try:
-            return self._sandbox.run(f"{_TASKS}:{task}", self._limits, arch=arch, **arguments)
+            return self._sandbox.run(f"{_TASKS}:{task}", self._limits, arch=arch, spec=spec, **arguments)
         except Death as death:
             self._replace_child()
             raise finding_for(death) from None

@@ -18,11 +18,11 @@ from moeverify.compiling.operands import staged_arguments
 from moeverify.errors import UsageError
 from moeverify.execution.checking import finding_of, loaded
 from moeverify.execution.exceptions import finding_for_exception, summary
+from moeverify.execution.kernel_state import state_of
 from moeverify.execution.loading import LoadedKernel
 from moeverify.execution.phases import Phase, users_code
 from moeverify.execution.search_space import declared_configs
 from moeverify.execution.target import Target
-from moeverify.execution.torch_defaults import defaults_of
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
 from moeverify.results.build import Build, Flag
@@ -52,7 +52,7 @@ def describe(spec: str, arch: str) -> dict[str, Any]:
     except UsageError as error:
         return {"usage_error": str(error)}
     except Finding as finding:
-        return asdict(KernelInfo(spec, load_failure=[finding.status, finding.message]))
+        return asdict(KernelInfo(spec, load_failure=[finding.status, finding.message, finding.traceback]))
 
 
 def build(spec: str, case_id: str, arch: str) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def _call(kernel: LoadedKernel, call: Callable[[], object], capture: Capture) ->
         capture.on_progress = restart
         restart()
         try:
-            with defaults_of(kernel.spec), _without_gpu(capture):
+            with state_of(kernel.spec), _without_gpu(capture):
                 return call()
         except BaseException as error:
             raise _finding_for(error, capture) from None

@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from moeverify.execution.resizing import make_resizable
 from moeverify.interpreter.observer import Observer
 from moeverify.operands.poison import Poison, guard_bytes, window
 
@@ -17,12 +18,15 @@ _aten = torch.ops.aten
 _UNINITIALISED = {
     _aten.empty,
     _aten.empty_like,
+    _aten.empty_permuted,
     _aten.empty_strided,
     _aten.new_empty,
     _aten.new_empty_strided,
 }
 _ZEROED = {_aten.zeros, _aten.zeros_like, _aten.new_zeros}
 _FILLED = {_aten.ones, _aten.ones_like, _aten.new_ones, _aten.full, _aten.full_like, _aten.new_full}
+_RESIZING = {_aten.resize_, _aten.resize_as_}
+_BELOW_THIS_MODE = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
 # Beyond this, buffers that the kernel has let go are checked and released.
 _MOST_HELD_BYTES = 1 << 26
 
@@ -59,8 +63,12 @@ class HostileAllocator(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.namespace != "aten":
+            return self._custom_op(func, args, kwargs)
+        if func.overloadpacket in _RESIZING:
+            return self._resize(func, args, kwargs)
         if func._schema.is_mutable:
-            self._before_write(func, args, kwargs)
+            self._before_write(args, kwargs)
             return func(*args, **kwargs)
         result, kind = func(*args, **kwargs), func.overloadpacket
         is_allocation = kind in _UNINITIALISED or kind in _ZEROED or kind in _FILLED
@@ -87,12 +95,30 @@ class HostileAllocator(TorchDispatchMode):
                 return f"wrote {'before the start' if before else 'past the end'} of {description}"
         return None
 
+    def _custom_op(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """torch leaves a mode while it handles an op. A whole layer may be one op, so its body runs inside again."""
+        keys = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+        for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs))):
+            keys = keys | torch._C._dispatch_keys(tensor)
+        with self:
+            return func.redispatch(keys & _BELOW_THIS_MODE, *args, **kwargs)
+
+    def _resize(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Growing a tensor is another way to get unwritten memory."""
+        storage = args[0].untyped_storage()
+        size = storage.nbytes()
+        tensor = func(*args, **kwargs)
+        if storage.nbytes() > size:
+            tensor.new_empty(0, dtype=torch.uint8).set_(storage)[size:] = self._poison.byte(tensor.dtype)
+        return tensor
+
     def _guarded(self, like: Tensor, strides: tuple[int, ...], size: int, is_written: bool) -> Tensor:
         if self._held_bytes > _MOST_HELD_BYTES:
             self._release_unused()
         guard, poison = guard_bytes(size), self._poison.byte(like.dtype)
         arena = torch.full((size + 2 * guard,), poison, dtype=torch.uint8, device=self._device)
         tensor = window(arena, guard, size, like, strides)
+        make_resizable(tensor.untyped_storage())
         description = f"a {str(like.dtype).removeprefix('torch.')} buffer {list(like.shape)} that it allocated"
         self.held.append(Allocation(description, arena, guard, poison, StorageWeakRef(tensor.untyped_storage())))
         self._held_bytes += len(arena)
@@ -113,11 +139,8 @@ class HostileAllocator(TorchDispatchMode):
     def _check(self, allocations: list[Allocation]) -> None:
         self._checked += [(allocation.description, allocation.damage()) for allocation in allocations]
 
-    def _before_write(self, func: Any, args: Any, kwargs: Any) -> None:
+    def _before_write(self, args: Any, kwargs: Any) -> None:
         for tensor in tree_leaves((args[:1], kwargs.get("out"))):
             if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
                 # Which elements a torch operation writes is not known, so the whole buffer counts as written.
                 self._observer.unwritten.pop(tensor.untyped_storage().data_ptr(), None)
-        if func.overloadpacket is _aten.resize_ and not args[0].untyped_storage().resizable():
-            tensor = args[0]
-            tensor.set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -3,22 +3,41 @@
 import os
 import re
 import signal
+import sysconfig
 from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from moeverify.execution.phases import Phase
 from moeverify.execution.sandbox import Death
 from moeverify.outcome import Finding, Status
 
-_HARNESS = str(Path(__file__).parents[1])
-_LIBRARY = re.compile(r"[/\\](torch|triton|numpy)[/\\]|^<")
+_LIBRARIES = ("moeverify", "torch", "triton", "numpy")
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+) in (?P<function>.+)$', re.MULTILINE)
 _STACK_DUMP = re.compile(r"^(Fatal Python error|Current thread|Thread 0x|Stack \(most recent)", re.MULTILINE)
 _MOST_OUTPUT = 600
 
 
 def is_users_file(path: str) -> bool:
-    return not (path.startswith(_HARNESS) or _LIBRARY.search(path))
+    """Told by where the libraries really are, since users have folders called `triton` too."""
+    return not (is_pythons_file(path) or path.startswith(_library_folders()))
+
+
+def is_pythons_file(path: str) -> bool:
+    is_installed = "/site-packages/" in path or "/dist-packages/" in path
+    return path.startswith("<") or (path.startswith(_standard_library()) and not is_installed)
+
+
+@cache
+def _standard_library() -> str:
+    return sysconfig.get_path("stdlib") + os.sep
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    specs = filter(None, map(find_spec, _LIBRARIES))
+    return tuple(folder + os.sep for spec in specs for folder in spec.submodule_search_locations or ())
 
 
 def may_be_from_outside(death: Death) -> bool:

@@ -3,7 +3,7 @@
 import math
 import shlex
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
@@ -18,12 +18,14 @@ from moeverify.execution.leases import Lease, pinning
 from moeverify.execution.phases import Phase
 from moeverify.execution.repro import program, repro_command
 from moeverify.execution.sandbox import Death, Sandbox, Task
+from moeverify.execution.second_opinion import SecondOpinion
 from moeverify.execution.target import Target
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.kernel_info import KernelInfo, is_built_in
 from moeverify.results.machine import Machine
 from moeverify.results.result import Result
+from moeverify.results.sources import Source
 from moeverify.results.stored import restored
 
 DEFAULT_SECONDS = 120.0
@@ -52,6 +54,7 @@ def warm_up_for(target: Target) -> Task:
 
 
 def describe_kernel(sandbox: Sandbox, spec: str, target: Target, timeout: float | None) -> KernelInfo:
+    _reserve_child(sandbox, {"spec": spec})
     try:
         reply = sandbox.run("moeverify.execution.checking:describe", _limits(timeout), spec=spec, target=asdict(target))
     except Death as death:
@@ -59,7 +62,7 @@ def describe_kernel(sandbox: Sandbox, spec: str, target: Target, timeout: float 
         return KernelInfo(spec, load_failure=[finding.status.value, finding.message])
     if "usage_error" in reply:
         raise UsageError(reply["usage_error"])
-    return KernelInfo(**reply)
+    return restored(KernelInfo, reply)
 
 
 class Checker:
@@ -74,8 +77,12 @@ class Checker:
         # By spec and config.
         self._hangs: Counter[tuple[str, str | None]] = Counter()
         self._failed_alone: Counter[tuple[str, Status]] = Counter()
+        self._second_opinion = SecondOpinion()
+        # By spec: the files that a result has listed already.
+        self._listed_sources: defaultdict[str, set[Source]] = defaultdict(set)
 
     def close(self) -> None:
+        self._second_opinion.close()
         self.sandbox.close()
         if self._lease:
             self._lease.release()
@@ -97,13 +104,11 @@ class Checker:
             result = replace(
                 result, repro=repro_command(case, kernel.spec, self.target.formats, self._conditions, after)
             )
-        return replace(result, seconds=round(time.monotonic() - began, 3))
+        return self._with_new_sources(kernel, replace(result, seconds=round(time.monotonic() - began, 3)))
 
     def replay(self, kernel: KernelInfo, case: Case, after: Sequence[Case] = (), extras: Extras = EXPLAINED) -> Result:
         """Check the case once, after those others, in the process as it is."""
-        for earlier in after:
-            self._result(kernel, earlier, VERDICT_ONLY)
-        result = self._result(kernel, case, extras)
+        result = self._with_new_sources(kernel, self._result_after(kernel, case, after, extras))
         return replace(result, repro=repro_command(case, kernel.spec, self.target.formats, self._conditions, after))
 
     def is_blind(self, kernel: KernelInfo, case: Case) -> bool:
@@ -111,6 +116,7 @@ class Checker:
 
     def run(self, task: str, **arguments: Any) -> Any:
         """A task of the harness's own, which takes the target."""
+        _reserve_child(self.sandbox, arguments)
         try:
             return self.sandbox.run(task, target=asdict(self.target), **arguments)
         except Death as death:
@@ -118,6 +124,7 @@ class Checker:
 
     def alone(self, task: str, **arguments: Any) -> Any:
         """A task that may run a user's code, with the GPU to itself. A death is raised as a Finding."""
+        _reserve_child(self.sandbox, arguments)
         try:
             with self.reserved(math.inf):
                 return self.sandbox.run(
@@ -145,28 +152,44 @@ class Checker:
         first_and_latest = list(dict.fromkeys([earlier[0], *earlier[-_MOST_EARLIER_CASES:]]))
         for after in ([], earlier[-1:], earlier[:1], first_and_latest)[: 4 if len(earlier) > 1 else 2]:
             self.sandbox.replace_child()
-            if self.replay(kernel, case, after, VERDICT_ONLY).status.is_failure:
+            if self._result_after(kernel, case, after, VERDICT_ONLY).status.is_failure:
                 self._failed_alone[symptom] += not after
                 remark = "\nIt passes alone: the kernel keeps state from earlier calls, or fails only sometimes."
                 return replace(failure, message=failure.message + remark * bool(after)), after
         remark = "\nIt passed when tried again: it fails only sometimes, or only after many calls."
         return replace(failure, message=failure.message + remark), []
 
+    def _with_new_sources(self, kernel: KernelInfo, result: Result) -> Result:
+        """A result with no verdict may be thrown away and tried again, so it lists none."""
+        listed = self._listed_sources[kernel.spec]
+        listed.update(kernel.sources)
+        new = [source for source in result.sources if source not in listed and result.status is not Status.INVALID]
+        listed.update(new)
+        return replace(result, sources=new)
+
+    def _result_after(self, kernel: KernelInfo, case: Case, after: Sequence[Case], extras: Extras) -> Result:
+        for earlier in after:
+            self._result(kernel, earlier, VERDICT_ONLY)
+        return self._result(kernel, case, extras)
+
     def _result(self, kernel: KernelInfo, case: Case, extras: Extras) -> Result:
         try:
             found = self._outcome(kernel, case, extras)
         except Finding as finding:
-            found = {"status": finding.status, "message": finding.message}
+            found = {"status": finding.status, "message": finding.message, "traceback": finding.traceback}
         labels = {name: getattr(self.target, name) for name in ("arch", "formats", "evidence")}
-        return restored(Result, {"case": case.id, "op": case.op, "kernel": kernel.name, **labels, **found})
+        result = restored(Result, {"case": case.id, "op": case.op, "kernel": kernel.name, **labels, **found})
+        return self._second_opinion.on(result, kernel, case) if found.get("raised_in_interpreter") else result
 
     def _outcome(self, kernel: KernelInfo, case: Case, extras: Extras) -> dict[str, Any]:
         if kernel.load_failure:
-            raise Finding(Status(kernel.load_failure[0]), kernel.load_failure[1])
+            status, message, *traceback = kernel.load_failure
+            raise Finding(Status(status), message, traceback="".join(traceback))
         if obstacle := kernel.obstacle(case) or self.target.obstacle(case):
             raise Finding(Status.UNSUPPORTED, obstacle)
         if case.sequence in FRESH_PROCESS_SEQUENCES:
             self.sandbox.replace_child()
+        _reserve_child(self.sandbox, {"spec": kernel.spec})
         try:
             found = self._attempt(kernel, case, extras, alone=False)
             if not found["out_of_memory"]:
@@ -212,6 +235,18 @@ class Checker:
         finding = finding_for(death)
         self._hangs[kernel.spec, config] += finding.status is Status.TIMEOUT
         return finding
+
+
+def _reserve_child(sandbox: Sandbox, task: dict[str, Any]) -> None:
+    """No kernel runs where another has: that one's modules and global state would still be there."""
+    if (wanted := _owners(task)) and any(_owners(earlier) - wanted for earlier in sandbox.history):
+        sandbox.replace_child()
+
+
+def _owners(task: dict[str, Any]) -> set[str]:
+    """Whose code a task runs. The built-in kernels are one package, and count as one."""
+    specs = [one["spec"] for one in (task, *task.get("entrants", ())) if "spec" in one]
+    return {"" if is_built_in(spec) else spec for spec in specs}
 
 
 def _cases_in(requests: list[dict[str, Any]], kernel: KernelInfo) -> list[Case]:

@@ -16,18 +16,27 @@ from moeverify import interpreter
 from moeverify.architectures import architecture
 from moeverify.errors import UsageError
 from moeverify.execution.captures import read_capture
-from moeverify.execution.exceptions import OutOfMemory, finding_for_exception, machines_fault, needs_gpu, summary
+from moeverify.execution.exceptions import (
+    OutOfMemory,
+    RaisedInInterpreter,
+    finding_for_exception,
+    machines_fault,
+    needs_gpu,
+    summary,
+    traceback_of,
+)
 from moeverify.execution.extras import Extras
+from moeverify.execution.kernel_state import state_of
 from moeverify.execution.loading import LoadedKernel, load_kernel
 from moeverify.execution.phases import Phase, users_code
 from moeverify.execution.post_mortem import post_mortem
 from moeverify.execution.search_space import candidates_for, configured, declared_configs
 from moeverify.execution.sequences import run_sequence
+from moeverify.execution.source_watch import loaded_sources
 from moeverify.execution.target import GIB, Target
-from moeverify.execution.torch_defaults import defaults_of
 from moeverify.execution.trial import Trial
 from moeverify.ops import parse_case
-from moeverify.outcome import Finding, Status
+from moeverify.outcome import NEEDS_GPU, Finding, Status
 from moeverify.results.bundle import Bundle
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.verdict.judge import judge
@@ -42,7 +51,7 @@ def describe(spec: str, target: dict[str, Any]) -> dict[str, Any]:
     except UsageError as error:
         return {"usage_error": str(error)}
     except Finding as finding:
-        return asdict(KernelInfo(spec, load_failure=[finding.status, finding.message]))
+        return asdict(KernelInfo(spec, load_failure=[finding.status, finding.message, finding.traceback]))
 
 
 def check(spec: str, case_id: str, target: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:
@@ -51,7 +60,7 @@ def check(spec: str, case_id: str, target: dict[str, Any], extras: dict[str, Any
     if torch.cuda.is_initialized() and not found["process_is_spent"] and torch.cuda.memory_reserved() > GIB // 4:
         gc.collect()
         torch.cuda.empty_cache()  # The worker is about to give up its share of the memory.
-    return found
+    return {**found, "sources": list(map(asdict, loaded_sources()))}
 
 
 def is_blind(spec: str, case_id: str, target: dict[str, Any]) -> bool:
@@ -72,7 +81,7 @@ def configs(spec: str, target: dict[str, Any]) -> list[str]:
 def candidates(spec: str, case_id: str, target: dict[str, Any]) -> dict[str, Any]:
     try:
         kernel = loaded(spec, Target.from_json(target))
-        with users_code(Phase.CALLING), defaults_of(spec):
+        with users_code(Phase.CALLING), state_of(spec):
             return {"configs": candidates_for(kernel, parse_case(case_id))}
     except UsageError as error:
         return {"usage_error": str(error)}
@@ -113,7 +122,7 @@ def loaded(spec: str, target: Target) -> LoadedKernel:
     if problems := _triton_problems(target.formats, target.is_interpreted):
         raise Finding(Status.INVALID, f"no verdict, because Triton failed its start-up probes: {'; '.join(problems)}")
     try:
-        with users_code(Phase.LOADING), defaults_of(spec):
+        with users_code(Phase.LOADING), state_of(spec):
             return load_kernel(spec)
     except UsageError:
         raise
@@ -121,8 +130,9 @@ def loaded(spec: str, target: Target) -> LoadedKernel:
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             raise Finding(Status.INVALID, "Triton is not installed; install moeverify's extra `triton`") from None
         if target.is_interpreted and needs_gpu(error):
-            raise Finding(Status.UNSUPPORTED, f"importing the kernel needs a GPU: {summary(error)}") from None
-        raise machines_fault(error) or Finding(Status.ERROR, f"failed to load: {summary(error)}") from None
+            raise Finding(Status.UNSUPPORTED, f"importing the kernel {NEEDS_GPU}: {summary(error)}") from None
+        failure = Finding(Status.ERROR, f"failed to load: {summary(error)}", traceback=traceback_of(error))
+        raise machines_fault(error) or failure from None
 
 
 def _outcome(spec: str, case_id: str, target: Target, extras: Extras) -> dict[str, Any]:
@@ -131,10 +141,12 @@ def _outcome(spec: str, case_id: str, target: Target, extras: Extras) -> dict[st
     try:
         trial = new_trial(spec, case_id, target, extras.capture, extras.config)
         _verify(trial)
+        found["answer_is_zero"] = trial.answers_were_zero
     except Exception as error:
         finding = finding_of(error)
         message = f"{finding.call}: {finding.message}" if finding.call else finding.message
-        found.update(status=finding.status, message=message, call=finding.call)
+        found.update(status=finding.status, message=message, call=finding.call, traceback=finding.traceback)
+        found["raised_in_interpreter"] = isinstance(finding, RaisedInInterpreter)
         found["out_of_memory"] = isinstance(finding, OutOfMemory)
         for watcher in failure_watchers:
             watcher(finding, trial)

@@ -3,16 +3,19 @@
 import re
 import traceback
 from pathlib import Path
+from types import FrameType
 
 import torch
 
-from moeverify.execution.blame import is_users_file
-from moeverify.outcome import Finding, Status
+from moeverify.execution.blame import is_pythons_file, is_users_file
+from moeverify.outcome import NEEDS_GPU, Finding, Status
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
 _NO_DISK = re.compile(r"No space left on device|Disk quota exceeded|Read-only file system")
 _NO_GPU = re.compile(
     r"not compiled with CUDA|No (CUDA|HIP) GPUs are available|Found no NVIDIA driver|Expected a cuda device"
+    # An extension's op that has only a GPU kernel.
+    r"|Could not run '(?!aten::)[\w:.]+' with arguments from the 'CPU' backend"
 )
 # torch appends this to every error of the device.
 _DEBUGGING_ADVICE = re.compile(
@@ -20,6 +23,11 @@ _DEBUGGING_ADVICE = re.compile(
     re.MULTILINE,
 )
 _MOST_TEXT = 1500
+_MOST_TRACEBACK = 8000
+_HARNESS = str(Path(__file__).parents[1]) + "/"
+_TRITON_INTERPRETER = "/triton/runtime/interpreter.py"
+# The interpreter's frames in which a kernel's own assertions and promises are tested, and its grid is computed.
+_KERNELS_OWN_CHECKS = {"create_assert", "create_assume", "_new_static_assert", "static_assert", "as_tuple"}
 
 
 class OutOfMemory(Finding):
@@ -27,16 +35,52 @@ class OutOfMemory(Finding):
         super().__init__(Status.INVALID, f"out of memory: {summary(error)}")
 
 
+class RaisedInInterpreter(Finding):
+    """An error that is the kernel's only if Triton's compiler rejects the kernel too."""
+
+
 def finding_for_exception(error: BaseException, interpreted: bool) -> Finding:
     if isinstance(error, Finding):
         return error
     if shortage := machines_fault(error):
         return shortage
-    if isinstance(error, NotImplementedError):
-        return Finding(Status.UNSUPPORTED, f"refused with {summary(error)}")
     if interpreted and needs_gpu(error):
-        return Finding(Status.UNSUPPORTED, f"the kernel needs a GPU: {summary(error)}")
-    return Finding(Status.ERROR, f"raised {summary(error)}")
+        return Finding(Status.UNSUPPORTED, f"the kernel {NEEDS_GPU}: {summary(error)}")
+    if _is_refusal(error):
+        return Finding(Status.UNSUPPORTED, f"refused with {summary(error)}")
+    kind = RaisedInInterpreter if interpreted and _may_be_the_interpreters(error) else Finding
+    return kind(Status.ERROR, f"raised {summary(error)}", traceback=traceback_of(error))
+
+
+def traceback_of(error: BaseException) -> str:
+    """As Python prints it, less the harness's own frames."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_HARNESS)]
+    return _middle_cut("".join(report.format()).strip(), _MOST_TRACEBACK)
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """torch raises NotImplementedError too, as for a product of bools. Only the kernel's own is a refusal."""
+    if not isinstance(error, NotImplementedError) or "aten::" in _text(error):
+        return False
+    innermost = _frames(error)[-1]
+    # An op of the user's own, written in C++, leaves no frame but that of torch's call to it.
+    op = innermost.f_locals.get("self")
+    is_own_op = isinstance(op, torch._ops.OpOverload) and op.namespace != "aten"
+    return is_own_op or is_users_file(innermost.f_code.co_filename)
+
+
+def _may_be_the_interpreters(error: BaseException) -> bool:
+    codes = [frame.f_code for frame in _frames(error) if not is_pythons_file(frame.f_code.co_filename)]
+    if not any(code.co_filename.endswith(_TRITON_INTERPRETER) for code in codes):
+        return False
+    is_own_assert = isinstance(error, AssertionError) and is_users_file(codes[-1].co_filename)
+    is_false_hint = type(error).__name__ == "FalseHint"
+    return not (is_own_assert or is_false_hint or any(code.co_name in _KERNELS_OWN_CHECKS for code in codes))
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def machines_fault(error: BaseException) -> Finding | None:
@@ -49,23 +93,23 @@ def machines_fault(error: BaseException) -> Finding | None:
 
 
 def needs_gpu(error: BaseException) -> bool:
-    return bool(_NO_GPU.search(str(error)))
+    return bool(_NO_GPU.search(_text(error)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(_text(error)))
 
 
 def summary(error: BaseException) -> str:
     """The exception, its root cause, and the last line of the user's own code that it passed through."""
     text = _clipped(error)
-    cause = error
-    while cause.__cause__ is not None:
-        cause = cause.__cause__
-    if cause is not error:
-        text += f"\ncaused by {_clipped(cause)}"
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    if len(chain) > 1:
+        text += f"\ncaused by {_clipped(chain[-1])}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
     if frames:
         text += f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno} in {frames[-1].name})"
@@ -73,7 +117,16 @@ def summary(error: BaseException) -> str:
 
 
 def _clipped(error: BaseException) -> str:
-    text = _DEBUGGING_ADVICE.sub("", str(error)).strip()
-    if len(text) > _MOST_TEXT:
-        text = f"{text[: _MOST_TEXT // 2]} [...] {text[-_MOST_TEXT // 2 :]}"
+    text = _middle_cut(_DEBUGGING_ADVICE.sub("", _text(error)).strip(), _MOST_TEXT)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _middle_cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its __str__ raises)"

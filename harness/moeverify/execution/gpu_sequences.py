@@ -1,6 +1,5 @@
 """The call sequences that need a GPU: a side stream, and graph capture and replay."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,29 +19,52 @@ _MOST_CANARY_BYTES = 1 << 22
 
 
 def stream(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
-    """The inputs arrive late on a side stream, so work on any other stream reads the previous ones."""
-    previous, arguments = trial.draw(seed=trial.case.seed ^ 1), arguments_for(trial.kernel, problem, Poison.NAN)
-    side, delay = torch.cuda.Stream(), torch.cuda.Event()
-    was_busy = False
+    """Call the kernel on a side stream while one stream is held up, so that work on the wrong one runs out of turn.
+
+    That shows nothing if the launcher outlasts or awaits the delay, or if the two streams share a hardware queue, as
+    any two may under HIP. So each attempt must prove that the other stream overtook the held one.
+    """
+    previous = trial.draw(seed=trial.case.seed ^ 1)
+    for cycles in _DELAY_CYCLES:
+        for holds_side in (True, False):
+            if _overtaken(trial, problem, previous, setting, holds_side, cycles):
+                return
+    trial.notes.setdefault(
+        "sequence=stream could not have seen work on a wrong stream: the kernel waits for the whole device or takes "
+        "over a second to launch, or the streams shared a hardware queue"
+    )
+
+
+def _overtaken(
+    trial: Trial, problem: Problem[Any], previous: Problem[Any], setting: Setting, holds_side: bool, cycles: int
+) -> bool:
+    """With the side stream held, stray work reads the previous inputs. With the default one held, it comes too late."""
+    # Each new stream is the next of torch's pool, so a further attempt may get another hardware queue.
+    side, default, delay = torch.cuda.Stream(), torch.cuda.default_stream(), torch.cuda.Event()
+    held, free = (side, default) if holds_side else (default, side)
+    staged, arguments = trial.stage(previous, Poison.NAN), arguments_for(trial.kernel, problem, Poison.NAN)
+    was_overtaken = False
 
     def seen_by_the_stream(output: Output) -> Output:
         """Not what the device gets to later."""
-        nonlocal was_busy
-        was_busy = not delay.query()
-        return output.map(torch.clone)
+        nonlocal was_overtaken
+        seen = output.map(torch.clone)
+        with torch.cuda.stream(free):
+            torch.cuda._sleep(1)  # An empty stream would be done at once, wherever its work would have queued.
+        free.synchronize()
+        was_overtaken = not delay.query()
+        return seen
 
-    for cycles in _DELAY_CYCLES:
-        staged = trial.stage(previous, Poison.NAN)
-        torch.cuda.synchronize()
-        call = partial(trial.call, staged=staged, setting=setting, on_return=seen_by_the_stream)
-        with torch.cuda.stream(side):
-            trial.judge(call(previous, label="first call on a side stream"), previous)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        trial.judge(trial.call(previous, staged, setting, "first call on a side stream"), previous)
+        with torch.cuda.stream(held):
             torch.cuda._sleep(cycles)
             delay.record()
-            staged.refill(arguments)
-            trial.judge(call(problem, label="call on a side stream that is still busy"), problem)
-        if was_busy:
-            return
+        staged.refill(arguments)
+        label = "call on a side stream " + ("that is still busy" if holds_side else "while the default one is busy")
+        trial.judge(trial.call(problem, staged, setting, label, on_return=seen_by_the_stream), problem)
+    return was_overtaken
 
 
 def graph(trial: Trial, problem: Problem[Any], setting: Setting) -> None:

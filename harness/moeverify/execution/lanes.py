@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from moeverify.execution.exceptions import finding_for_exception, is_out_of_memory, summary
+from moeverify.execution.kernel_state import state_of
 from moeverify.execution.phases import Phase, users_code
 from moeverify.execution.sampling import Launch, Stopwatch
 from moeverify.execution.staging import Staged
-from moeverify.execution.torch_defaults import defaults_of
 from moeverify.execution.trial import Call, Setting, Trial
 from moeverify.interpreter.observer import Observer
 from moeverify.operands.poison import Poison, as_bits
@@ -58,7 +58,7 @@ class Lane:
     @contextmanager
     def _running(self) -> Iterator[None]:
         try:
-            with users_code(Phase.CALLING), defaults_of(self.owner):
+            with users_code(Phase.CALLING), state_of(self.owner):
                 yield
                 if torch.cuda.is_initialized():
                     torch.cuda.synchronize()

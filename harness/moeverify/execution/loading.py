@@ -1,6 +1,5 @@
 """From a kernel's spec to its function."""
 
-import hashlib
 import importlib.util
 import inspect
 import pkgutil
@@ -13,9 +12,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from moeverify.cases.hashing import stable_hash
 from moeverify.declaration import Declaration
 from moeverify.errors import UsageError, did_you_mean, missing_file, unknown
+from moeverify.execution.source_watch import loaded_sources
 from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.sources import hash_of_file
 
 BUILT_IN_PACKAGE = "moeverify_kernels"
 
@@ -48,7 +50,8 @@ class LoadedKernel:
             layouts={name: list(steps) for name, steps in declared.steps.items()},
             note=str(declared.note),
             has_supports=declared.supports is not None,
-            source_hash=self.source and hashlib.sha256(Path(self.source).read_bytes()).hexdigest()[:16],
+            source_hash=self.source and hash_of_file(self.source),
+            sources=loaded_sources(),
         )
 
     def under(self, config: object) -> "LoadedKernel":
@@ -62,11 +65,25 @@ class LoadedKernel:
 
 
 @cache
+def home_of(spec: str) -> Path | None:
+    """The folder from which a kernel's imports start. A built-in kernel has none."""
+    location = spec.rpartition(":")[0]
+    if not location.endswith(".py"):
+        return Path.cwd() if location else None
+    home = Path(location).expanduser().resolve().parent
+    while (home / "__init__.py").exists():
+        home = home.parent
+    return home
+
+
+@cache
 def load_kernel(spec: str) -> LoadedKernel:
-    """A spec that names nothing is a UsageError. Whatever importing it raises is passed on."""
+    """With its home on the path. A spec that names nothing is a UsageError, and what an import raises is passed on."""
     location, _, name = spec.rpartition(":")
     if location:
-        found: Any = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
+        found: Any = (
+            _import_file(Path(location), home_of(spec)) if location.endswith(".py") else _import_module(location)
+        )
     else:
         if name.endswith(".py") or "." in name:
             raise UsageError(f"{spec!r} names no function; write {spec}:name")
@@ -100,8 +117,6 @@ def _parameters(spec: str, function: Any) -> dict[str, inspect.Parameter]:
 def _import_module(name: str) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{name!r} is neither the name of a module nor a path that ends in .py")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
@@ -114,18 +129,17 @@ def _import_module(name: str) -> ModuleType:
         raise
 
 
-def _import_file(given: Path) -> ModuleType:
+def _import_file(given: Path, home: Path | None) -> ModuleType:
     path = given.expanduser().resolve()
     if not path.is_file():
         raise missing_file("kernel file", given)
-    root = path.parent
-    while (root / "__init__.py").exists():
-        root = root.parent
-    sys.path.insert(0, str(root))
-    if root != path.parent:  # Part of a package, whose relative imports must work.
-        return import_module(".".join(path.relative_to(root).with_suffix("").parts))
+    if home and home != path.parent:  # Part of a package, whose relative imports must work.
+        module = import_module(".".join(path.relative_to(home).with_suffix("").parts))
+        if Path(module.__file__ or "").resolve() != path:
+            raise UsageError(f"{given} is {module.__name__}, but that name leads to {module.__file__} already")
+        return module
     # Under its own name, a file such as random.py would clash with a module that is loaded already.
-    name = f"moeverify_kernel_{len(sys.modules)}"
+    name = f"moeverify_kernel_{stable_hash(str(path)):x}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None

@@ -13,11 +13,11 @@ from moeverify.cases.case import Case
 from moeverify.execution.allocator import Allocation, HostileAllocator
 from moeverify.execution.exceptions import finding_for_exception
 from moeverify.execution.given import Given
+from moeverify.execution.kernel_state import state_of
 from moeverify.execution.loading import LoadedKernel
 from moeverify.execution.phases import Phase, users_code
 from moeverify.execution.staging import Staged, arguments_for, input_hashes
 from moeverify.execution.target import Target
-from moeverify.execution.torch_defaults import defaults_of
 from moeverify.interpreter.observer import Observer, observing
 from moeverify.operands.placement import Geometry
 from moeverify.operands.poison import Poison
@@ -71,6 +71,7 @@ class Trial:
         self.called_settings: dict[Setting, None] = {}
         self.input_hashes: dict[str, str] = {}
         self.is_blind = False
+        self.answers_were_zero = True
         self.process_is_spent = False
         # The call whose output was wrong, its problem, and the other problem that was called before it.
         self.rejected: tuple[Call, Problem[Any]] | None = None
@@ -156,7 +157,7 @@ class Trial:
     def running(self, label: str, setting: Setting, observer: Observer) -> Iterator[None]:
         """Whatever goes wrong in here, or on the device because of it, is the kernel's doing."""
         try:
-            with users_code(Phase.CALLING), defaults_of(self.kernel.spec), observing(observer):
+            with users_code(Phase.CALLING), state_of(self.kernel.spec), observing(observer):
                 yield
                 if self.device.type == "cuda":
                     torch.cuda.synchronize()
@@ -179,6 +180,7 @@ class Trial:
             self.rejected, self.earlier = (call, problem), None if self._passed is problem else self._passed
             raise Finding(status, _with_hazard(verdict.complaint, call.observer), call.label)
         self._passed = problem
+        self.answers_were_zero = self.answers_were_zero and (verdict.is_zero or problem.is_empty)
         self.is_blind |= verdict.blind and problem.case == self.case
         for hazard in call.observer.hazards:
             self.notes.setdefault(f"With no effect on the output, {hazard}")

@@ -47,6 +47,7 @@ def run_night(settings: Settings, launcher: Sequence[str], seed: int, accept: bo
     night.is_accepted = accept and not night.failed_steps
     night.gaps = [f"{counted(night.failed_steps, 'step')} failed"] * bool(night.failed_steps)
     night.gaps += _gaps(run, night, past.baseline)
+    night.warnings = run.warnings
     night.history = past.trend(point_of(path.name, run, night))
     skipped = [f"{step.name}: {step.outcome}. {step.message}" for step in steps.taken if step.outcome != "done"]
     run = replace(run, remarks=[*run.remarks, *skipped], finished=now())

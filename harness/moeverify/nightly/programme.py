@@ -68,7 +68,9 @@ class Programme:
         return self._time("bench", cases, self.settings.bench_seconds)
 
     def _time(self, name: str, cases: Iterable[str], seconds: float) -> Run | None:
-        return self._take(name, "bench", *_each("case", cases), f"--seconds={seconds}", *self._conditions)
+        run = self._take(name, "bench", *_each("case", cases), f"--seconds={seconds}", *self._conditions)
+        # They are for all the night's kernels and may be a table's rows, so a kernel may refuse some.
+        return run and replace(run, named=[], tables={"the cases to time": run.named})
 
     @property
     def _conditions(self) -> list[str]:

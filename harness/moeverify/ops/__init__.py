@@ -25,6 +25,10 @@ def case_type(op: str) -> type[Case]:
     return found
 
 
+def op_of(case_id: str) -> str:
+    return case_id.partition(":")[0]
+
+
 def parse_case(text: str) -> Case:
     op, _, fields = text.strip().strip("'\"`").partition(":")
     try:

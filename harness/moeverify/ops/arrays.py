@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moeverify.operands.poison import as_bits
 from moeverify.outcome import Finding, Status
-from moeverify.verdict.output import Output, OutputForm
+from moeverify.verdict.output import Output, OutputForm, checked_tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,20 +49,8 @@ class Array:
     may_be_longer: bool = False
 
     def read(self, returned: object, device: torch.device) -> Tensor:
-        if not isinstance(returned, Tensor):
-            problem = f"is {type(returned).__name__}, not a tensor"
-        elif returned.shape != self.shape and not (self.may_be_longer and self._is_longer(returned)):
-            problem = f"has shape {tuple(returned.shape)}, not {self.shape}"
-        elif returned.dtype not in self.dtypes:
-            problem = f"has dtype {returned.dtype}, not {self.dtypes[0]}"
-        elif returned.device != device:
-            problem = f"is on {returned.device}, not {device}"
-        else:
-            return returned.detach().view(self.dtypes[0])
-        raise Finding(Status.MISMATCH, f"the returned {self.name} {problem}")
-
-    def _is_longer(self, returned: Tensor) -> bool:
-        return returned.dim() == 1 and len(returned) > self.shape[0]
+        tensor = checked_tensor(self.name, returned, self.shape, self.dtypes, device, self.may_be_longer)
+        return tensor.view(self.dtypes[0])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,6 +72,11 @@ class Problem(ABC, Generic[CaseType]):
         return self.routes.topk_ids.device
 
     @property
+    def is_empty(self) -> bool:
+        """Whether there is no token or, in an op that routes them, no route."""
+        return not self.case.T or bool(self.routes.topk_ids.numel() and not self.routes.live.any())
+
+    @property
     def is_random(self) -> bool:
         """The RMS and bias layer needs independent errors and narrow intervals."""
         return self.case.data in ("normal", "positive", "cancel")

@@ -49,8 +49,7 @@ def coverages(report: Report, label: Label) -> list[Coverage]:
     kernels = {
         (op, name): kernel
         for part in report.run.parts_under(label)
-        for op, first in part.kernels.items()
-        for kernel in (first, *part.rivals.get(op, ()))
+        for op, kernel in part.all_kernels
         for name in (kernel.name, kernel.spec)
     }
     subjects = grouped(report.by_label[label], lambda result: (result.op, result.kernel))

@@ -55,6 +55,7 @@ def detail_lines(result: Result) -> list[str]:
             f"error / bound {accuracy.bound_share:.3g}, RMS / limit {accuracy.rms_share:.3g}, "
             f"bias / limit {accuracy.bias_share:.3g}, relative L2 {accuracy.relative_l2:.3g}"
         )
+    lines += result.traceback.splitlines()
     lines += [*result.notes, *(explanation_lines(result.explanation) if result.explanation else ())]
     return [printable(line) for line in [*lines, *result_lines(result, with_command=False)]]
 

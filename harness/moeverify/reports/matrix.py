@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from moeverify.architectures import ARCHITECTURES
-from moeverify.reports.report import Report, op_of
+from moeverify.ops import op_of
+from moeverify.reports.report import Report
 from moeverify.reports.resources import flag_counts
 from moeverify.reports.summary import grouped
 from moeverify.reports.table import Table

@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from moeverify.cases.case import Case
-from moeverify.ops import parse_case
+from moeverify.ops import op_of, parse_case
 from moeverify.outcome import Status
 from moeverify.reports.summary import caveats, grouped, labels
 from moeverify.results.part import Label
@@ -101,10 +101,6 @@ class Report:
     @cached_property
     def _excuses(self) -> dict[tuple[str, ...], str]:
         return {tuple(key): entry.reason for entry in (self.night.known if self.night else ()) for key in entry.failed}
-
-
-def op_of(case: str) -> str:
-    return case.partition(":")[0]
 
 
 def report_of(subject: Run | Report) -> Report:

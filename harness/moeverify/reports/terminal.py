@@ -33,8 +33,10 @@ def _closing_lines(run: Run) -> Iterator[str]:
     yield ""
     yield from caveats(run)
     skips = [f"Not judged: {r.message}" for r in run.results if r.status is Status.UNSUPPORTED]
-    for remark, count in Counter([*skips, *(note for r in run.results for note in r.notes)]).most_common(_MOST_REMARKS):
-        yield f"{remark} ({counted(count, 'case')})"
+    for remarks in (skips, [note for result in run.results for note in result.notes]):
+        yield from (f"{text} ({counted(count, 'case')})" for text, count in Counter(remarks).most_common(_MOST_REMARKS))
+    if waiting := sum(result.lacked_gpu for result in run.results):
+        yield f"Skipped for want of a GPU: {counted(waiting, 'case')}."
     yield from run.remarks
     built_in = {kernel.name: kernel.is_built_in for part in run.all_parts for kernel in part.kernels.values()}
     if built_in and all(built_in.values()) and not any(run.rivals.values()):

@@ -39,14 +39,17 @@ def compared(base: Run, new: Run) -> Comparison:
                 is_old = case not in planned and result.cause in causes
                 (found.persisting if is_old else found.new_failures).append(result)
         lost = (result for case, result in before.items() if case not in after and case in expected)
-        found.no_longer_run += [Difference.at(r, "status", r.status, _NOT_RUN) for r in lost if _is_judged(r)]
+        found.no_longer_run += [Difference.at(r, "status", r.status, _NOT_RUN) for r in lost if r.has_verdict]
     lost_count, found.shared = len(found.no_longer_run), len(pairs)
     for earlier, later in pairs:
         _note(found, earlier, later)
         found.resources += resource_changes(earlier, later)
     found.timings, remarks = time_changes(base, new, pairs)
     found.remarks += remarks
-    found.gaps = [*new.gaps, *[f"{lost_count} no longer run"] * bool(lost_count)]
+    # A failure that is now refused is not fixed: nothing is known of it any more.
+    refused = sum(before.status.is_failure and after.status is Status.UNSUPPORTED for before, after in pairs)
+    counts = {"no longer run": lost_count, "failed before and now refused": refused}
+    found.gaps = [*new.gaps, *(f"{count} {what}" for what, count in counts.items() if count)]
     if not pairs and base.planned:
         found.gaps.append("the runs share no case")
     return found
@@ -68,12 +71,8 @@ def _note(found: Comparison, before: Result, after: Result) -> None:
         found.drifts += _drifts(before, after)
     elif after.status is Status.UNSUPPORTED and before.status is Status.PASSED:
         found.now_unsupported.append(difference)
-    elif _is_judged(before):
+    elif before.has_verdict:
         found.no_longer_run.append(difference)
-
-
-def _is_judged(result: Result) -> bool:
-    return result.status is Status.PASSED or result.status.is_failure
 
 
 def _fail_alike(before: Result, after: Result) -> bool:

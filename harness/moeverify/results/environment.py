@@ -31,8 +31,7 @@ def _facts(run: Run) -> dict[str, str]:
 def _facts_of(part: Part) -> Iterator[tuple[str, str | None]]:
     yield from (("commit", part.commit), ("host", part.machine.host), *part.machine.versions.items())
     yield from (("GPUs", kind) for kind in gpu_kinds(part.machine.gpus))
-    for op, first in part.kernels.items():
-        for kernel in (first, *part.rivals.get(op, ())):
-            yield f"{op} kernel", kernel.spec
-            yield f"source of {kernel.name}", kernel.source_hash
-            yield f"caveats of {kernel.name}", " ".join(kernel.caveats(op))
+    for op, kernel in part.all_kernels:
+        yield f"{op} kernel", kernel.spec
+        yield f"source of {kernel.name}", kernel.source_hash
+        yield f"caveats of {kernel.name}", " ".join(kernel.caveats(op))

@@ -1,11 +1,14 @@
 """What is known of a kernel without calling it, and which cases it can therefore be given."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher, get_close_matches
 
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError, unknown
 from moeverify.ops import case_type
+from moeverify.results.sources import Source
 
 ALIGNED_LAYOUT = ("sorted_token_ids", "expert_ids", "num_tokens_post_padded")
 PACKED_LAYOUT = ("sorted_ids", "sorted_weights", "sorted_expert_ids", "num_valid_ids")
@@ -19,7 +22,10 @@ ROUTING = (
     *PACKED_LAYOUT,
 )
 
+_GATES = ("topk_weights", "sorted_weights")
 _MOST_PACKED_SLOTS = 127
+# As difflib measures it: how alike two names are if one is worth a remark, and if it is a slip for the other.
+_RESEMBLANCE, _SLIP = 0.8, 0.9
 
 
 @dataclass(frozen=True)
@@ -39,16 +45,20 @@ class KernelInfo:
     note: str = ""
     # Of the file that its spec names.
     source_hash: str | None = None
-    # (status, message) if it could not be loaded. That is then the result of every case.
+    # (status, message, any traceback) if it could not be loaded. It then gets one case, with that result.
     load_failure: list[str] | None = None
+    # The files that importing it loaded. Their paths differ between runners.
+    sources: list[Source] = field(default_factory=list, compare=False)
+    # Whether it goes by its whole spec, because another kernel of its run has the same name.
+    has_namesake: bool = False
 
     @property
     def name(self) -> str:
-        return self.spec.rpartition(":")[2]
+        return self.spec if self.has_namesake else self.spec.rpartition(":")[2]
 
     @property
     def is_built_in(self) -> bool:
-        return self.spec == self.name
+        return is_built_in(self.spec)
 
     def check_signature(self, op: str) -> None:
         if self.op not in (None, op):
@@ -60,6 +70,12 @@ class KernelInfo:
                 raise UsageError(f"{self.name} requires `config`, but declares none: {advice}")
             if name not in known:
                 raise UsageError(f"{self.name} requires an {unknown(f'{op} argument', name, known)}")
+        for name, meant in self._near_misses(op).items():
+            if _is_misspelling(name, meant) and meant in (*case_type(op).options(), *_GATES):
+                raise UsageError(
+                    f"{self.name} names `{name}`, which is no argument of {op}, so `{meant}` would go untested. "
+                    f"Did you mean {meant!r}? If not, call it from a function that does not name `{name}`"
+                )
         if (self.configs or self.has_candidates) and "config" not in self.parameters:
             declared = "configs" if self.configs else "candidates"
             raise UsageError(f"{self.name} declares {declared}, but has no parameter `config`")
@@ -122,6 +138,8 @@ class KernelInfo:
         planned = case_type(op).launch_fields if "plan" in self.parameters else ()
         if untested := [name for name in self.unnamed_options(op) if name not in planned or name == "reduce"]:
             caveats.append(f"Untested, because the kernel does not name them: {', '.join(untested)}.")
+        for name, meant in self._near_misses(op).items():
+            caveats.append(f"`{name}` is no argument of {op}, and keeps its default. Did you mean {meant!r}?")
         if self.accumulate == "output":
             caveats.append("Relaxed numerics: it accumulates in the output dtype.")
         if self.extra_roundings:
@@ -130,8 +148,30 @@ class KernelInfo:
             caveats.append("It limits the cases that it supports.")
         return [*caveats, self.note] if self.note else caveats
 
+    def _near_misses(self, op: str) -> dict[str, str]:
+        """For each unknown parameter that resembles an argument which the kernel does not name, that argument."""
+        known = known_parameters(op)
+        unnamed = [name for name in known if name not in self.parameters]
+        misses = {}
+        for name in (name for name in self.parameters if name not in known):
+            # A tile's other sides, such as block_size_n, are arguments of the kernel's own.
+            others = [other for other in unnamed if not re.fullmatch(f"{other[:-1]}[nk]", name)]
+            if nearest := get_close_matches(name.lower(), others, 1, _RESEMBLANCE):
+                misses[name] = nearest[0]
+        return misses
+
     def _named(self, names: tuple[str, ...]) -> list[str]:
         return [name for name in names if name in self.parameters]
+
+
+def is_built_in(spec: str) -> bool:
+    return ":" not in spec
+
+
+def _is_misspelling(name: str, meant: str) -> bool:
+    """It differs only in case, underscores or a plural, or by a slip in a long name."""
+    name, meant = (word.lower().replace("_", "").removesuffix("s") for word in (name, meant))
+    return name == meant or (len(meant) > 7 and SequenceMatcher(None, name, meant).ratio() >= _SLIP)
 
 
 def known_parameters(op: str) -> list[str]:

@@ -1,16 +1,18 @@
 """Several runs as one."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from itertools import combinations
 
 from moeverify.errors import UsageError
 from moeverify.outcome import Status
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.judged import KernelRecord
 from moeverify.results.part import Label, Part
 from moeverify.results.result import Result
 from moeverify.results.run import Run
 from moeverify.results.shards import family
+from moeverify.results.sources import differing, listed
 
 _STRONGEST_FIRST = ("device", "emulated", "interpreted")
 
@@ -21,6 +23,7 @@ def merged(runs: Sequence[Run], command: str) -> Run:
     runs = sorted(runs, key=lambda run: min(map(_rank, run.all_parts)))
     parts = sorted((part for run in runs for part in run.all_parts), key=_rank)
     kernels = {op: kernel for part in reversed(parts) for op, kernel in part.kernels.items()}
+    records = [record for run in runs for record in run.kernel_records]
     measured = {part.ceilings for part in parts if part.ceilings}
     return Run(
         command,
@@ -29,9 +32,9 @@ def merged(runs: Sequence[Run], command: str) -> Run:
         parts[0].machine,
         {op: kernels[op] for part in parts for op in part.kernels},
         list(dict.fromkeys(case for part in parts for case in part.planned)),
-        list(dict.fromkeys([*(remark for run in runs for remark in run.remarks), *_differences(parts)])),
+        list(dict.fromkeys([*(remark for run in runs for remark in run.remarks), *_differences(parts, records)])),
         max(run.finished or run.started for run in runs),
-        _results(runs, parts),
+        _results(runs, parts, _namesakes(records)),
         {op: rivals for part in reversed(parts) for op, rivals in part.rivals.items()},
         measured.pop() if len(measured) == 1 else None,
         sorted({label for part in parts for label in part.labels}),
@@ -49,21 +52,22 @@ def _rank(part: Part) -> tuple[int, list[Label], int, str]:
     )
 
 
-def _results(runs: Sequence[Run], parts: list[Part]) -> list[Result]:
+def _results(runs: Sequence[Run], parts: list[Part], namesakes: set[str]) -> list[Result]:
     """A doubled shard counts once, and by its worse result, so that running it again cannot hide a failure."""
     copies = Counter(map(_identity, parts))
-    namesakes = _namesakes(kernel for part in parts for kernel in part.kernels.values())
     kept: dict[Hashable, Result] = {}
     for number, run in enumerate(runs):
         doubled = {
-            (label, case): _identity(part)
+            (label, case, name): _identity(part)
             for part in run.all_parts
             if copies[_identity(part)] > 1
             for label in part.labels
             for case in part.planned
+            for _, kernel in part.all_kernels
+            for name in (kernel.name, kernel.spec)
         }
         for line, result in enumerate(run.results):
-            origin = doubled.get((result.label, result.case), (number, line))
+            origin = doubled.get((result.label, result.case, result.kernel), (number, line))
             key = (origin, result.label, result.case, result.kernel)
             named = _by_spec(result, run) if result.kernel in namesakes else result
             kept[key] = max(kept.get(key, named), named, key=_severity)
@@ -78,10 +82,17 @@ def _severity(result: Result) -> tuple[bool, bool]:
     return result.status.is_failure, result.status is not Status.INVALID
 
 
-def _namesakes(kernels: Iterable[KernelInfo]) -> set[str]:
+def _namesakes(records: list[KernelRecord]) -> set[str]:
     """Runners may keep one file under different paths, so a kernel is another only if its source differs too."""
-    known = {(kernel.name, kernel.spec, kernel.source_hash) for kernel in kernels}
-    return {a[0] for a in known for b in known if a[0] == b[0] and a[1] != b[1] and a[2] != b[2]}
+
+    def are_different(one: KernelRecord, other: KernelRecord) -> bool:
+        ours, theirs = one.kernels[0], other.kernels[0]
+        if ours.name != theirs.name or ours.spec == theirs.spec:
+            return False
+        changed = differing([*one.sources, *other.sources])
+        return ours.source_hash != theirs.source_hash or any(source.is_python for source in changed)
+
+    return {one.kernels[0].name for one, other in combinations(records, 2) if are_different(one, other)}
 
 
 def _by_spec(result: Result, run: Run) -> Result:
@@ -89,13 +100,16 @@ def _by_spec(result: Result, run: Run) -> Result:
     return replace(result, kernel=next((k.spec for k in kernels if k and k.name == result.kernel), result.kernel))
 
 
-def _differences(parts: list[Part]) -> Iterator[str]:
+def _differences(parts: list[Part], records: list[KernelRecord]) -> Iterator[str]:
     if len(commits := dict.fromkeys(part.commit or "none" for part in parts)) > 1:
         yield f"The merged runs are of different commits: {', '.join(commits)}."
     sources = {(kernel.spec, kernel.source_hash) for part in parts for kernel in part.kernels.values()}
     for spec, count in sorted(Counter(spec for spec, source in sources if source).items()):
         if count > 1:
             yield f"The merged runs had {count} different sources of {spec}."
+    for spec in dict.fromkeys(record.kernels[0].spec for record in records):
+        if changed := differing(s for record in records if record.kernels[0].spec == spec for s in record.sources):
+            yield f"Of the files that {spec} loaded, the merged runs had different sources of {listed(changed)}."
 
 
 def _check_timed_devices(runs: Sequence[Run]) -> None:

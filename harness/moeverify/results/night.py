@@ -97,6 +97,8 @@ class Night:
     gaps: list[str] = field(default_factory=list)
     # The user made it the baseline, whatever it found.
     is_accepted: bool = False
+    # As a run's.
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def failed_steps(self) -> int:
@@ -127,7 +129,7 @@ class Night:
             "in the ledger but passing": sum(entry.is_unexpected_pass for entry in self.known),
         }
         found = [f"{count} {what}" for what, count in counts.items() if count]
-        return f"{word}: {', '.join([*self.regressions, *found, *self.gaps])}"
+        return f"{word}: {', '.join([*self.regressions, *found, *self.gaps, *self.warnings])}"
 
     def to_text(self) -> str:
         return versioned_text(asdict(self), FORMAT_VERSION)

@@ -48,3 +48,11 @@ class Part:
     ceilings: Ceilings | None = None
     # If the workers were on other hosts. `machine` is then the first.
     hosts: list[Machine] = field(default_factory=list)
+    # Of the planned cases: those that the user named, and by each table's path those of its rows.
+    named: list[str] = field(default_factory=list)
+    tables: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def all_kernels(self) -> list[tuple[str, KernelInfo]]:
+        """Each with its op, a benchmark's rivals included."""
+        return [(op, kernel) for op, first in self.kernels.items() for kernel in (first, *self.rivals.get(op, ()))]

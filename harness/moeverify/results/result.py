@@ -3,10 +3,11 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from moeverify.outcome import Accuracy, Status
+from moeverify.outcome import NEEDS_GPU, Accuracy, Status
 from moeverify.results.build import Build
 from moeverify.results.explanation import Explanation
 from moeverify.results.part import Label
+from moeverify.results.sources import Source
 from moeverify.results.timing import Timing
 
 # In place of evidence, for an output that a user computed.
@@ -39,6 +40,12 @@ class Result:
     accepted_by_peers: dict[str, bool] = field(default_factory=dict)
     # Of a compiled result: one for each launch.
     builds: list[Build] = field(default_factory=list)
+    # Of the exception, if the kernel raised one.
+    traceback: str = ""
+    # Whether it passed on an answer that is empty or all zeros, as a kernel that computes nothing would.
+    answer_is_zero: bool = False
+    # The files that the kernel loaded when called. Each is listed once by each worker, not with every result.
+    sources: list[Source] = field(default_factory=list)
 
     @property
     def label(self) -> Label:
@@ -47,6 +54,23 @@ class Result:
     @property
     def is_only_built(self) -> bool:
         return self.evidence == COMPILED and self.status is Status.PASSED
+
+    @property
+    def has_verdict(self) -> bool:
+        return self.status is Status.PASSED or self.status.is_failure
+
+    @property
+    def judges_kernel(self) -> bool:
+        return self.has_verdict and not self.answer_is_zero
+
+    @property
+    def lacked_gpu(self) -> bool:
+        return self.status is Status.UNSUPPORTED and self.evidence == "interpreted" and NEEDS_GPU in self.message
+
+    @property
+    def is_refusal(self) -> bool:
+        """Unsupported for any reason but the lack of a GPU, which is nobody's choice."""
+        return self.status is Status.UNSUPPORTED and not self.lacked_gpu
 
     @property
     def cause(self) -> str | None:

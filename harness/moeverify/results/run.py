@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, fields
 from itertools import product
 
 from moeverify.outcome import Status
+from moeverify.results.judged import KernelRecord, edited, kernel_records, mostly_refused, unanswered, unjudged
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.part import Label, Part, Shard
-from moeverify.results.result import COMPILED, Result
+from moeverify.results.result import Result
 from moeverify.results.shards import shard_faults
 from moeverify.results.timing import Ceilings
 
@@ -29,11 +30,13 @@ class Run:
     # Of a benchmark: each op's other kernels, and what the device was measured to reach.
     rivals: dict[str, list[KernelInfo]] = field(default_factory=dict)
     ceilings: Ceilings | None = None
-    # These three are as in a Part.
+    # These five are as in a Part.
     labels: list[Label] = field(default_factory=list)
     shard: Shard | None = None
     hosts: list[Machine] = field(default_factory=list)
-    # Of a run that was merged, or compiled for several architectures. `machine` is then the foremost part's,
+    named: list[str] = field(default_factory=list)
+    tables: dict[str, list[str]] = field(default_factory=dict)
+    # Of a run that was merged, or is of several kernels or architectures. `machine` is then the foremost part's,
     # `kernels` has each op's first, and `planned` has each case once.
     parts: list[Part] = field(default_factory=list)
 
@@ -89,15 +92,27 @@ class Run:
     @property
     def shard_faults(self) -> list[str]:
         """One sentence for each set of shards that are missing or doubled. A lone shard is a whole run."""
-        return list(shard_faults(self.parts))
+        return [] if self.shard else list(shard_faults(self.parts))
+
+    @property
+    def kernel_records(self) -> list[KernelRecord]:
+        return kernel_records(self.all_parts, self.results)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What leaves the verdict as it is, but must be read with it."""
+        run = (record for record in self.kernel_records if not record.is_only_built)
+        return list(dict.fromkeys(filter(None, (mostly_refused(record.name, record.results) for record in run))))
 
     @property
     def gaps(self) -> list[str]:
         """Why the verdict is incomplete."""
         counted = ((len(self.invalid), "invalid"), (len(self.missing), "not run"))
-        gaps = [*(f"{count} {what}" for count, what in counted if count), *self.shard_faults, *self._unjudged()]
+        records = self.kernel_records
+        gaps = [*(f"{count} {what}" for count, what in counted if count), *self.shard_faults, *unjudged(records)]
+        gaps += [gap for record in records for gap in (*unanswered(record), *edited(record))]
         # The fuzzer plans no cases ahead, so none is missing when it is killed.
-        return gaps or ["it did not finish"] * (self.finished is None)
+        return list(dict.fromkeys(gaps)) or ["it did not finish"] * (self.finished is None)
 
     @property
     def exit_status(self) -> int:
@@ -109,13 +124,4 @@ class Run:
         word = ("PASSED" if counts[Status.PASSED] else "BUILT", "FAILED", "INCOMPLETE")[self.exit_status]
         statuses = [f"{counts[status]} {status}" for status in Status if counts[status] and status != "invalid"]
         built = [f"{self.built} built but not run"] if self.built else []
-        return f"{word}: {', '.join([*statuses, *built, *self.gaps])}"
-
-    def _unjudged(self) -> list[str]:
-        """Neither a build nor another architecture makes up for an architecture on which nothing got a verdict."""
-        judged = {r.label for r in self.results if r.status is Status.PASSED or r.status.is_failure}
-        if not judged:
-            return ["nothing was judged"]
-        idle = (part.labels for part in self.parts if part.planned and not judged & set(part.labels))
-        labels = dict.fromkeys(label for labels in idle for label in labels if label.evidence != COMPILED)
-        return [f"nothing was judged on {label}" for label in labels]
+        return f"{word}: {', '.join([*statuses, *built, *self.gaps, *self.warnings])}"

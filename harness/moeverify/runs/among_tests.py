@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import chdir
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -12,17 +12,18 @@ from unittest.mock import patch
 
 import pytest
 
-from moeverify.cases.case import Case
 from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
+from moeverify.ops import op_of, parse_case
 from moeverify.outcome import Status
 from moeverify.reports.summary import meaning, title
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.judged import NOTHING_JUDGED, main_refusal, only_zeros
 from moeverify.results.machine import Machine
-from moeverify.runs.planning import Planner, cases_for
+from moeverify.results.result import Result
+from moeverify.runs.planning import Assignment, Planner, assignment_for, require_kernels_for
 from moeverify.runs.selection import Selection
-from moeverify.runs.under_pytest import conclude, conditions_of, selection_of
+from moeverify.runs.under_pytest import conclude, conditions_of, selection_of, single_option
 from moeverify.runs.worker import Worker
 from moeverify.users_tests import CHECK_ARGUMENT, REMARK_PROPERTY, Subject
 
@@ -54,6 +55,28 @@ class _Setting:
     environment: dict[str, str]
 
 
+@dataclass(eq=False)
+class _Test:
+    """One call of `as_test`. Its cases are those of all the shards."""
+
+    setting: _Setting
+    assignment: Assignment
+    # Those that this process has checked.
+    results: dict[str, Result] = field(default_factory=dict)
+    # Of its selected tests, the one that fails if the kernel is never judged.
+    last_case: str | None = None
+
+
+@dataclass(frozen=True)
+class _CaseCheck:
+    session: "_Session"
+    test: _Test
+    case_id: str
+
+    def __call__(self, item: pytest.Item) -> None:
+        self.session.check(self.test, self.case_id, item)
+
+
 class _Session:
     """A process's kernels share a planner and a checker, because starting torch takes seconds."""
 
@@ -67,26 +90,48 @@ class _Session:
     def checks(self, subject: Subject, folder: Path) -> dict[str, Check]:
         """By the id of each one's test."""
         self._refuse_options_of_the_suites()
-        asked, regressions = selection_of(self._config), self._config.option.moe_regressions
-        own = Selection([] if subject.op is None else [subject.op], subject.suite, subject.case_ids, shard=asked.shard)
+        asked = selection_of(self._config)
+        own = Selection([subject.op] if subject.op else [], [subject.suite] if subject.suite else [], subject.case_ids)
         asked.check()
         own.check()
         planner = self._current_planner()
         kernels = planner.kernels(subject.spec_from(folder), own.implied_ops())
-        if asked.suite or asked.case_ids or asked.shapes:
-            # The options are for every kernel of the session, so they may hold cases of other ops.
-            cases = asked.with_saved(regressions).cases(kernels)
-        else:
-            cases = cases_for(own.with_saved(regressions), kernels)
-        cases = [case for case in cases if not asked.ops or case.op in asked.ops]
-        if any(kernel.load_failure for kernel in kernels.values()):
-            cases = cases[:1]  # The others would only say the same.
-        setting = _Setting(planner.machine, planner.conditions, dict(os.environ))
+        chosen = replace(asked if asked.is_chosen else own, shard=None)
+        chosen = chosen.with_saved(single_option(self._config, "regressions"))
+        kernels = {op: kernel for op, kernel in kernels.items() if not asked.ops or op in asked.ops}
+        # The options are for every kernel of the session, so they may hold only cases of other ops.
+        if not kernels or (asked.is_chosen and not chosen.cases(kernels)):
+            return {}
+        if not asked.is_chosen:
+            require_kernels_for(own, kernels)
+        test = _Test(_Setting(planner.machine, planner.conditions, dict(os.environ)), assignment_for(chosen, kernels))
+        cases = assignment_for(replace(chosen, shard=asked.shard), kernels) if asked.shard else test.assignment
         # Without its op, an id is never taken for an item of the suites' plan in the same session.
-        return {case.id.partition(":")[2]: partial(self._check, setting, kernels[case.op], case) for case in cases}
+        return {case_id.partition(":")[2]: _CaseCheck(self, test, case_id) for case_id in cases.planned}
 
-    def pytest_collection_finish(self) -> None:
+    def check(self, test: _Test, case_id: str, item: pytest.Item) -> None:
+        kernel, result = test.assignment.kernels[op_of(case_id)], self._result(test, case_id, again=True)
+        remarks = [*result.notes]
+        if result.lacked_gpu:
+            remarks.append("Cases that need a GPU were skipped, because there is none.")
+        elif result.status is not Status.UNSUPPORTED and not kernel.load_failure:
+            remarks += [f"{title(result.label)}: {meaning(result.label)}.", *kernel.caveats(result.op)]
+        gap = None
+        if result.is_refusal and case_id in test.assignment.named:
+            gap = f"there is no verdict on {case_id}, which was asked for by name: {result.message}"
+        elif case_id == test.last_case and result.status in (Status.PASSED, Status.UNSUPPORTED):
+            gap = self._gap(test, remarks)
+        item.user_properties += [(REMARK_PROPERTY, f"{kernel.name}: {remark}") for remark in remarks]
+        if gap:
+            pytest.fail(f"moeverify: {kernel.name}: {gap}", pytrace=False)
+        conclude(result)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._close_planner()
+        for item in session.items:
+            check = item.callspec.params.get(CHECK_ARGUMENT) if hasattr(item, "callspec") else None
+            if isinstance(check, _CaseCheck):
+                check.test.last_case = check.case_id
 
     def pytest_unconfigure(self) -> None:
         self._close_planner()
@@ -106,16 +151,30 @@ class _Session:
             self._planner, self._planned_under = Planner(conditions_of(self._config)), now
         return self._planner
 
-    def _check(self, setting: _Setting, kernel: KernelInfo, case: Case, item: pytest.Item) -> None:
+    def _gap(self, test: _Test, remarks: list[str]) -> str | None:
+        """Why the kernel has not been judged. Other workers' results are out of reach, so it may check cases again."""
+        tables = {f" on the rows of {path}": rows for path, rows in test.assignment.tables.items() if rows}
+        for place, cases in {"": test.assignment.planned, **tables}.items():
+            known_first = sorted(cases, key=lambda case: case not in test.results)
+            if any(self._result(test, case).judges_kernel for case in known_first):
+                continue
+            results = [test.results[case] for case in cases]
+            if not _lacks_only_a_gpu(results):
+                reason = f". The main reason: {main_refusal(results)}" if main_refusal(results) else ""
+                return f"{NOTHING_JUDGED}{place}{only_zeros(results)}{reason}"
+            remarks.append(f"NOT JUDGED{place}: it needs a GPU, and there is none.")
+        return None
+
+    def _result(self, test: _Test, case_id: str, again: bool = False) -> Result:
+        if case_id in test.results and not again:
+            return test.results[case_id]
+        setting = test.setting
         with chdir(self._config.invocation_params.dir), patch.dict(os.environ, setting.environment, clear=True):
             if self._checker is None or self._checked_under != setting:
                 self._close_checker()
                 self._checker, self._checked_under = Checker(setting.machine, setting.conditions), setting
-            result = self._checker.check(kernel, case)
-        if result.status is not Status.UNSUPPORTED and not kernel.load_failure:
-            remarks = [f"{title(result.label)}: {meaning(result.label)}.", *kernel.caveats(case.op)]
-            item.user_properties += [(REMARK_PROPERTY, f"{kernel.name}: {remark}") for remark in remarks]
-        conclude(result)
+            test.results[case_id] = self._checker.check(test.assignment.kernels[op_of(case_id)], parse_case(case_id))
+        return test.results[case_id]
 
     def _close_planner(self) -> None:
         if self._planner:
@@ -126,6 +185,13 @@ class _Session:
         if self._checker:
             self._checker.close()
             self._checker = None
+
+
+def _lacks_only_a_gpu(results: list[Result]) -> bool:
+    """Some cases need a GPU whatever the kernel. They excuse it only if it refused no other."""
+    waiting = [result for result in results if result.lacked_gpu]
+    was_called = any(result.input_hashes for result in waiting)
+    return was_called or (bool(waiting) and not any(result.is_refusal for result in results))
 
 
 def _fail(message: str, _: pytest.Item) -> NoReturn:

@@ -39,8 +39,7 @@ class Benchmark:
 
     @staticmethod
     def from_json(row: dict[str, Any]) -> "Benchmark":
-        kernels = {op: {name: KernelInfo(**k) for name, k in named.items()} for op, named in row["kernels"].items()}
-        return Benchmark(kernels, restored(Pace, row["pace"]))
+        return restored(Benchmark, row)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -107,11 +106,11 @@ def selected_cases(selection: Selection, kernels: dict[str, list[KernelInfo]]) -
     cases = []
     for op, rivals in kernels.items():
         own = selection.cases({op: None})
-        for kernel in rivals if selection.suite else ():
+        for kernel in rivals if selection.suites else ():
             own = kernel.fitted(own)
         cases += own
     if not cases:
-        source = selection.shapes or f"the suite {selection.suite}"
+        source = " and ".join(map(str, selection.shapes)) or f"the suite {' and '.join(selection.suites)}"
         raise UsageError(f"{source} gives no case of {' or '.join(kernels)}; name one with --case")
     return cases
 

@@ -14,7 +14,7 @@ from moeverify.results.part import Label
 from moeverify.results.result import COMPILED, Result
 from moeverify.results.run import Run
 from moeverify.runs.catalogue import suite_cases
-from moeverify.runs.planning import Plan, cases_for, kernels_by_op
+from moeverify.runs.planning import Plan, asked_for, kernels_by_op, once_if_unloadable, require_kernels_for
 from moeverify.runs.recording import new_run
 from moeverify.runs.scheduling import carry_out
 from moeverify.runs.selection import Selection
@@ -30,8 +30,9 @@ def plan_builds(
     with closing(Builder(timeout)) as builder:
         machine = builder.survey()
         kernels = kernels_by_op(spec, selection.implied_ops(), lambda spec: builder.describe(spec, names))
-    is_chosen = selection.suite or selection.case_ids or selection.shapes
-    cases = [case.id for case in (cases_for(selection, kernels) if is_chosen else telling_cases(kernels))]
+    require_kernels_for(selection, kernels)
+    chosen = selection.cases(kernels) if selection.is_chosen else list(telling_cases(kernels))
+    cases = [case.id for case in once_if_unloadable(chosen, kernels, chosen)]
     remarks = [
         *selection.remarks,
         *(assumption for target in targets for assumption in target.assumptions),
@@ -43,7 +44,8 @@ def plan_builds(
     ]
     plan = Plan(machine, conditions, kernels, cases, remarks)
     run = replace(new_run(plan), labels=[Label(name, name, COMPILED) for name in names])
-    run.parts = [replace(run.all_parts[0], labels=[label]) for label in run.labels]
+    named, tables = asked_for(selection, cases, kernels)
+    run.parts = [replace(run.all_parts[0], labels=[label], named=named, tables=tables) for label in run.labels]
     # By architecture, since a worker needs a fresh child for each.
     return replace(plan, items=[f"{name} {case}" for name in names for case in cases]), run
 

@@ -1,6 +1,7 @@
 """The pytest plugin of the process that hands out the plan and gathers the results."""
 
 import json
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,6 @@ import pytest
 from moeverify.execution.checker import Checker
 from moeverify.execution.repro import repro_command
 from moeverify.execution.target import Target
-from moeverify.ops import parse_case
 from moeverify.outcome import Status
 from moeverify.results.result import Result
 from moeverify.results.stored import restored
@@ -52,17 +52,17 @@ class Controller:
         self._pending.remove(item)
         recorded = [str(value) for name, value in report.user_properties if name == RESULT_PROPERTY]
         results = [restored(Result, json.loads(text)) for text in recorded]
-        if report.failed and not results and item.partition(":")[0] in self._plan.kernels:
+        if report.failed and not results and re.split("[: ]", item)[0] in self._plan.kernels:
             results = [self._lost(item, report)]
         elif report.failed and not results:
             print(f"moeverify: {item} failed in the harness:\n{report.longreprtext}", file=sys.__stderr__)
         self._listener(item, results)
 
-    def _lost(self, case_id: str, report: pytest.TestReport) -> Result:
+    def _lost(self, item: str, report: pytest.TestReport) -> Result:
         """The worker died or raised. Kernels run elsewhere, so that is never a kernel's fault."""
-        case, plan = parse_case(case_id), self._plan
+        plan = self._plan
+        kernel, case = plan.subject_of(item)
         target = Target.all_on(plan.machine, plan.conditions)[0]
-        kernel = plan.kernels[case.op]
         message = f"the pytest worker gave no result:\n{report.longreprtext[-1500:]}"
         repro = repro_command(case, kernel.spec, target.formats, plan.conditions)
         return Result(

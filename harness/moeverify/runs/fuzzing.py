@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
+from moeverify.outcome import Status
 from moeverify.reports.text import counted
 from moeverify.results.grouping import smallest_first, symptom
 from moeverify.results.result import Result
@@ -16,13 +17,13 @@ class DistinctFailures:
         self._recorder = recorder
         self._kept: dict[Hashable, Result] = {}
         self._counts: Counter[Hashable] = Counter()
-        self._seen: set[str] = set()
+        self._seen: set[tuple[str, Status]] = set()
 
     def add(self, result: Result) -> bool:
-        """False if the case had been drawn before."""
-        if result.case in self._seen:
+        """False if the case had been drawn before, and ended alike. A flaky one must not hide behind its first pass."""
+        if (result.case, result.status) in self._seen:
             return False
-        self._seen.add(result.case)
+        self._seen.add((result.case, result.status))
         if not result.status.is_failure:
             self._recorder.add(result)
             return True

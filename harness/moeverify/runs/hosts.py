@@ -12,10 +12,11 @@ from moeverify import __version__
 from moeverify.errors import UsageError
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.target import Target
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.judged import sources_of
 from moeverify.results.machine import Machine
+from moeverify.results.sources import differing, hashes_here, listed
 from moeverify.results.stored import restored
-from moeverify.runs.planning import Plan, Planner, plan_for
+from moeverify.runs.planning import Kernels, Plan, Planner, plan_for
 from moeverify.runs.recording import current_commit
 from moeverify.runs.selection import Selection
 
@@ -25,8 +26,8 @@ _EXAMPLE = "8*ssh=user@host//python=/path/to/python//chdir=/path/to/checkout"
 _ASK = """
 import moeverify
 channel.send(moeverify.__version__)
-from moeverify.runs.hosts import introduction
-channel.send(introduction(channel.receive()))
+from moeverify.runs.hosts import answer
+channel.send(answer(channel.receive()))
 """
 
 
@@ -34,14 +35,14 @@ channel.send(introduction(channel.receive()))
 class _Host:
     name: str
     machine: Machine
-    kernels: dict[str, KernelInfo]
+    kernels: list[Kernels]
     commit: str | None
 
 
-def plan_on_hosts(tx: Sequence[str], spec: str | None, selection: Selection, conditions: Conditions) -> Plan:
+def plan_on_hosts(tx: Sequence[str], specs: Sequence[str], selection: Selection, conditions: Conditions) -> Plan:
     """`tx` is as xdist takes it. A case goes to whichever worker is free, so the hosts must be interchangeable."""
     selection.check()
-    question = json.dumps({"spec": spec, "ops": selection.implied_ops(), "conditions": asdict(conditions)})
+    question = json.dumps({"specs": specs, "ops": selection.implied_ops(), "conditions": asdict(conditions)})
     first, *others = hosts = [_asked(gateway, question) for gateway in list(map(_gateway, dict.fromkeys(tx)))]
     for other in others:
         _require_alike(first, other, conditions)
@@ -51,15 +52,24 @@ def plan_on_hosts(tx: Sequence[str], spec: str | None, selection: Selection, con
     return replace(plan, hosts=[host.machine for host in hosts], remarks=[*plan.remarks, remark])
 
 
-def introduction(question: str) -> str:
+def hashes_on_hosts(tx: Sequence[str], paths: list[str]) -> list[str | None]:
+    """Each file's hash on the hosts that have it, or None unless they agree."""
+    answers = [_answer_from(_gateway(one), json.dumps({"paths": paths}))["hashes"] for one in dict.fromkeys(tx)]
+    found = (set(hashes) - {None} for hashes in zip(*answers, strict=True))
+    return [hashes.pop() if len(hashes) == 1 else None for hashes in found]
+
+
+def answer(question: str) -> str:
     """This runs on each host."""
     asked = json.loads(question)
+    if "paths" in asked:
+        return json.dumps({"hashes": hashes_here(asked["paths"])})
     try:
         with closing(Planner(Conditions(**asked["conditions"]))) as planner:
-            kernels = {op: asdict(kernel) for op, kernel in planner.kernels(asked["spec"], asked["ops"]).items()}
+            given = planner.kernels_of_each(asked["specs"], asked["ops"])
     except UsageError as error:
         return json.dumps({"usage_error": str(error)})
-    return json.dumps({"machine": asdict(planner.machine), "kernels": kernels, "commit": current_commit()})
+    return json.dumps(asdict(_Host("", planner.machine, given, current_commit())))
 
 
 def _gateway(tx: str) -> execnet.XSpec:
@@ -77,12 +87,14 @@ def _gateway(tx: str) -> execnet.XSpec:
 
 
 def _asked(gateway: execnet.XSpec, question: str) -> _Host:
-    name = gateway.ssh or "this host"
-    answer: dict[str, Any] = json.loads(_ask_through(gateway, question) if gateway.ssh else introduction(question))
-    if "usage_error" in answer:
-        raise UsageError(f"on {name}, {answer['usage_error']}")
-    kernels = {op: KernelInfo(**kernel) for op, kernel in answer["kernels"].items()}
-    return _Host(name, restored(Machine, answer["machine"]), kernels, answer["commit"])
+    name, reply = gateway.ssh or "this host", _answer_from(gateway, question)
+    if "usage_error" in reply:
+        raise UsageError(f"on {name}, {reply['usage_error']}")
+    return restored(_Host, {**reply, "name": name})
+
+
+def _answer_from(gateway: execnet.XSpec, question: str) -> Any:
+    return json.loads(_ask_through(gateway, question) if gateway.ssh else answer(question))
 
 
 def _ask_through(gateway: execnet.XSpec, question: str) -> str:
@@ -107,9 +119,12 @@ def _require_alike(first: _Host, other: _Host, conditions: Conditions) -> None:
         labels = sorted({str(target.label) for target in Target.all_on(host.machine, conditions)})
         return {"architectures": labels, "kernels": host.kernels, "commits": host.commit}
 
-    for what, ours in traits(first).items():
-        if ours != (theirs := traits(other)[what]):
-            detail = "" if what == "kernels" else f", {ours} and {theirs}"
+    for what, trait in traits(first).items():
+        if trait != (other_trait := traits(other)[what]):
+            detail = "" if what == "kernels" else f", {trait} and {other_trait}"
             raise UsageError(
                 f"{first.name} and {other.name} have different {what}{detail}. Run on each apart, and merge the runs"
             )
+    for ours, theirs in zip(first.kernels, other.kernels, strict=True):
+        if changed := [one for one in differing(sources_of([*ours.values(), *theirs.values()], ())) if one.is_python]:
+            raise UsageError(f"{first.name} and {other.name} have different kernels: they differ in {listed(changed)}")

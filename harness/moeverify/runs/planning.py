@@ -1,6 +1,7 @@
 """The plan of a run. It is made once, and sent to the workers, so that they all collect the same tests."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -13,7 +14,7 @@ from moeverify.execution.conditions import Conditions
 from moeverify.execution.leases import pinning
 from moeverify.execution.sandbox import Sandbox
 from moeverify.execution.target import Target
-from moeverify.ops import case_type, op_names
+from moeverify.ops import case_type, op_names, op_of, parse_case
 from moeverify.results.kernel_info import ROUTING, KernelInfo, known_parameters
 from moeverify.results.machine import Machine
 from moeverify.results.part import Label, Shard
@@ -21,23 +22,46 @@ from moeverify.results.stored import restored
 from moeverify.runs.catalogue import built_in_kernel
 from moeverify.runs.selection import Selection
 
+# By op: one kernel of the user's, or the built-in kernel of each op.
+Kernels = dict[str, KernelInfo]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What one `--kernel` is to be checked on. It becomes a Part of the run, whose fields these are."""
+
+    kernels: Kernels
+    planned: list[str]
+    named: list[str]
+    tables: dict[str, list[str]]
+    shard: Shard | None
+
 
 @dataclass(frozen=True)
 class Plan:
     machine: Machine
     conditions: Conditions
-    # By op.
-    kernels: dict[str, KernelInfo]
-    # One test each: for an ordinary run, case ids.
+    # Each op's first.
+    kernels: Kernels
+    # One test each. For an ordinary run they are case ids, each followed by its kernel's name if several were given.
     items: list[str]
     remarks: list[str] = field(default_factory=list)
-    shard: Shard | None = None
+    assignments: list[Assignment] = field(default_factory=list)
     # If the workers are on other hosts. `machine` is then the first.
     hosts: list[Machine] = field(default_factory=list)
 
     @property
     def labels(self) -> list[Label]:
         return sorted({target.label for target in Target.all_on(self.machine, self.conditions)})
+
+    def item_for(self, kernel: KernelInfo, case_id: str) -> str:
+        return f"{case_id} {kernel.name}" if len(self.assignments) > 1 else case_id
+
+    def subject_of(self, item: str) -> tuple[KernelInfo, Case]:
+        case_id, _, name = item.partition(" ")
+        case = parse_case(case_id)
+        kernels = (kernel for one in self.assignments if (kernel := one.kernels.get(case.op)) and kernel.name == name)
+        return next(kernels, self.kernels[case.op]), case
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -72,58 +96,94 @@ class Planner:
         self.close()
         return Checker(self.machine, self.conditions)
 
-    def kernels(self, spec: str | None, ops: Sequence[str]) -> dict[str, KernelInfo]:
+    def kernels(self, spec: str | None, ops: Sequence[str]) -> Kernels:
         return kernels_by_op(spec, ops, self._describe)
 
-    def plan(self, spec: str | None, selection: Selection) -> Plan:
-        return plan_for(self.machine, self.conditions, self.kernels(spec, selection.implied_ops()), selection)
+    def kernels_of_each(self, specs: Sequence[str], ops: Sequence[str]) -> list[Kernels]:
+        """With no spec, the built-in kernels."""
+        return [self.kernels(spec, ops) for spec in dict.fromkeys(specs)] or [self.kernels(None, ops)]
+
+    def plan(self, specs: Sequence[str], selection: Selection) -> Plan:
+        return plan_for(self.machine, self.conditions, self.kernels_of_each(specs, selection.implied_ops()), selection)
 
     def _describe(self, spec: str) -> KernelInfo:
         return describe_kernel(self._sandbox, spec, self.target, self.conditions.timeout)
 
 
-def make_plan(spec: str | None, selection: Selection, conditions: Conditions) -> Plan:
+def make_plan(specs: Sequence[str], selection: Selection, conditions: Conditions) -> Plan:
     selection.check()
     with closing(Planner(conditions)) as planner:
-        return planner.plan(spec, selection)
+        return planner.plan(specs, selection)
 
 
-def plan_for(machine: Machine, conditions: Conditions, kernels: dict[str, KernelInfo], selection: Selection) -> Plan:
-    items = [case.id for case in cases_for(selection, kernels)]
+def plan_for(machine: Machine, conditions: Conditions, given: Sequence[Kernels], selection: Selection) -> Plan:
+    firsts = {op: next(kernels[op] for kernels in given if op in kernels) for kernels in given for op in kernels}
+    require_kernels_for(selection, firsts)
+    assignments = [assignment_for(selection, kernels) for kernels in _told_apart(given)]
     remarks = [*Target.all_on(machine, conditions)[0].remarks, *selection.remarks]
-    return Plan(machine, conditions, kernels, items, remarks, _shard_of(selection, kernels))
+    if idle := [op for op in selection.ops if op not in firsts]:
+        remarks.append(f"Not checked, because no kernel that was given is of that op: {', '.join(idle)}.")
+    plan = Plan(machine, conditions, firsts, [], remarks, assignments)
+    items = [plan.item_for(one.kernels[op_of(case)], case) for one in assignments for case in one.planned]
+    return replace(plan, items=items)
 
 
-def kernels_by_op(spec: str | None, ops: Sequence[str], describe: Callable[[str], KernelInfo]) -> dict[str, KernelInfo]:
+def assignment_for(selection: Selection, kernels: Kernels) -> Assignment:
+    whole = replace(selection, shard=None).cases(kernels)
+    if not whole:
+        raise UsageError(f"there is no case of {' or '.join(kernels)} for {next(iter(kernels.values())).name} to run")
+    planned = [case.id for case in once_if_unloadable(whole, kernels, selection.in_shard(whole))]
+    shard = (
+        Shard(*selection.shard_numbers(), f"{stable_hash(*sorted(c.id for c in whole)):x}") if selection.shard else None
+    )
+    return Assignment(kernels, planned, *asked_for(selection, planned, kernels), shard)
+
+
+def asked_for(
+    selection: Selection, planned: Sequence[str], kernels: Kernels | None = None
+) -> tuple[list[str], dict[str, list[str]]]:
+    """Of the planned cases, those that the user named, and those of each table."""
+
+    def among_planned(cases: Sequence[Case]) -> list[str]:
+        return sorted({case.id for case in cases} & set(planned))
+
+    rows = {path: selection.rows(path, kernels) if kernels else table.cases for path, table in selection.tables.items()}
+    return among_planned(selection.named_cases()), {str(path): among_planned(cases) for path, cases in rows.items()}
+
+
+def once_if_unloadable(whole: Sequence[Case], kernels: Kernels, wanted: Sequence[Case]) -> list[Case]:
+    """A kernel that did not load gets one case, in every shard, since the others would only say the same."""
+    broken = {kernels[case.op].spec: case for case in reversed(whole) if kernels[case.op].load_failure}
+    return [*reversed(broken.values()), *(case for case in wanted if not kernels[case.op].load_failure)]
+
+
+def require_kernels_for(selection: Selection, ops: Collection[str]) -> None:
+    for path, table in selection.tables.items():
+        if not any(case.op in ops for case in table.cases):
+            raise UsageError(f"{path} gives no case of {' or '.join(ops)}")
+    if stray := [case for case in selection.named_cases() if case.op not in ops]:
+        raise UsageError(f"{stray[0]} is not a case of {' or '.join(ops)}")
+
+
+def kernels_by_op(spec: str | None, ops: Sequence[str], describe: Callable[[str], KernelInfo]) -> Kernels:
     """The given kernel under its one op, or the built-in kernel of each."""
     if spec is None:
         return {op: describe(built_in_kernel(op)) for op in ops or op_names()}
     kernel = describe(spec)
     if kernel.load_failure:
         return dict.fromkeys(ops or op_names(), kernel)
-    op = _op_of(kernel, ops)
+    op = _inferred_op(kernel, ops)
     kernel.check_signature(op)
     _check_routing(kernel, op)
     return {op: kernel}
 
 
-def cases_for(selection: Selection, kernels: dict[str, KernelInfo]) -> list[Case]:
-    if selection.shapes and not any(case.op in kernels for case in selection.table.cases):
-        raise UsageError(f"{selection.shapes} gives no case of {' or '.join(kernels)}")
-    if stray := [case for case in selection.named_cases() if case.op not in kernels]:
-        raise UsageError(f"{stray[0]} is not a case of {' or '.join(kernels)}")
-    return selection.cases(kernels)
+def _told_apart(given: Sequence[Kernels]) -> list[Kernels]:
+    names = Counter(name for kernels in given for name in {kernel.name for kernel in kernels.values()})
+    return [{op: replace(k, has_namesake=names[k.name] > 1) for op, k in kernels.items()} for kernels in given]
 
 
-def _shard_of(selection: Selection, kernels: dict[str, KernelInfo]) -> Shard | None:
-    if not selection.shard:
-        return None
-    index, count = map(int, selection.shard.split("/"))
-    whole = sorted(case.id for case in replace(selection, shard=None).cases(kernels))
-    return Shard(index, count, f"{stable_hash(*whole):x}")
-
-
-def _op_of(kernel: KernelInfo, asked: Sequence[str]) -> str:
+def _inferred_op(kernel: KernelInfo, asked: Sequence[str]) -> str:
     if len(asked) == 1:
         return asked[0]
     if kernel.op is not None:

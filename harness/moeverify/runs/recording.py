@@ -12,12 +12,14 @@ from itertools import count
 from pathlib import Path
 
 from moeverify.errors import UsageError
-from moeverify.outcome import Status
+from moeverify.ops import op_of
 from moeverify.reports.files import write_reports
 from moeverify.results.folder import RunFolder, load_run
 from moeverify.results.result import Result
 from moeverify.results.run import Run
+from moeverify.results.sources import hashes_here
 from moeverify.runs.planning import Plan
+from moeverify.runs.resuming import Hasher, resumed
 
 RUNS = Path("reports", "runs")
 
@@ -26,14 +28,17 @@ _MOST_SHARE_OF_TIME = 0.02
 
 
 class Recorder:
-    def __init__(self, plan: Plan | Run, out: Path | None, resume: bool = False) -> None:
+    def __init__(
+        self, plan: Plan | Run, out: Path | None, resume: bool = False, hashes_of: Hasher = hashes_here
+    ) -> None:
         if resume and out is None:
             raise UsageError("--resume needs the --out of the run to complete")
         self.folder = RunFolder(out or new_folder())
         self.run = plan if isinstance(plan, Run) else new_run(plan)
+        self._can_resume = isinstance(plan, Plan)
         try:
             if self.folder.holds_run:
-                self.run = _resumed(load_run(self.folder.path), self.run) if resume else self._refuse()
+                self.run = resumed(load_run(self.folder.path), self.run, hashes_of) if resume else self._refuse()
             self.folder.save(self.run)
             self._next_report = 0.0
             self._report_if_due()
@@ -65,28 +70,30 @@ class Recorder:
             self._next_report = began + max(_SECONDS_BETWEEN_REPORTS, seconds / _MOST_SHARE_OF_TIME)
 
     def _refuse(self) -> Run:
-        advice = "" if self.run.parts else ", or --resume to complete it"
+        advice = ", or --resume to complete it" if self._can_resume else ""
         raise UsageError(f"{self.folder.path} already holds a run; give another --out{advice}")
 
 
 def new_run(plan: Plan) -> Run:
     run = Run(command_line(), now(), current_commit(), plan.machine, plan.kernels, list(plan.items), plan.remarks)
-    return replace(run, labels=plan.labels, shard=plan.shard, hosts=plan.hosts)
+    run = replace(run, labels=plan.labels, hosts=plan.hosts)
+    if not plan.assignments:
+        return run
+    items, runs = set(plan.items), []
+    for one in plan.assignments:
+        # pytest may have deselected some.
+        planned = [case for case in one.planned if plan.item_for(one.kernels[op_of(case)], case) in items]
+        if planned or not one.planned:
+            runs.append(replace(run, **{**vars(one), "planned": planned}))
+    if len(runs) == 1:
+        return runs[0]
+    planned = list(dict.fromkeys(case for one in runs for case in one.planned))
+    return replace(run, planned=planned, shard=runs[0].shard, parts=[one.all_parts[0] for one in runs])
 
 
-def _resumed(earlier: Run, fresh: Run) -> Run:
-    """The earlier run, less the results that were no verdict. It must be the same run."""
-    differences = {
-        "kernels": earlier.kernels != fresh.kernels,
-        "conditions": earlier.remarks != fresh.remarks,
-        "commits": earlier.commit != fresh.commit,
-        "cases": earlier.planned != fresh.planned,
-        "architectures": any(result.label not in fresh.labels for result in earlier.results),
-    }
-    if different := [name for name, differs in differences.items() if differs]:
-        raise UsageError(f"--resume: the earlier run had other {' and '.join(different)}. It was: {earlier.command}")
-    results = [result for result in earlier.results if result.status is not Status.INVALID]
-    return replace(earlier, finished=None, results=results, labels=fresh.labels, shard=fresh.shard)
+def remaining_of(plan: Plan, run: Run) -> Plan:
+    missing = ((part.kernels[op_of(case)], case) for part, cases in run.missing_by_part for case in cases)
+    return replace(plan, items=[plan.item_for(kernel, case) for kernel, case in missing])
 
 
 def new_folder(parent: Path = RUNS) -> Path:

@@ -21,22 +21,28 @@ class Selection:
     """With cases or a table and no suite, only those run."""
 
     ops: Sequence[str] = ()
-    suite: str | None = None
+    suites: Sequence[str] = ()
     case_ids: Sequence[str] = ()
-    shapes: Path | None = None
+    shapes: Sequence[Path] = ()
     shard: str | None = None
     saved: Regressions | None = None
 
     def with_saved(self, path: Path | None) -> "Selection":
         """The regression file joins any suite or table. It joins single cases only if it was named too."""
-        is_only_cases = self.case_ids and not (self.suite or self.shapes)
+        is_only_cases = self.case_ids and not (self.suites or self.shapes)
         return self if is_only_cases and path is None else replace(self, saved=read_regressions(path))
 
     @property
     def remarks(self) -> list[str]:
-        if not (self.saved and self.saved.cases):
-            return self.table.remarks
-        return [*self.table.remarks, f"The cases saved in {self.saved.path} are included."]
+        remarks = [remark for table in self.tables.values() for remark in table.remarks]
+        if self.saved and self.saved.cases:
+            remarks.append(f"The cases saved in {self.saved.path} are included.")
+        return remarks
+
+    @property
+    def is_chosen(self) -> bool:
+        """False if it is left to the default suite."""
+        return bool(self.suites or self.case_ids or self.shapes)
 
     def check(self) -> None:
         """Find every mistake that can be found without starting a process."""
@@ -45,36 +51,44 @@ class Selection:
         for case in self.named_cases():
             if self.ops and case.op not in self.ops:
                 raise UsageError(f"{case} is not a case of --op {' or '.join(self.ops)}")
-        self._shard()
-        _ = self.table
+        self.shard_numbers()
+        _ = self.tables
 
     def named_cases(self) -> list[Case]:
         return [parse_case(case_id) for case_id in self.case_ids]
 
     @cached_property
-    def table(self) -> Shapes:
-        return read_shapes(self.shapes) if self.shapes else Shapes([], [])
+    def tables(self) -> dict[Path, Shapes]:
+        return {path: read_shapes(path) for path in self.shapes}
+
+    def rows(self, path: Path, kernels: Mapping[str, KernelInfo | None]) -> list[Case]:
+        """A table's cases, each launched in a way that its kernel can be told."""
+        cases = (case for case in self.tables[path].cases if case.op in kernels)
+        return [kernel.launchable(case) if (kernel := kernels[case.op]) else case for case in cases]
 
     def implied_ops(self) -> list[str]:
         """The ops that were named, or those of the cases if nothing else is to run."""
-        if self.ops or self.suite:
+        if self.ops or self.suites:
             return list(dict.fromkeys(self.ops))
-        return list(dict.fromkeys(case.op for case in [*self.named_cases(), *self.table.cases]))
+        rows = (case for table in self.tables.values() for case in table.cases)
+        return list(dict.fromkeys(case.op for case in [*self.named_cases(), *rows]))
 
     def cases(self, kernels: Mapping[str, KernelInfo | None]) -> list[Case]:
         """A suite's cases are fitted to each op's kernel. A case that the user named is never changed."""
         saved = self.saved.cases if self.saved else []
         chosen = [case for case in [*saved, *self.named_cases()] if case.op in kernels]
-        for case in (case for case in self.table.cases if case.op in kernels):
-            chosen.append(kernel.launchable(case) if (kernel := kernels[case.op]) else case)
-        if self.suite or not (self.case_ids or self.shapes):
+        chosen += [case for path in self.tables for case in self.rows(path, kernels)]
+        for name in self.suites if self.is_chosen else [DEFAULT_SUITE]:
             for op, kernel in kernels.items():
-                suite = suite_cases(self.suite or DEFAULT_SUITE, op)
+                suite = suite_cases(name, op)
                 chosen += suite if kernel is None else kernel.fitted(suite)
-        index, count = self._shard()
-        return [case for case in dict.fromkeys(chosen) if stable_hash(case.id) % count == index - 1]
+        return self.in_shard(list(dict.fromkeys(chosen)))
 
-    def _shard(self) -> tuple[int, int]:
+    def in_shard(self, cases: Sequence[Case]) -> list[Case]:
+        index, count = self.shard_numbers()
+        return [case for case in cases if stable_hash(case.id) % count == index - 1]
+
+    def shard_numbers(self) -> tuple[int, int]:
         parts = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", self.shard or "1/1")
         if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
             raise UsageError(f"--shard must be I/N with I from 1 to N, such as 2/4, not {self.shard!r}")

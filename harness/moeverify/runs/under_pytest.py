@@ -41,14 +41,28 @@ def take_control(config: pytest.Config) -> None:
 
 
 def selection_of(config: pytest.Config, more_cases: Sequence[str] = ()) -> Selection:
-    option = config.option
-    cases = [*option.moe_case, *more_cases]
-    return Selection(option.moe_op, option.moe_suite, cases, option.moe_shapes, option.moe_shard)
+    cases, shard = [*config.option.moe_case, *more_cases], single_option(config, "shard")
+    return Selection(
+        config.option.moe_op, repeated_option(config, "suite"), cases, repeated_option(config, "shapes"), shard
+    )
 
 
 def conditions_of(config: pytest.Config) -> Conditions:
     option = config.option
-    return Conditions(option.moe_arch, option.moe_timeout, option.moe_emulated, option.moe_calibration)
+    return Conditions(single_option(config, "arch"), option.moe_timeout, option.moe_emulated, option.moe_calibration)
+
+
+def repeated_option(config: pytest.Config, name: str) -> list[Any]:
+    """Its values on the command line, which overrule those in pytest's settings."""
+    typed = sum(str(word).partition("=")[0] == f"--moe-{name}" for word in config.invocation_params.args)
+    return list(dict.fromkeys(getattr(config.option, f"moe_{name}")[-typed:]))
+
+
+def single_option(config: pytest.Config, name: str) -> Any:
+    first, *others = repeated_option(config, name) or [None]
+    if others:
+        raise UsageError(f"--moe-{name} takes one value, but was given several. Run pytest once for each")
+    return first
 
 
 def conclude(result: Result) -> None:
@@ -64,11 +78,11 @@ def _plan(config: pytest.Config) -> Plan:
         try:
             # A test's node id holds its case's id, which need not be in any suite.
             tests = [item_of(str(argument)) for argument in config.args if "::test_kernel[" in str(argument)]
-            selection = selection_of(config, [test for test in tests if ":" in test])
-            selection = selection.with_saved(config.option.moe_regressions)
+            selection = selection_of(config, [test.split()[0] for test in tests if ":" in test])
+            selection = selection.with_saved(single_option(config, "regressions"))
             tx = _remote_workers(config)
             plan = partial(plan_on_hosts, tx) if tx else make_plan
-            config.stash[_PLAN] = plan(config.option.moe_kernel, selection, conditions_of(config))
+            config.stash[_PLAN] = plan(repeated_option(config, "kernel"), selection, conditions_of(config))
         except UsageError as error:
             raise pytest.UsageError(f"moeverify: {error}") from None
     return config.stash[_PLAN]

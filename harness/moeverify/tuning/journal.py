@@ -2,16 +2,21 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from moeverify.errors import UsageError
 from moeverify.outcome import Status
 from moeverify.results.folder import RunFolder, read_lines
+from moeverify.results.judged import sources_of
+from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.result import Result
+from moeverify.results.sources import hashes_here
+from moeverify.results.stored import restored
 from moeverify.results.versions import opening, versioned_json, versioned_text
 from moeverify.runs.recording import command_line, new_folder
+from moeverify.runs.resuming import refuse_edits
 from moeverify.tuning.steps import Step
 
 FORMAT_VERSION = 1
@@ -55,13 +60,22 @@ class Journal:
         header_path, steps_path = self.folder.path / _HEADER, self.folder.path / _STEPS
         with opening(header_path):
             header = versioned_json(header_path, header_path.read_bytes(), FORMAT_VERSION)
+            before, now = (restored(_Kernels, stored).kernels for stored in (header, setting))
+        header, setting = {**header, "kernels": before}, {**setting, "kernels": now}
         if different := [name for name, value in setting.items() if header.get(name) != value]:
             what = " and ".join(different)
             raise UsageError(f"--resume: the earlier tuning had other {what}. It was: {header.get('command')}")
         for line in read_lines(steps_path, _Line):
             if all(result.status is not Status.INVALID for result in line.results):
                 self.done[Step(line.kind, line.entrants)] = line.results
+        recorded = sources_of(before.values(), (result for results in self.done.values() for result in results))
+        refuse_edits(recorded, sources_of(now.values(), ()), header_path.stat().st_mtime, hashes_here)
         self.folder.write(_STEPS, "".join(_line(*pair) for pair in self.done.items()))
+
+
+@dataclass(frozen=True)
+class _Kernels:
+    kernels: dict[str, KernelInfo] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ class Verdict:
     complaint: str | None
     # The reference is not zero by design, yet zeros would have passed.
     blind: bool
+    # It is zero by design.
+    is_zero: bool = False
 
 
 def judge(output: Output, form: OutputForm, pieces: Iterable[Piece], correlated: int | None) -> Verdict:
@@ -127,7 +129,8 @@ class _Tally:
             bias_share=0.0 if correlated is None else summary.bias_share(correlated),
             relative_l2=math.sqrt(self.squared_error / self.squared_reference) if self.squared_reference else 0.0,
         )
-        return Verdict(accuracy, self._complaint(accuracy), self.estimated > 0 and not self.told_from_zero)
+        is_zero = not self.estimated
+        return Verdict(accuracy, self._complaint(accuracy), not is_zero and not self.told_from_zero, is_zero)
 
     def _complaint(self, accuracy: Accuracy) -> str | None:
         if self.wrong:

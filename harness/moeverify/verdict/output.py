@@ -1,7 +1,7 @@
 """What a kernel returned."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -101,23 +101,47 @@ class OutputForm:
     def read(self, returned: object) -> Output:
         shape = tuple(self.axes.values())
         if self.mx_dtype is not None and isinstance(returned, tuple | list) and len(returned) == 2:
-            values = self._checked("values", returned[0], shape, self.mx_dtype)
+            values = checked_tensor("values", returned[0], shape, [self.mx_dtype], self.device)
             scale_shape = (*shape[:-1], shape[-1] // self.block)
-            scales = self._checked("scales", returned[1], scale_shape, torch.uint8, torch.float8_e8m0fnu)
+            scales = checked_tensor(
+                "scales", returned[1], scale_shape, (torch.uint8, torch.float8_e8m0fnu), self.device
+            )
             return Output(values, scales.view(torch.uint8))
         if self.dtype is None:
             raise Finding(Status.MISMATCH, f"returned {type(returned).__name__}, not a pair (values, scales)")
-        return Output(self._checked("result", returned, self.returned_shape, self.dtype).view(shape))
+        return Output(checked_tensor("result", returned, self.returned_shape, [self.dtype], self.device).view(shape))
 
-    def _checked(self, name: str, returned: object, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
+
+def checked_tensor(
+    name: str,
+    returned: object,
+    shape: tuple[int, ...],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device,
+    may_be_longer: bool = False,
+) -> Tensor:
+    """What a kernel returned, as a plain tensor whose bits are its values. A subclass could answer anything."""
+    with torch._C.DisableTorchFunctionSubclass():
         if not isinstance(returned, Tensor):
             problem = f"is {type(returned).__name__}, not a tensor"
-        elif returned.shape != shape:
+        elif returned.layout != torch.strided or returned.is_nested:
+            problem = f"is {'nested' if returned.is_nested else returned.layout}, not a dense tensor"
+        elif type(returned).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            problem = f"is a {type(returned).__name__}, which does its own arithmetic, not a plain tensor"
+        elif returned.shape != shape and not (may_be_longer and returned.dim() == 1 and len(returned) > shape[0]):
             problem = f"has shape {tuple(returned.shape)}, not {shape}"
         elif returned.dtype not in dtypes:
             problem = f"has dtype {returned.dtype}, not {dtypes[0]}"
-        elif returned.device != self.device:
-            problem = f"is on {returned.device}, not {self.device}"
+        elif returned.device != device:
+            problem = f"is on {returned.device}, not {device}"
+        elif _reach(returned) > returned.untyped_storage().nbytes():
+            problem = "reaches past the end of its storage, which may have been freed"
         else:
-            return returned.detach()
-        raise Finding(Status.MISMATCH, f"the returned {name} {problem}")
+            return returned.detach().resolve_neg()
+    raise Finding(Status.MISMATCH, f"the returned {name} {problem}")
+
+
+def _reach(tensor: Tensor) -> int:
+    """How many bytes of its storage a tensor needs."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size() if tensor.numel() else 0

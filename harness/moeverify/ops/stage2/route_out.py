@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.output import Output, OutputForm
+from moeverify.verdict.output import Output, OutputForm, checked_tensor
 from moeverify_references import E4M3FN, decode_e8m0
 from moeverify_references.formats import round_to, spacing
 from moeverify_references.route_out import GROUP, route_scale_codes, split_route_out
@@ -19,7 +19,9 @@ class RouteOutForm(OutputForm):
     block: int = field(default=GROUP, kw_only=True)
 
     def read(self, returned: object) -> Output:
-        buffer = self._checked("route-out", returned, (self.rows, self.width + self.width // GROUP), torch.uint8)
+        buffer = checked_tensor(
+            "route-out", returned, (self.rows, self.width + self.width // GROUP), [torch.uint8], self.device
+        )
         codes, scales = split_route_out(torch.unflatten(buffer, 0, (self.axes["token"], self.axes["slot"])))
         return Output(codes.view(torch.float8_e4m3fn), scales)
 
