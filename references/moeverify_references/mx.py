@@ -1,5 +1,6 @@
 """MX quantisation: blocks of 32 elements along the last axis share one E8M0 scale."""
 
+from dataclasses import replace
 from enum import Enum
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 from moeverify_references.formats import (
     E2M1,
     E8M0_NAN,
+    FP32,
     FloatFormat,
     decode,
     decode_e8m0,
     decode_pairs,
     encode,
     pack_nibbles,
+    round_to,
 )
 
 BLOCK = 32
@@ -29,7 +32,10 @@ class ScaleRule(Enum):
 
 
 def scale_codes(amax: Tensor, fmt: FloatFormat, rule: ScaleRule = ScaleRule.ROUND_UP) -> Tensor:
-    """The E8M0 code for blocks whose largest magnitude, in fp32, is `amax`."""
+    """The E8M0 code for blocks whose largest magnitude, in fp32, is `amax`.
+
+    As in aiter, it is read from the bits of an fp32 quotient, so any subnormal one rounds up to code 1.
+    """
     amax = amax.float()
     top_binade = 2.0**fmt.largest_exponent
     match rule:
@@ -43,6 +49,21 @@ def scale_codes(amax: Tensor, fmt: FloatFormat, rule: ScaleRule = ScaleRule.ROUN
         case ScaleRule.CEIL:
             codes = _exponent_rounded_up(_fp32_quotient(amax, top_binade))
     return torch.where(amax.isfinite(), codes, E8M0_NAN).to(torch.uint8)
+
+
+def exact_scale_codes(amax: Tensor, fmt: FloatFormat, rule: ScaleRule = ScaleRule.ROUND_UP) -> Tensor:
+    """The same rules in real numbers. They differ from `scale_codes` only outside fp32's normal range."""
+    amax = amax.float().double()
+    # Only the format's precision counts here, so it is given the exponents of fp32.
+    dividend = round_to(amax, replace(fmt, bias=FP32.bias)) if rule is ScaleRule.EVEN else amax
+    divisor = fmt.largest if rule is ScaleRule.ROUND_UP else 2.0**fmt.largest_exponent
+    # For each code, the dividend that would give exactly its scale.
+    steps = decode_e8m0(torch.arange(E8M0_NAN, dtype=torch.uint8, device=amax.device)) * divisor
+    if rule in (ScaleRule.ROUND_UP, ScaleRule.CEIL):
+        found = torch.searchsorted(steps, dividend.contiguous())
+    else:
+        found = torch.searchsorted(steps[1:], dividend.contiguous(), right=True)
+    return torch.where(amax.isfinite(), found, E8M0_NAN).to(torch.uint8)
 
 
 def quantize(values: Tensor, fmt: FloatFormat, rule: ScaleRule = ScaleRule.ROUND_UP) -> tuple[Tensor, Tensor]:

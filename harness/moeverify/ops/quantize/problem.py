@@ -12,14 +12,15 @@ from moeverify.errors import UsageError
 from moeverify.operands.arguments import Arguments
 from moeverify.operands.draws import Draws
 from moeverify.operands.routes import Routes
-from moeverify.ops.arrays import Array
+from moeverify.ops.arrays import Array, tensors_of
 from moeverify.ops.exact import Compared, ExactProblem
 from moeverify.ops.hypothesis import varied
-from moeverify.ops.problem import Baseline
+from moeverify.ops.problem import Baseline, Expected
 from moeverify.ops.quantize import QuantizeCase
 from moeverify.ops.quantize.operands import DTYPES, draw_input
 from moeverify.ops.quantize.quantizer import Quantizer
 from moeverify.verdict.expectation import rows_per_piece
+from moeverify.verdict.output import Output
 from moeverify_references import E2M1, ScaleRule, decode, decode_e8m0
 from moeverify_references.formats import FORMAT_OF_DTYPE, pack_nibbles, unpack_nibbles
 from moeverify_references.mx import BLOCK, in_blocks
@@ -84,9 +85,13 @@ class QuantizeProblem(ExactProblem[QuantizeCase]):
     def accepts(self, returned: Sequence[Tensor]) -> bool:
         return next(self._differences(returned), None) is None
 
+    def differing_elements(self, first: Output, second: Output, expected: Expected) -> int:
+        """Both are right, but a block may have had one permitted scale and then the other."""
+        return BLOCK * int((tensors_of(first)[1] != tensors_of(second)[1]).sum())
+
     def reference(self) -> Sequence[Tensor]:
         quantizer, slabs = self.quantizer, self.operands["x"].split(rows_per_piece(self.case.K))
-        scales = [quantizer.scales(slab) for slab in slabs]
+        scales = [quantizer.scales(slab)[0] for slab in slabs]
         codes = torch.cat([quantizer.codes(*pair)[0] for pair in zip(slabs, scales, strict=True)])
         return pack_nibbles(codes) if quantizer.fmt == E2M1 else codes.view(self.fp8), torch.cat(scales)
 
@@ -109,11 +114,13 @@ class QuantizeProblem(ExactProblem[QuantizeCase]):
         for first in range(0, self.case.T, step):
             x, codes, scales = (tensor[first : first + step] for tensor in (self.operands["x"], *returned))
             codes = unpack_nibbles(codes) if fmt == E2M1 else codes.view(torch.uint8)
-            wanted_scales = quantizer.scales(x)
+            in_fp32, exactly = quantizer.scales(x)
+            wanted_scales = torch.where(scales == exactly, exactly, in_fp32)
             wanted, fixed = quantizer.codes(x, wanted_scales)
             for count, row, block in _first(scales != wanted_scales):
                 amax = float(in_blocks(x[row])[block].abs().amax())
-                got = f"got code {int(scales[row, block])}, not {int(wanted_scales[row, block])}"
+                allowed = sorted({int(in_fp32[row, block]), int(exactly[row, block])})
+                got = f"got code {int(scales[row, block])}, not {' or '.join(map(str, allowed))}"
                 yield "scales", count, f"token {first + row}, block {block}, whose maximum is {amax:.9g}: {got}"
             for count, row, column in _first((codes != wanted) & fixed):
                 value, scale = float(x[row, column]), float(decode_e8m0(wanted_scales[row])[column // BLOCK])

@@ -10,7 +10,7 @@ from moeverify.causes import Cause
 from moeverify.ops.narrowing import rounded_half_away, truncated
 from moeverify_references import E2M1, ScaleRule, decode_e8m0, encode
 from moeverify_references.formats import BF16, E8M0_NAN, FP32, FloatFormat, round_to, spacing
-from moeverify_references.mx import in_blocks, scale_codes
+from moeverify_references.mx import exact_scale_codes, in_blocks, scale_codes
 
 _FP8_MAXIMA = (448.0, 240.0, 224.0)
 _FLOORS = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12)
@@ -27,9 +27,11 @@ class Quantizer:
     rounding: Callable[[Tensor, FloatFormat], Tensor] = round_to
     stored: Callable[[Tensor, Tensor], Tensor] = lambda codes, scaled: codes
 
-    def scales(self, x: Tensor) -> Tensor:
+    def scales(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The rule worked in fp32, as the reference does, and exactly. The contract allows a block either."""
         amax = self.maximum(in_blocks(x.double()).abs().amax(-1))
-        return scale_codes(amax, replace(self.fmt, largest=self.largest or self.fmt.largest), self.rule)
+        fmt = replace(self.fmt, largest=self.largest or self.fmt.largest)
+        return scale_codes(amax, fmt, self.rule), exact_scale_codes(amax, fmt, self.rule)
 
     def codes(self, x: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """(codes, which of them the contract fixes). It leaves out FP8 overflow, and a block under a NaN scale."""
