@@ -45,7 +45,8 @@ def junit(subject: Run | Report) -> str:
         element = SubElement(suite, "testcase", names, time=str(test.seconds))
         if test.tag:
             detail = SubElement(element, test.tag, type=test.kind, message=printable(test.message))
-            detail.text = printable(test.command)
+            # The message comes twice, because GitLab shows only the body.
+            detail.text = printable("\n\n".join(filter(None, (test.message, test.command))))
     return tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 
 
@@ -53,7 +54,7 @@ def _of_result(report: Report, result: Result) -> _Test:
     tag, message = _TAGS.get(result.status, "failure"), result.message
     if (excuse := report.excuse(result)) is not None:
         tag, message = "skipped", f"known to fail: {excuse}\n{message}"
-    formats = f".{result.formats} formats" * (result.formats != result.arch)
+    formats = f".{result.formats} formats" if result.formats != result.arch else ""
     group = f"{result.arch}{formats}.{result.evidence}.{result.kernel}"
     return _Test(group, result.case, tag, result.status, message, result.repro or "", result.seconds)
 
