@@ -46,13 +46,25 @@ def test_other_quantisations_are_counted_not_dropped_silently(tmp_path):
     assert shapes.remarks[0].endswith("were passed over (lines 3).")
 
 
+def test_grouped_rows_for_any_top_k_are_counted_and_the_others_read(tmp_path):
+    shapes = read(tmp_path, CLEAN.replace("block_m", "max_m").replace(",8,2,", ",8,-1,"))
+    assert shapes.cases == EXPECTED[2:]
+    (remark,) = shapes.remarks
+    assert remark.endswith("whose topk is -1 (any, under expert parallelism), 1 in all, were passed over (lines 2).")
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
         ("", "no header line"),
         (CLEAN.replace("topk", "k"), "no header line with the column topk"),
         (CLEAN.replace("block_m", "token"), "line 1: the column token appears twice"),
-        (HEADER, "has no A8W4 row"),
+        (HEADER, "has a header but no rows"),
+        (CLEAN.replace("topk", "k") + CLEAN, "line 2: a row above the first header, line 4"),
+        (CLEAN.replace("per_1x32", "per_Token"), "has no A8W4 row"),
+        (CLEAN.replace(",8,2,", ",8,-1,"), "line 2: top_k must be from 1"),
+        (CLEAN.replace("block_m", "max_m").replace(",8,2,", ",8,-1,").replace(",4,1,", ",4,-1,"), "with a real topk"),
+        (CLEAN.replace("block_m", "kernelName1").replace(",64", ",opus_moe1 afp8"), "line 2: kernelName1 must be"),
         (CLEAN.replace("2048", "2.048"), "line 2: model_dim is '2.048', which is ambiguous"),
         (CLEAN.replace("2048", "2,048"), "line 2: 13 cells for 12 columns"),
         (CLEAN.replace("2048", "2050"), "line 2: D must be a multiple of 32"),

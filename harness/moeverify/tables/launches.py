@@ -44,7 +44,7 @@ def shift_reaches_launch(row: Row) -> bool:
 def _illegal_sizes(row: Row) -> Iterator[str]:
     for name in SIZES:
         size = row.integer(name)
-        is_placeholder = row.is_grouped and (name, size) == ("topk", -1)
+        is_placeholder = name == "topk" and row.serves_any_top_k
         if size is not None and size < 1 and not is_placeholder:
             yield f"{name} must be at least 1, not {size}"
         elif size and name.endswith("_dim") and size % _MX_BLOCK and row.is_a8w4:

@@ -4,17 +4,21 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from moeverify.errors import UsageError
+from moeverify.tables.columns import COLUMNS, SIZES
+from moeverify.tables.headers import misspelling
+from moeverify.tables.spelling import meant_by, squashed
 from moeverify.tables.text import text_of
 
 MOST_ROWS = 50_000
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
+_SPELLINGS = {squashed(name): name for name in COLUMNS}
 # A line with this many delimiters inside a quoted cell is a row that the quotation has swallowed.
 _ROW_LIKE = 4
 # A row that begins with a spreadsheet's error value is no comment.
@@ -36,47 +40,65 @@ class TextRow:
     cells: list[str]
 
 
-def read_text_rows(path: Path, known: Collection[str], required: Collection[str]) -> list[TextRow]:
-    """A header is a line that names the required columns. In joined tables, each holds until the next."""
-    spellings = {_squashed(name): name for name in known}
+def read_text_rows(path: Path) -> list[TextRow]:
+    """A header is a line that names all the sizes. In joined tables, each holds until the next."""
     lines = io.StringIO(text_of(path), newline=None).readlines()
-    start, delimiter = _find_header(path, lines, required)
-    marks = {_squashed(name) for name in required}
+    start, delimiter = _find_header(path, lines)
     header = Header(0, {})
     rows = []
     for line, cells in _records(path, lines, start, delimiter):
-        names = [_squashed(cell) for cell in cells]
-        if marks.issubset(names):
-            header = _header(path, line, [spellings.get(name) for name in names])
+        names = _as_names(cells)
+        if set(SIZES).issubset(names):
+            header = _header(f"{path}, line {line}", names)
         elif any(cells[header.width :]):
             raise UsageError(f"{path}, line {line}: {len(cells)} cells for {header.width} columns")
         elif any(cells):
             rows.append(TextRow(line, header, cells[: header.width]))
         if len(rows) > MOST_ROWS:
             raise UsageError(f"{path} has more rows than the limit of {MOST_ROWS:,} for a table")
+    if not rows:
+        raise UsageError(f"{path} has a header but no rows, so there is nothing to check")
     return rows
 
 
-def _find_header(path: Path, lines: list[str], required: Collection[str]) -> tuple[int, str]:
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
     """(the number of lines above the first header, the delimiter)."""
-    fewest_missing = list(required)
+    likeliest: list[str] = []
+    stray_rows: list[int] = []
     for above, line in enumerate(lines[:_MOST_TITLE_LINES]):
         for delimiter in _DELIMITERS:
-            cells = next((cells for _, cells in _records(path, [line], 0, delimiter, False)), [])
-            names = set(map(_squashed, cells))
-            missing = [name for name in required if _squashed(name) not in names]
-            if not missing:
+            names = _as_names(next((cells for _, cells in _records(path, [line], 0, delimiter, False)), []))
+            if not _missing_sizes(names):
+                if stray_rows:  # They would be lost as a title.
+                    raise UsageError(f"{path}, line {stray_rows[0]}: a row above the first header, line {above + 1}")
                 return above, delimiter
-            fewest_missing = min(fewest_missing, missing, key=len)
-    raise UsageError(
-        f"{path} has no header line with the column{'s' * (len(fewest_missing) > 1)} {', '.join(fewest_missing)}"
-    )
+            if sum(map(str.isdecimal, names)) >= len(SIZES):
+                stray_rows.append(above + 1)
+            likeliest = min(likeliest, names, key=lambda names: len(_missing_sizes(names)))
+    missing = _missing_sizes(likeliest)
+    guesses = ((name, meant_by(name, missing, 2)) for name in likeliest if name not in COLUMNS)
+    guess = next((f". Did you mean {meant!r} by {name!r}?" for name, meant in guesses if meant), "")
+    columns = "columns" if len(missing) > 1 else "column"
+    raise UsageError(f"{path} has no header line with the {columns} {', '.join(missing)}{guess}")
 
 
-def _header(path: Path, line: int, names: list[str | None]) -> Header:
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise UsageError(f"{path}, line {line}: the column {twice[0]} appears twice")
-    return Header(len(names), {name: place for place, name in enumerate(names) if name})
+def _as_names(cells: list[str]) -> list[str]:
+    """Known columns get aiter's spelling."""
+    return [_SPELLINGS.get(squashed(cell), cell) for cell in cells]
+
+
+def _missing_sizes(names: list[str]) -> list[str]:
+    return [name for name in SIZES if name not in names]
+
+
+def _header(place: str, names: list[str]) -> Header:
+    if twice := [name for name, count in Counter(names).items() if name in COLUMNS and count > 1]:
+        raise UsageError(f"{place}: the column {twice[0]} appears twice")
+    if found := misspelling(tuple(names)):
+        given, meant = found
+        advice = "If it is a column of your own, give it a name that is less alike"
+        raise UsageError(f"{place}: unknown column {given!r}. Did you mean {meant!r}? {advice}")
+    return Header(len(names), {name: index for index, name in enumerate(names) if name in COLUMNS})
 
 
 def _records(
@@ -91,7 +113,3 @@ def _records(
             yield start + reader.line_num, [" ".join(cell.split()) for cell in cells]
     except csv.Error as error:
         raise UsageError(f"{path}, line {start + reader.line_num}: {error}") from None
-
-
-def _squashed(name: str) -> str:
-    return name.lower().replace("_", "").replace("-", "").replace(" ", "")

@@ -90,6 +90,11 @@ class Row:
         return "max_m" in self.values
 
     @property
+    def serves_any_top_k(self) -> bool:
+        """Under expert parallelism, aiter looks a grouped row up with a topk of -1."""
+        return self.is_grouped and self.integer("topk") == -1
+
+    @property
     def is_fallback(self) -> bool:
         """aiter never launches such a row."""
         return self.text("_tag") == "flydsl_fallback"
@@ -111,8 +116,8 @@ class Row:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """A damaged row is returned with its damage. A file that is unreadable or beyond a limit is a UsageError."""
-    text_rows = read_text_rows(path, COLUMNS, required=SIZES)
+    """A damaged row is returned with its damage. An unreadable, empty or oversized file is a UsageError."""
+    text_rows = read_text_rows(path)
     # The errors are no evidence: a spreadsheet may have kept those percentages as text.
     marks = decimal_marks_in(
         {

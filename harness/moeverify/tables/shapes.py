@@ -9,39 +9,48 @@ from moeverify.errors import UsageError
 from moeverify.ops import parse_case
 from moeverify.ops.reduce import ReduceCase
 from moeverify.ops.stage2 import Stage2Case
-from moeverify.tables.columns import KEY
+from moeverify.tables.columns import KERNELS, KEY
 from moeverify.tables.rows import Row, read_rows
 
 MOST_CASE_BYTES = 1 << 40
+
+_MOST_LISTED_LINES = 20
 
 
 @dataclass(frozen=True)
 class Shapes:
     cases: list[Case]
-    # One sentence on the rows that were passed over, if there were any.
+    # A sentence for each kind of row that was passed over.
     remarks: list[str]
 
 
 def read_shapes(path: Path) -> Shapes:
     cases: dict[Case, None] = {}
-    others = []
+    others, without_top_k = [], []
     for row in read_rows(path):
         _require_readable(row, *KEY)  # A damaged row is an error, not another kind of row.
-        if row.is_a8w4:
+        if row.serves_any_top_k:
+            without_top_k.append(row.line)
+        elif row.is_a8w4:
             cases |= dict.fromkeys(_cases_of(row))
         else:
             others.append(row.line)
     if not cases:
-        raise UsageError(f"{path} has no A8W4 row (FP8 activations, FP4 weights, per_1x32 scales, gate and up)")
-    lines = ", ".join(map(str, others[:20])) + ", ..." * (len(others) > 20)
-    return Shapes(
-        list(cases),
-        [f"{path}: the rows that are not A8W4, {len(others)} in all, were passed over (lines {lines})."] * bool(others),
-    )
+        but = " with a real topk: -1 stands for any, and a case needs one" if without_top_k else ""
+        raise UsageError(f"{path} has no A8W4 row (FP8 activations, FP4 weights, per_1x32 scales, gate and up){but}")
+    passed_over = {"that are not A8W4": others, "whose topk is -1 (any, under expert parallelism)": without_top_k}
+    return Shapes(list(cases), [_remark(path, kind, lines) for kind, lines in passed_over.items() if lines])
+
+
+def _remark(path: Path, kind: str, lines: list[int]) -> str:
+    listed = ", ".join(map(str, lines[:_MOST_LISTED_LINES]))
+    if len(lines) > _MOST_LISTED_LINES:
+        listed += ", ..."
+    return f"{path}: the rows {kind}, {len(lines)} in all, were passed over (lines {listed})."
 
 
 def _cases_of(row: Row) -> list[Case]:
-    _require_readable(row, "block_m")
+    _require_readable(row, "block_m", *KERNELS)
     assert row.sizes is not None
     tokens, model_dim, inter_dim, experts, top_k = row.sizes
     layer = Layer(
