@@ -18,6 +18,10 @@ from moeverify.results.machine import Gpu, Machine
 _HOST_BYTES_PER_WORKER = 2 * GIB
 _GPU_BYTES_PER_WORKER = 4 * GIB
 _MOST_WORKERS_PER_GPU = 16
+# Beyond either, an Instinct GPU's scheduler takes turns among all queues, even idle ones, for milliseconds each.
+_AMD_PROCESSES = 11
+_AMD_QUEUES = 24
+_HIP_QUEUES_PER_PROCESS = 4
 _SHARES = 32
 # The rest is for the workers' contexts and small caches.
 _SHARED_FRACTION = 0.8
@@ -27,15 +31,34 @@ def worker_count(machine: Machine) -> int:
     """Compiling takes a core and judging takes memory, so the scarcest of the three decides."""
     limits = [machine.cores, machine.memory // _HOST_BYTES_PER_WORKER]
     if machine.gpus:
-        limits.append(sum(min(_MOST_WORKERS_PER_GPU, gpu.memory // _GPU_BYTES_PER_WORKER) for gpu in machine.gpus))
+        limits.append(sum(min(_most_workers(gpu), gpu.memory // _GPU_BYTES_PER_WORKER) for gpu in machine.gpus))
     return max(1, min(limits))
 
 
+def _most_workers(gpu: Gpu) -> int:
+    if not _is_amd(gpu):
+        return _MOST_WORKERS_PER_GPU
+    # The variable is left as it is, since with fewer queues a kernel on the wrong stream is harder to catch.
+    asked = os.environ.get("GPU_MAX_HW_QUEUES", "").strip()
+    queues = int(asked) if asked.isdecimal() and int(asked) else _HIP_QUEUES_PER_PROCESS
+    # One place is kept for the command's own child, which may live beside the workers'.
+    return max(1, min(_AMD_PROCESSES, _AMD_QUEUES // queues) - 1)
+
+
 def pinning(gpu: Gpu | None) -> dict[str, str]:
-    """The variables under which a process sees this GPU alone, or none. ROCR_VISIBLE_DEVICES stays as it is."""
-    selector = "-1" if gpu is None else gpu.selector
-    names = ["CUDA_VISIBLE_DEVICES"] + ["HIP_VISIBLE_DEVICES"] * (gpu is None or gpu.arch.startswith("gfx"))
-    return dict.fromkeys(names, selector)
+    """The variables under which a process sees this GPU alone, or none. ROCR_VISIBLE_DEVICES stays as it is.
+
+    ROCm's profiler, which torch loads, can abort on an entry of -1, and if its three lists differ. Slurm sets the
+    last of them, which HIP itself ignores.
+    """
+    if gpu is not None and not _is_amd(gpu):
+        return {"CUDA_VISIBLE_DEVICES": gpu.selector}
+    names = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+    return dict.fromkeys(names, "" if gpu is None else gpu.selector)
+
+
+def _is_amd(gpu: Gpu) -> bool:
+    return gpu.arch.startswith("gfx")
 
 
 class Lease:
@@ -71,12 +94,16 @@ class Lease:
             yield
 
 
-def _lock(gpu: Gpu, name: str) -> BaseFileLock:
+def lock_folder() -> Path:
     folder = Path(os.environ.get("MOEVERIFY_LOCK_DIR") or Path(tempfile.gettempdir(), "moeverify-locks"))
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
         folder.chmod(0o777)  # Other users' runs share these GPUs.
-    return FileLock(folder / f"{gpu.identity}-{name}.lock", mode=0o666)
+    return folder
+
+
+def _lock(gpu: Gpu, name: str) -> BaseFileLock:
+    return FileLock(lock_folder() / f"{gpu.identity}-{name}.lock", mode=0o666)
 
 
 def _try_lock(gpu: Gpu, name: str) -> BaseFileLock | None:
