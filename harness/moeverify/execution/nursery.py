@@ -1,6 +1,7 @@
 """The process that forks children, and the loop in which a child serves tasks.
 
 The nursery imports torch once and never touches a GPU, so a dead child is replaced in milliseconds.
+Where that import makes forking unsafe, the nursery starts again without torch, and each child imports its own.
 It also ends its child when the worker goes away, however that happens.
 """
 
@@ -19,23 +20,27 @@ from importlib import import_module
 from pkgutil import resolve_name
 
 from moeverify.execution import phases
+from moeverify.execution.forking import HAZARD_VARIABLE, fork_hazard, known_hazard
 
 _PR_SET_PDEATHSIG = 1
+_TASKS = "moeverify.execution.checking"
 
 
 def main(control: socket.socket) -> None:
-    import_module("moeverify.execution.checking")
+    children_import = bool(known_hazard())
+    if not children_import:
+        _import_or_start_again()
     done = b""
     while True:
         setup, descriptors, _, _ = socket.recv_fds(control, 1 << 16, 2)
         if not descriptors:
             return
-        if setup != done:
+        if setup != done and not children_import:
             _set_up(*json.loads(done := setup))
         pid = os.fork()
         if not pid:
             control.close()
-            _become_child(*descriptors)
+            _become_child(descriptors[0], descriptors[1], setup if children_import else None)
         for descriptor in descriptors:
             os.close(descriptor)
         with suppress(OSError):
@@ -45,8 +50,17 @@ def main(control: socket.socket) -> None:
             control.sendall(f"{exit_code}\n".encode())
 
 
+def _import_or_start_again() -> None:
+    environment = dict(os.environ)
+    import_module(_TASKS)
+    if hazard := fork_hazard():
+        # This also gives back whatever the import took of the GPU.
+        os.execve(sys.executable, sys.orig_argv, {**environment, HAZARD_VARIABLE: hazard})
+
+
 def _set_up(environment: dict[str, str], warm_up: tuple[str, dict[str, object]] | None) -> None:
     os.environ.update(environment)
+    import_module(_TASKS)
     if warm_up:
         resolve_name(warm_up[0])(**warm_up[1])
 
@@ -61,7 +75,8 @@ def _wait_for(pid: int, control: socket.socket) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def _become_child(channel: int, log: int) -> None:
+def _become_child(channel: int, log: int, setup: bytes | None) -> None:
+    """`setup` is given if the nursery has not carried it out."""
     try:
         os.setpgid(0, 0)
         # If the nursery is killed with the worker, nothing else would end a kernel that hangs.
@@ -73,6 +88,8 @@ def _become_child(channel: int, log: int) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR1)
+        if setup:
+            _set_up(*json.loads(setup))
         _serve(socket.socket(fileno=channel))
     except BaseException:
         traceback.print_exc()
