@@ -15,6 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from moeverify.execution.deadline import BuildWatch, Deadline
 from moeverify.execution.phases import Phase
 
 HARNESS_SECONDS = 900.0
@@ -29,12 +32,14 @@ Task = tuple[str, dict[str, Any]]
 
 @dataclass
 class Death(Exception):
-    """The child is gone. With no exit code it was killed, for staying `seconds` in its phase."""
+    """The child is gone. With no exit code it was killed, for staying `seconds` in its phase, besides builds."""
 
     phase: Phase
     exit_code: int | None
     seconds: float
     output: str
+    # How long builds held it up in that phase.
+    build_seconds: float = 0.0
 
 
 class Sandbox:
@@ -44,12 +49,13 @@ class Sandbox:
         self._environment, self._warm_up = dict(environment or {}), warm_up
         self._nursery: _Nursery | None = None
         self._child: _Child | None = None
+        # In seconds, less those that builds took.
         self.longest_call = 0.0
         # The arguments of the first and of the latest tasks that the living child was given.
         self.history: list[dict[str, Any]] = []
 
     def run(self, task: str, limits: Mapping[Phase, float] | None = None, **arguments: Any) -> Any:
-        """Call `module:function` in the child. Each phase has its own limit in seconds."""
+        """Call `module:function` in the child. Each phase has its own limit in seconds, which builds extend."""
         request = {"task": task, "arguments": arguments}
         was_used = self._nursery is not None
         try:
@@ -155,25 +161,27 @@ class _Child:
 
     def run(self, request: dict[str, Any], limits: Mapping[Phase, float], sandbox: Sandbox) -> Any:
         self._output = received = b""
-        phase, began = Phase.PREPARING, time.monotonic()
+        phase = Phase.PREPARING
+        deadline = self._deadline(phase, limits)
         with suppress(OSError):
             self._channel.sendall(json.dumps(request).encode() + b"\n")
         while True:
-            limit = limits.get(phase, HARNESS_SECONDS)
-            if time.monotonic() - began > limit:
+            if deadline.has_passed():
                 self._ask_for_stack()
-                raise Death(phase, None, limit, self._output.decode(errors="replace"))
+                self._kill_descendants()
+                raise Death(phase, None, deadline.limit, self._printed(), deadline.build_seconds)
             more = self._receive()
             if more is None:
                 exit_code = self.end()
-                raise Death(phase, exit_code, time.monotonic() - began, self._output.decode(errors="replace"))
+                raise Death(phase, exit_code, deadline.elapsed, self._printed(), deadline.build_seconds)
             *lines, received = (received + more).split(b"\n")
             for message in map(json.loads, lines):
                 if "reply" in message:
                     return message["reply"]
                 if phase is Phase.CALLING:
-                    sandbox.longest_call = max(sandbox.longest_call, time.monotonic() - began)
-                phase, began = Phase(message["phase"]), time.monotonic()
+                    sandbox.longest_call = max(sandbox.longest_call, deadline.own_seconds)
+                phase = Phase(message["phase"])
+                deadline = self._deadline(phase, limits)
 
     def end(self) -> int:
         """Make sure that it is dead, and return its exit code."""
@@ -185,6 +193,22 @@ class _Child:
             self._channel.close()
             self._log.close()
         return self._exit_code
+
+    def _deadline(self, phase: Phase, limits: Mapping[Phase, float]) -> Deadline:
+        may_build = phase in (Phase.LOADING, Phase.CALLING)
+        return Deadline(limits.get(phase, HARNESS_SECONDS), BuildWatch(self._pid) if may_build else None)
+
+    def _printed(self) -> str:
+        return self._output.decode(errors="replace")
+
+    def _kill_descendants(self) -> None:
+        """A build tool gives each compiler a process group of its own, which a signal to the child's would miss."""
+        with suppress(psutil.Error):
+            child = psutil.Process(self._pid)
+            child.suspend()  # Or it might start others.
+            for descendant in child.children(recursive=True):
+                with suppress(psutil.Error):
+                    descendant.kill()
 
     def _receive(self) -> bytes | None:
         """What has arrived within a moment, or None if the child is gone."""
