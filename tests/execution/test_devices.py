@@ -8,6 +8,7 @@ import torch
 
 from moeverify.architectures import architecture
 from moeverify.errors import UsageError
+from moeverify.execution import unseen_gpus
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.exceptions import finding_for_exception
 from moeverify.execution.leases import Lease, pinning, worker_count
@@ -37,6 +38,7 @@ def machine_with(gpus, cores=64, memory=512):
 @pytest.fixture(autouse=True)
 def _own_locks(tmp_path, monkeypatch):
     monkeypatch.setenv("MOEVERIFY_LOCK_DIR", str(tmp_path / "locks"))
+    monkeypatch.delenv("GPU_MAX_HW_QUEUES", raising=False)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,8 @@ def test_a_child_is_pinned_within_the_inherited_list(environment, is_rocm, expec
 
 
 def test_pinning_leaves_the_first_filter_alone():
-    assert pinning(gpu(3)) == {"CUDA_VISIBLE_DEVICES": "3", "HIP_VISIBLE_DEVICES": "3"}
+    assert pinning(gpu(3)) == {"CUDA_VISIBLE_DEVICES": "3", "HIP_VISIBLE_DEVICES": "3", "GPU_DEVICE_ORDINAL": "3"}
+    assert pinning(None) == dict.fromkeys(pinning(gpu(3)), "")
     assert pinning(gpu(3, "sm_90")) == {"CUDA_VISIBLE_DEVICES": "3"}
 
 
@@ -132,6 +135,38 @@ def test_no_result_is_the_devices_when_triton_would_interpret(rocm, monkeypatch,
     assert survey()["gpus"] == []
 
 
+@pytest.fixture
+def cpu_torch_beside_an_amd_gpu(tmp_path, monkeypatch):
+    (tmp_path / "kfd").touch()
+    monkeypatch.setattr(unseen_gpus, "DEVICES", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    for runtime in ("cuda", "hip"):
+        monkeypatch.setattr(torch.version, runtime, None)
+    for name in (*unseen_gpus.VISIBILITY_VARIABLES, "TRITON_INTERPRET"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def test_a_run_says_that_it_leaves_a_gpu_unused(cpu_torch_beside_an_amd_gpu):
+    machine = restored(Machine, survey())
+    assert machine.unused_gpu.startswith("NO GPU IS USED, and kernels are interpreted: there is an AMD driver")
+    assert "built for the CPU only. Install a ROCm build" in machine.unused_gpu
+    assert Target.on(machine, None, Conditions()).remarks[0] == machine.unused_gpu
+    assert machine.unused_gpu not in Target.on(machine, None, Conditions(interpret=True)).remarks
+
+
+@pytest.mark.parametrize("settings", [{"TRITON_INTERPRET": "1"}, {"HIP_VISIBLE_DEVICES": "-1"}, pinning(None)])
+def test_it_says_nothing_if_the_user_asked_for_that(cpu_torch_beside_an_amd_gpu, monkeypatch, settings):
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    assert survey()["unused_gpu"] == ""
+
+
+def test_it_says_nothing_on_a_machine_without_a_gpu(cpu_torch_beside_an_amd_gpu, tmp_path):
+    (tmp_path / "kfd").unlink()
+    assert survey()["unused_gpu"] == ""
+
+
 def test_workers_spread_over_partitions_that_torch_cannot_tell_apart():
     partitions = [describe_gpu(mi300x(multi_processor_count=38, pci_bus_id=i // 2), str(i)) for i in range(4)]
     assert partitions[0].identity == partitions[1].identity
@@ -164,7 +199,9 @@ def test_what_rocms_errors_mean(error, status):
     ("machine", "workers"),
     [
         (machine_with([], cores=2), 2),
-        (machine_with([gpu(0)]), 16),
+        (machine_with([gpu(0, "sm_90")]), 16),
+        (machine_with([gpu(0)]), 5),
+        (machine_with([gpu(index) for index in range(8)]), 40),
         (machine_with([gpu(0, memory=8), gpu(1, memory=8)]), 4),
         (machine_with([gpu(0)], memory=7), 3),
         (machine_with([gpu(0, memory=1)]), 1),
@@ -172,6 +209,13 @@ def test_what_rocms_errors_mean(error, status):
 )
 def test_the_scarcest_resource_sizes_the_workers(machine, workers):
     assert worker_count(machine) == workers
+
+
+@pytest.mark.parametrize(("queues", "workers"), [("1", 10), ("2", 10), ("8", 2), ("32", 1), ("0", 5), ("many", 5)])
+def test_an_amd_gpu_gets_no_more_processes_and_queues_than_it_can_schedule(monkeypatch, queues, workers):
+    monkeypatch.setenv("GPU_MAX_HW_QUEUES", queues)
+    assert worker_count(machine_with([gpu(0)])) == workers
+    assert worker_count(machine_with([gpu(0, "sm_90")])) == 16
 
 
 def test_a_replacement_worker_takes_the_seat_that_was_freed():

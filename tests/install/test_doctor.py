@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
+from moeverify.execution import unseen_gpus
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.triton_install import triton_version
 from moeverify.results.machine import Gpu
-from moeverify.runs.diagnosis import diagnose, gpus
-from moeverify.runs.diagnosis.gpus import unseen_gpus, unserved_gpus
+from moeverify.runs.diagnosis import diagnose
+from moeverify.runs.diagnosis.gpus import unserved_gpus
 from moeverify.runs.diagnosis.libraries import Libraries, load_libraries
 from moeverify.runs.diagnosis.tritons import triton_problems
 
@@ -73,10 +74,10 @@ def test_a_missing_triton_is_to_be_the_one_that_torch_names(site):
 def test_a_cpu_build_of_torch_names_no_triton(site):
     install(site.with_name("front"), "torch", "2.13.0+cpu", module=False)
     (problem,) = triton_problems()
-    assert problem.endswith("Run `pip install 'triton>=3.6'`")
+    assert problem.endswith("Run `pip install 'triton>=3.5'`")
 
 
-@pytest.mark.parametrize("other", ["triton-rocm", "pytorch-triton-rocm"])
+@pytest.mark.parametrize("other", ["triton-rocm", "pytorch-triton-rocm", "amd-triton"])
 def test_two_tritons_in_one_folder_overwrite_each_other(site, other):
     install(site, "triton", "3.8.0")
     install(site, other, "3.6.0")
@@ -109,8 +110,13 @@ def test_uninstalling_one_triton_takes_the_others_files(site):
 
 
 def test_an_old_triton(site):
-    install(site, "triton", "3.5.1")
-    assert list(triton_problems()) == ["Triton 3.5.1 is too old: moeverify needs 3.6 or later"]
+    install(site, "triton", "3.4.0")
+    assert list(triton_problems()) == ["Triton 3.4.0 is too old: moeverify needs 3.5 or later"]
+
+
+def test_the_oldest_triton_under_amds_name(site):
+    install(site, "amd-triton", "3.5.1+rocm7.2.0")
+    assert (list(triton_problems()), triton_version()) == ([], "3.5.1+rocm7.2.0")
 
 
 @pytest.mark.parametrize(
@@ -171,7 +177,6 @@ def test_the_command_explains_a_broken_torch_without_a_traceback(moeverify, tmp_
         (ROCM, AMD, {"HIP_VISIBLE_DEVICES": ""}, None),
         (ROCM, AMD, {"CUDA_VISIBLE_DEVICES": "-1"}, None),
         (CPU, AMD, {"TRITON_INTERPRET": "1"}, None),
-        (Libraries(hip="7.1", gpu_count=8), AMD, {}, None),
     ],
 )
 def test_a_gpu_that_torch_cannot_see(tmp_path, monkeypatch, libraries, nodes, settings, words):
@@ -179,7 +184,9 @@ def test_a_gpu_that_torch_cannot_see(tmp_path, monkeypatch, libraries, nodes, se
         write(tmp_path / node)
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    assert [words in problem for problem in unseen_gpus(libraries, tmp_path)] == [True] * bool(words)
+    monkeypatch.setattr(unseen_gpus, "DEVICES", tmp_path)
+    problems = unseen_gpus.unseen_gpus(libraries.cuda, libraries.hip, libraries.gpu_error)
+    assert [words in problem for problem in problems] == ([True] if words else [])
 
 
 @pytest.mark.parametrize("closed", AMD)
@@ -187,8 +194,9 @@ def test_a_node_that_the_user_may_not_open(tmp_path, monkeypatch, closed):
     for node in AMD:
         write(tmp_path / node)
     # No mode keeps root out, and CI is root.
-    monkeypatch.setattr(gpus, "_may_open", lambda node: node != tmp_path / closed)
-    (problem,) = unseen_gpus(ROCM, tmp_path)
+    monkeypatch.setattr(unseen_gpus, "_may_open", lambda node: node != tmp_path / closed)
+    monkeypatch.setattr(unseen_gpus, "DEVICES", tmp_path)
+    (problem,) = unseen_gpus.unseen_gpus(None, ROCM.hip, ROCM.gpu_error)
     assert f"you may not open {tmp_path / closed}" in problem
     assert f"--group-add {os.getegid()}" in problem
 

@@ -12,6 +12,7 @@ import torch
 
 from moeverify import __version__
 from moeverify.execution.triton_install import is_interpreter_selected, triton_version
+from moeverify.execution.unseen_gpus import unseen_gpus
 from moeverify.results.machine import Gpu, Machine
 
 
@@ -23,6 +24,7 @@ def survey() -> dict[str, Any]:
         memory=_memory(),
         gpus=[describe_gpu(torch.cuda.get_device_properties(i), s) for i, s in enumerate(selectors)],
         versions=versions(),
+        unused_gpu="" if selectors else _unused_gpu(),
     )
     return asdict(machine)
 
@@ -70,6 +72,23 @@ def _gpu_count() -> int:
     # Until then torch counts by its own reading of the variables, which on ROCm is not always the runtime's.
     torch.cuda.init()
     return torch.cuda.device_count()
+
+
+def _unused_gpu() -> str:
+    reasons = "; ".join(unseen_gpus(torch.version.cuda, torch.version.hip, _torchs_reason()))
+    if not reasons:
+        return ""
+    return f"NO GPU IS USED, and kernels are interpreted: {reasons}. If you want that, set TRITON_INTERPRET=1."
+
+
+def _torchs_reason() -> str:
+    """It gives one only when it is made to start."""
+    if not is_interpreter_selected():
+        try:
+            torch.cuda.init()
+        except Exception as error:
+            return " ".join(str(error).split()).rstrip(".")
+    return "nothing"
 
 
 def _cores() -> int:

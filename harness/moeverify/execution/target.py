@@ -31,12 +31,15 @@ class Target:
     accumulator: Accumulator
     # How the device falls short of its architecture's built-in model, if it was measured.
     shortfalls: str = ""
+    # The machine's warning, if the user did not ask for the interpreter.
+    unused_gpu: str = ""
 
     @staticmethod
     def on(machine: Machine, gpu: Gpu | None, conditions: Conditions) -> "Target":
         if gpu is None:
             name = conditions.arch or DEFAULT_INTERPRETED
-            return Target(name, name, "interpreted", machine.memory, IEEE)
+            unused_gpu = "" if conditions.interpret else machine.unused_gpu
+            return Target(name, name, "interpreted", machine.memory, IEEE, unused_gpu=unused_gpu)
         evidence = "emulated" if conditions.emulated else "device"
         target = Target(gpu.arch, conditions.arch or gpu.arch, evidence, gpu.memory, architecture(gpu.arch).accumulator)
         if conditions.calibration is None:
@@ -69,7 +72,7 @@ class Target:
 
     @property
     def remarks(self) -> list[str]:
-        """On what the bounds rest."""
+        """On what the results and their bounds rest."""
         model = self.accumulator
         remarks = [f"Accumulation model: {model.source}."]
         if not self.is_interpreted:
@@ -78,6 +81,8 @@ class Target:
             remarks = [f"Accumulation model of {self.arch}: {model.source} ({bits}).{advice}"]
         if self.shortfalls:
             remarks.append(f"This device is worse than the built-in model, so the bounds are wider: {self.shortfalls}.")
+        if self.unused_gpu:
+            remarks.insert(0, self.unused_gpu)
         return [*remarks, *architecture(self.formats).assumptions]
 
     def memory_needed(self, case: Case) -> int:

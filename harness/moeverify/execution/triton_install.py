@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 # All of these install the `triton` module.
-DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
+DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton", "amd-triton")
 
 
 @dataclass(frozen=True)

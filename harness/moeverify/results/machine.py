@@ -22,3 +22,5 @@ class Machine:
     memory: int
     gpus: list[Gpu]
     versions: dict[str, str | None]
+    # A warning in whole sentences, if there is a GPU that torch cannot see and the user did not hide.
+    unused_gpu: str = ""

@@ -1,17 +1,20 @@
 """Whether this machine can give verdicts, and if not, why."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.leases import worker_count
+from moeverify.execution.sandbox import Death
 from moeverify.execution.target import GIB
+from moeverify.execution.triton_install import is_interpreter_selected
+from moeverify.execution.unseen_gpus import unseen_gpus
 from moeverify.ops import case_type
 from moeverify.outcome import Status
 from moeverify.results.machine import Machine
-from moeverify.runs.diagnosis.gpus import gpu_settings, unseen_gpus, unserved_gpus
+from moeverify.runs.diagnosis.gpus import gpu_settings, lost_gpus, mispinned_gpus, unserved_gpus
 from moeverify.runs.diagnosis.libraries import Libraries, load_libraries
 from moeverify.runs.diagnosis.tritons import triton_problems
 from moeverify.runs.planning import Planner
@@ -24,7 +27,10 @@ def diagnose(spec: str | None, ops: Sequence[str], conditions: Conditions) -> It
     for op in ops:
         case_type(op)
     libraries = load_libraries()
-    problems = [*libraries.failures.values(), *triton_problems(), *unseen_gpus(libraries)]
+    problems = [*libraries.failures.values(), *triton_problems()]
+    if libraries.gpu_count == 0:
+        reasons = unseen_gpus(libraries.cuda, libraries.hip, libraries.gpu_error)
+        problems += [f"{reason}. To use the interpreter, set TRITON_INTERPRET=1" for reason in reasons]
     yield from ((False, problem) for problem in problems)
     if libraries.failures.keys() - {"triton"}:
         return
@@ -37,13 +43,18 @@ def diagnose(spec: str | None, ops: Sequence[str], conditions: Conditions) -> It
         machine, target = planner.machine, planner.target
         yield True, ", ".join(f"{name} {version}" for name, version in machine.versions.items() if version)
         yield from _hardware(machine, libraries)
+        if not (conditions.interpret or is_interpreter_selected()):
+            yield from ((False, it) for it in [*lost_gpus(machine.gpus, libraries), *mispinned_gpus(machine.gpus)])
         yield True, f"results will be labelled {target.arch}, {target.evidence}, with the formats of {target.formats}"
-        yield from ((True, remark) for remark in target.remarks)
+        yield from ((True, remark) for remark in target.remarks if remark != target.unused_gpu)
         # Each case would only say so again. A user's own kernel may do without Triton, if it is absent.
         if libraries.failures or not (spec or machine.versions["triton"]):
             return
         kernels = planner.kernels(spec, ops)
     with closing(Checker(machine, conditions)) as checker:
+        with suppress(Death):  # The cases will say why.
+            if hazard := checker.sandbox.run("moeverify.execution.forking:known_hazard"):
+                yield True, f"{hazard}, so a kernel's process is not forked but started afresh, which takes seconds"
         for op, kernel in kernels.items():
             result = checker.check(kernel, case_type(op)())
             line = f"{kernel.name} on the default case: {result.status} {result.message}"

@@ -1,59 +1,19 @@
-"""Why torch cannot see, or cannot use, a GPU that the machine has."""
+"""What keeps a run from using the GPUs that torch can see."""
 
-import grp
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import closing
 
-from moeverify.execution.triton_install import is_interpreter_selected
+from moeverify.errors import UsageError
+from moeverify.execution.checker import survey_machine
+from moeverify.execution.leases import pinning
+from moeverify.execution.sandbox import Sandbox
+from moeverify.execution.unseen_gpus import VISIBILITY_VARIABLES, settings_of
 from moeverify.results.machine import Gpu
 from moeverify.runs.diagnosis.libraries import Libraries
 
 
-@dataclass(frozen=True)
-class _Vendor:
-    name: str
-    runtime: str
-    # Under /dev: the node that all its GPUs share, and the pattern of each one's own.
-    control: str
-    cards: str
-    selectors: tuple[str, ...]
-    container_options: str
-
-
-_AMD = _Vendor(
-    "AMD",
-    "ROCm",
-    "kfd",
-    "dri/renderD*",
-    ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
-    "--device /dev/kfd --device /dev/dri",
-)
-_NVIDIA = _Vendor("NVIDIA", "CUDA", "nvidiactl", "nvidia[0-9]*", ("CUDA_VISIBLE_DEVICES",), "--gpus all")
-
-
 def gpu_settings() -> str:
-    return _settings([*_AMD.selectors, "HSA_OVERRIDE_GFX_VERSION", "TRITON_INTERPRET"])
-
-
-def unseen_gpus(libraries: Libraries, devices: Path = Path("/dev")) -> Iterator[str]:
-    if libraries.gpu_count != 0 or is_interpreter_selected():
-        return
-    built_for = _AMD if libraries.hip else _NVIDIA if libraries.cuda else None
-    present = [vendor for vendor in (_AMD, _NVIDIA) if (devices / vendor.control).exists()]
-    # A server's other GPU may only drive its screen.
-    for vendor in [built_for] if built_for and built_for in present else present:
-        if not _is_hidden_on_purpose(vendor):
-            reason = _reason(vendor, built_for, libraries.gpu_error, devices)
-            yield f"there is an {vendor.name} driver ({devices / vendor.control}), but torch sees no GPU: {reason}"
-    # The CUDA build is PyPI's default, so it is on many machines with no GPU. A ROCm build was chosen.
-    if built_for is _AMD and not present and not _is_hidden_on_purpose(_AMD):
-        yield (
-            f"this torch is for ROCm, but there is no {devices / _AMD.control}. Load the amdgpu driver, or start the "
-            f"container with `{_AMD.container_options}`. To use the interpreter, set TRITON_INTERPRET=1"
-        )
+    return settings_of([*VISIBILITY_VARIABLES, "GPU_MAX_HW_QUEUES", "HSA_OVERRIDE_GFX_VERSION", "TRITON_INTERPRET"])
 
 
 def unserved_gpus(gpus: Sequence[Gpu], libraries: Libraries) -> Iterator[str]:
@@ -64,42 +24,30 @@ def unserved_gpus(gpus: Sequence[Gpu], libraries: Libraries) -> Iterator[str]:
             yield f"this torch has no code for {arch}, only for {', '.join(built_for)}. Install a build that has"
 
 
-def _reason(vendor: _Vendor, built_for: _Vendor | None, torch_says: str, devices: Path) -> str:
-    if built_for is not vendor:
-        build = built_for.runtime if built_for else "the CPU only"
-        return f"this torch was built for {build}. Install a {vendor.runtime} build"
-    control, cards = devices / vendor.control, sorted(devices.glob(vendor.cards))
-    if not _may_open(control):
-        return _denied(control)
-    if not cards:
-        return f"there is no {devices / vendor.cards}. A container needs `{vendor.container_options}`"
-    if not any(map(_may_open, cards)):
-        return _denied(cards[0])
-    if settings := _settings(vendor.selectors):
-        is_nested = vendor is _AMD and "ROCR_VISIBLE_DEVICES" in os.environ
-        nesting = ". HIP and CUDA count from 0 among the GPUs that ROCR leaves" * is_nested
-        return f"check {settings}{nesting}. torch says: {torch_says}"
-    return f"check that the driver is new enough for this torch's {vendor.runtime}. torch says: {torch_says}"
+def lost_gpus(gpus: Sequence[Gpu], libraries: Libraries) -> Iterator[str]:
+    """`gpus` are what a run's child found. The probe, which is a plain process, should have found the same."""
+    uuids = libraries.gpu_uuids
+    if len(gpus) != len(uuids) or not all(gpu.identity.startswith(it) for gpu, it in zip(gpus, uuids, strict=True)):
+        yield (
+            f"a plain process sees {_listed(uuids)}, but moeverify's child process sees "
+            f"{_listed([gpu.identity for gpu in gpus])}. A run would use what the child sees"
+        )
 
 
-def _is_hidden_on_purpose(vendor: _Vendor) -> bool:
-    """For HIP, CUDA's variable counts only in the absence of its own."""
-    overruled = "CUDA_VISIBLE_DEVICES" if vendor is _AMD and "HIP_VISIBLE_DEVICES" in os.environ else None
-    return any(os.environ.get(name) in ("", "-1") for name in vendor.selectors if name != overruled)
+def mispinned_gpus(gpus: Sequence[Gpu]) -> Iterator[str]:
+    """Each try imports torch, so there is one. It is of the last GPU, since a pin that is ignored gives the first."""
+    for gpu in gpus[-1:]:
+        try:
+            with closing(Sandbox(pinning(gpu))) as sandbox:
+                seen = [found.identity for found in survey_machine(sandbox).gpus]
+        except UsageError as error:
+            yield f"a worker that is given GPU {gpu.selector} {error}".removesuffix("\nTry `moeverify doctor`")
+            return
+        if seen != [gpu.identity]:
+            yield f"a worker that is given GPU {gpu.selector} ({gpu.identity}) sees {_listed(seen)}"
 
 
-def _may_open(node: Path) -> bool:
-    return os.access(node, os.R_OK | os.W_OK)
-
-
-def _denied(node: Path) -> str:
-    number = node.stat().st_gid
-    group = str(number)
-    with suppress(KeyError):  # A container does not know the host's groups.
-        group = grp.getgrgid(number).gr_name
-    advice = f"Join its group, {group}, and log in again. A container needs `--group-add {number}`"
-    return f"you may not open {node}. {advice}"
-
-
-def _settings(names: Sequence[str]) -> str:
-    return ", ".join(f"{name}={os.environ[name]!r}" for name in names if name in os.environ)
+def _listed(identities: Sequence[str]) -> str:
+    if not identities:
+        return "no GPU"
+    return f"{len(identities)} {'GPU' if len(identities) == 1 else 'GPUs'} ({', '.join(identities)})"

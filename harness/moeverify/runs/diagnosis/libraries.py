@@ -19,6 +19,12 @@ _MODULES = ("numpy", "torch", "ml_dtypes", "scipy.special", "safetensors", "psut
 _MOST_SECONDS = 300
 _MOST_TEXT = 600
 _ADVICE = {
+    r"Conflicting visibility of agent-\d+ between (\w+) and (\w+)": (
+        "ROCm's profiler wants the lists of GPUs to agree. Give {1} the value of {0}, or unset it"
+    ),
+    r"Sequence '[^']*' in (\w+)=.* not recognized": (
+        "ROCm's profiler takes only indices and UUIDs in {0}. To hide every GPU, make it empty"
+    ),
     r"(\S+): cannot open shared object file": "Install the package that has {0}, or add its folder to LD_LIBRARY_PATH",
     r"version `((?:GLIBC|GLIBCXX|CXXABI)_[\d.]+)' not found": (
         "It needs a C or C++ runtime with {0}. In a conda environment, an older one may hide the system's"
@@ -42,6 +48,7 @@ class Libraries:
     gpu_count: int | None = None
     gpu_error: str = ""
     built_for: list[str] = field(default_factory=list)
+    gpu_uuids: list[str] = field(default_factory=list)
 
 
 def load_libraries() -> Libraries:
@@ -55,7 +62,8 @@ def load_libraries() -> Libraries:
     failures = {module: _explained(module, error) for module, error in errors.items() if causes[error] == module}
     count = 0 if "gpu_error" in facts else facts.get("gpu_count")
     gpu_error = _one_line(facts.get("gpu_error", ""))
-    return Libraries(failures, facts.get("cuda"), facts.get("hip"), count, gpu_error, facts.get("built_for", []))
+    built_for, uuids = facts.get("built_for", []), facts.get("gpu_uuids", [])
+    return Libraries(failures, facts.get("cuda"), facts.get("hip"), count, gpu_error, built_for, uuids)
 
 
 def _probed(modules: list[str]) -> tuple[dict[str, Any], str | None]:
@@ -75,8 +83,11 @@ def _probed(modules: list[str]) -> tuple[dict[str, Any], str | None]:
 def _ending(probe: subprocess.CompletedProcess[bytes]) -> str:
     names = {-number.value: number.name for number in signal.Signals}
     end = f"died of {names[probe.returncode]}" if probe.returncode in names else f"exited with {probe.returncode}"
-    printed = probe.stderr.decode(errors="replace").strip()[-_MOST_TEXT // 2 :]
-    return f"the process {end}" + f", after printing: {printed}" * bool(printed)
+    printed = probe.stderr.decode(errors="replace").strip()
+    # A library that aborts may follow its reason with a long stack.
+    reasons = [line for line in printed.splitlines() if any(re.search(cause, line) for cause in _ADVICE)]
+    printed = (reasons[-1] if reasons else printed)[-_MOST_TEXT // 2 :]
+    return f"the process {end}, after printing: {printed}" if printed else f"the process {end}"
 
 
 def _explained(module: str, error: str) -> str:

@@ -35,7 +35,9 @@ def _gpu_facts(torch: Any) -> dict[str, object]:
             torch.cuda.is_available()
             torch.cuda.device_count()
             torch.cuda.init()
-            return {"gpu_count": torch.cuda.device_count(), "built_for": torch.cuda.get_arch_list()}
+            cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+            uuids = [str(getattr(card, "uuid", "gpu")) for card in cards]
+            return {"gpu_count": len(uuids), "gpu_uuids": uuids, "built_for": torch.cuda.get_arch_list()}
         except Exception as error:
             return {"gpu_error": " ".join(dict.fromkeys([*(str(it.message) for it in warned), str(error)]))}
 

@@ -7,7 +7,7 @@ from importlib import metadata
 
 from moeverify.execution.triton_install import DISTRIBUTIONS, triton_distributions, triton_folder, triton_version
 
-_OLDEST = (3, 6)
+_OLDEST = (3, 5)
 
 
 def triton_problems() -> Iterator[str]:
