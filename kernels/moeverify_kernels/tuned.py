@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -145,8 +146,10 @@ def _lookup(
 @cache
 def _entries(own: str | None) -> list[Entry]:
     """The user's table comes before the shipped ones."""
-    paths = [*([Path(own).expanduser()] if own else []), *sorted(_SHIPPED.glob("*.csv"))]
-    return [entry for path in paths for entry in read_table(path)]
+    entries = read_table(Path(own).expanduser()) if own else []
+    if own and not entries:
+        raise TableError(f"{own}, which {TABLE_VARIABLE} names, has no rows, so no launch would be tuned by it")
+    return [*entries, *(entry for path in sorted(_SHIPPED.glob("*.csv")) for entry in read_table(path))]
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
@@ -154,7 +157,9 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     start = next((index for index, line in enumerate(lines) if "format_version" in _column(line)), None)
     if start is None:
         if any(map(str.strip, lines)):
-            raise TableError(f"{path}, line 1: this is no table of `moeverify tune`, which has a column format_version")
+            problem = "this is no table of `moeverify tune`, which has a column format_version"
+            guess = _guess("format_version", re.findall(r"\w+", lines[0]))
+            raise TableError(f"{path}, line 1: {problem}{guess}")
         return
     uncommented = ("\n" if line.lstrip().startswith(("#", "```")) else line for line in lines[start:])
     reader = csv.reader(uncommented, delimiter=max(",;\t|", key=lines[start].count), skipinitialspace=True)
@@ -165,7 +170,7 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             if "format_version" in (names := [_column(cell) for cell in cells]):
                 header = [name if name in _NEEDED else cell for name, cell in zip(names, cells, strict=True)]
                 if faulty := [name for name in _NEEDED if header.count(name) != 1]:
-                    raise csv.Error(f"the header must have the column {faulty[0]} once")
+                    raise csv.Error(f"the header must have the column {faulty[0]} once{_guess(faulty[0], header)}")
             elif any(cells):
                 if not header or any(header[len(cells) :]) or any(cells[len(header) :]):
                     raise csv.Error(f"{len(cells)} cells for {len(header)} columns")
@@ -174,6 +179,11 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
                 yield start + reader.line_num, named
     except csv.Error as error:
         raise TableError(f"{path}, line {start + reader.line_num}: {error}") from None
+
+
+def _guess(column: str, names: list[str]) -> str:
+    near = get_close_matches(column, [name for name in names if name not in _NEEDED], 1, cutoff=0.75)
+    return f". Did you mean {column!r} by {near[0]!r}?" if near else ""
 
 
 def _text_of(path: Path) -> str:

@@ -22,8 +22,9 @@ def settings(tmp_path, monkeypatch):
 def test_paths_start_at_the_pyproject(settings, tmp_path):
     entry = 'kernel = "a"\nreason = "Slow to mend"\nstatus = "error"\nmessage = "KeyError"'
     (tmp_path / "known.toml").write_text(f"format = 1\n[[failure]]\n{entry}")
+    (tmp_path / "saved.txt").touch()
     kernels = 'kernels = ["k.py:a", { spec = "k.py:b", op = "stage1" }, "k.py:a"]'
-    found = settings(f'{kernels}\nknown-failures = "known.toml"\nhistory = "nights"\nregressions = "later.txt"')
+    found = settings(f'{kernels}\nknown-failures = "known.toml"\nhistory = "nights"\nregressions = "saved.txt"')
     assert found.kernels == [Named("k.py:a"), Named("k.py:b", "stage1")]
     assert (found.root, found.history) == (tmp_path, tmp_path / "nights")
     assert [entry.reason for entry in found.ledger] == ["Slow to mend"]

@@ -30,6 +30,6 @@ def remember(case: "Case", note: str, given: Path | None, needs_earlier_cases: b
         print("Not saved: it fails only after other cases, and a regression file holds each case alone.")
         return
     path = regression_path(given)
-    is_new = save_regression(path, case, printable(note))
     reach = "every later run includes" if path.resolve() == regression_path(None).resolve() else "--regressions names"
+    is_new = save_regression(path, case, printable(note))
     print(printable(f"{'Saved in' if is_new else 'It is already in'} {path}, which {reach}."))

@@ -1,4 +1,4 @@
-"""[tool.moeverify], in the user's pyproject.toml. Every mistake in it is found before the night begins."""
+"""A night's settings, from [tool.moeverify]. Every mistake in them is found before the night begins."""
 
 import math
 from collections.abc import Sequence
@@ -15,39 +15,10 @@ from moeverify.ops import case_type, op_names, parse_case
 from moeverify.runs.catalogue import suite_cases
 from moeverify.runs.recording import RUNS
 from moeverify.tables.ledger import Entry, read_ledger
-from moeverify.tables.project import (
-    LIST,
-    NUMBER,
-    SWITCH,
-    TEXT,
-    TEXTS,
-    WHOLE,
-    checked,
-    project_folders,
-    reading,
-    settings_in,
-)
+from moeverify.tables.project import TEXT, checked, project_folders, reading
+from moeverify.tables.pyproject import settings_in
 from moeverify.tables.regressions import read_regressions
 from moeverify.tables.shapes import read_shapes
-
-_KEYS = {
-    "kernels": LIST,
-    "suites": TEXTS,
-    "regressions": TEXT,
-    "known-failures": TEXT,
-    "history": TEXT,
-    "fuzz-minutes": NUMBER,
-    "compile": TEXTS,
-    "bench": SWITCH,
-    "bench-cases": TEXTS,
-    "bench-shapes": TEXT,
-    "bench-seconds": NUMBER,
-    "shrink-seconds": NUMBER,
-    "arch": TEXT,
-    "timeout": NUMBER,
-    "calibration": TEXT,
-    "workers": WHOLE,
-}
 
 
 @dataclass(frozen=True)
@@ -82,9 +53,8 @@ def read_settings() -> Settings:
     files = [folder / "pyproject.toml" for folder in project_folders()]
     pyproject = next((file for file in files if settings_in(file) is not None), files[-1])
     with chdir(pyproject.parent):
-        table = settings_in(pyproject) or {}
+        given = settings_in(pyproject) or {}
         with reading(f"{pyproject}, [tool.moeverify]"):
-            given = checked(table, _KEYS)
             _check_values(given)
             ledger = given.pop("known_failures", None)
             settings = _settings(given)

@@ -37,17 +37,6 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UsageError(f"cannot read {path}: {error}") from None
 
 
-def settings_in(pyproject: Path) -> dict[str, Any] | None:
-    """Its [tool.moeverify]. A file that does not mention moeverify is not ours to find fault with."""
-    if not pyproject.is_file() or "moeverify" not in text_of(pyproject):
-        return None
-    tools = read_toml(pyproject).get("tool", {})
-    settings = tools.get("moeverify") if isinstance(tools, dict) else tools
-    if not isinstance(settings, dict | None):
-        raise UsageError(f"{pyproject}: tool.moeverify must be a table")
-    return settings
-
-
 def checked(table: object, kinds: Mapping[str, str], required: tuple[str, ...] = ()) -> dict[str, Any]:
     """The table with its keys as Python spells them, if each is known and holds its kind of value."""
     if not isinstance(table, dict):

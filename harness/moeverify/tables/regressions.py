@@ -11,7 +11,8 @@ from moeverify.cases.case import Case
 from moeverify.errors import UsageError, missing_file
 from moeverify.ops import parse_case
 from moeverify.results.versions import refuse_newer
-from moeverify.tables.project import project_folders, settings_in
+from moeverify.tables.project import project_folders
+from moeverify.tables.pyproject import settings_in
 from moeverify.tables.text import encoding_of, text_of
 
 FORMAT_VERSION = 1
@@ -29,20 +30,17 @@ class Regressions:
 
 def regression_path(given: Path | None) -> Path:
     """The nearest from here up that pyproject.toml names or that has the default name. Else a new one at the root."""
-    if given is not None:
-        return given
-    for folder in project_folders():
-        configured = _configured(folder / "pyproject.toml")
-        if configured or (folder / DEFAULT_NAME).exists():
-            return Path(os.path.relpath(configured or folder / DEFAULT_NAME))
-    return Path(os.path.relpath(project_folders()[-1] / DEFAULT_NAME))
+    return given or _nearest()[0]
 
 
 def read_regressions(given: Path | None) -> Regressions:
-    path = regression_path(given)
+    path, pyproject = (given, None) if given else _nearest()
     if not path.exists():
-        if given is not None:
-            raise missing_file("regression file", path)
+        missing = missing_file("regression file", path)
+        if pyproject:
+            raise UsageError(f"{pyproject}, [tool.moeverify]: {missing} To start that file, run `moeverify save ID`")
+        if given or path.is_symlink():
+            raise missing
         return Regressions(path, [])
     cases = []
     for number, line in enumerate(text_of(path).splitlines(), start=1):
@@ -65,11 +63,13 @@ def save_regression(path: Path, case: Case, note: str) -> bool:
             if case in read_regressions(path).cases:
                 return False
             text, comment = text_of(path), " ".join(note.split())
-            lines = [*[_HEADER] * (not text.strip()), f"{case.id}  # {comment}" if comment else case.id, ""]
+            lines = [f"{case.id}  # {comment}" if comment else case.id, ""]
+            if not text.strip():
+                lines.insert(0, _HEADER)
             end = "\r\n" if "\r\n" in text else "\n"
             file.seek(0)
             encoding = encoding_of(file.read(2))
-            start = end * bool(text and not text.endswith(("\n", "\r")))
+            start = end if text and not text.endswith(("\n", "\r")) else ""
             file.write((start + end.join(lines)).encode(encoding, errors="backslashreplace"))
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
@@ -79,8 +79,12 @@ def save_regression(path: Path, case: Case, note: str) -> bool:
     return True
 
 
-def _configured(pyproject: Path) -> Path | None:
-    name = (settings_in(pyproject) or {}).get("regressions")
-    if not isinstance(name, str | None):
-        raise UsageError(f"{pyproject}: tool.moeverify.regressions must be a path in quotes")
-    return pyproject.parent / name if name else None
+def _nearest() -> tuple[Path, Path | None]:
+    """(the file, the pyproject.toml that names it if one does)."""
+    for folder in project_folders():
+        pyproject = folder / "pyproject.toml"
+        if name := (settings_in(pyproject) or {}).get("regressions"):
+            return Path(os.path.relpath(folder / name)), pyproject
+        if os.path.lexists(folder / DEFAULT_NAME):
+            break
+    return Path(os.path.relpath(folder / DEFAULT_NAME)), None
