@@ -8,12 +8,14 @@ from xml.etree import ElementTree
 
 import pytest
 
+from moeverify.execution.leases import pinning
+
 CASES = [
     f"wgrad:T={tokens},E=4,top_k=2,N=16,K=16,dtype=bf16,routing=uniform,data=normal,seed=0,gen=1"
     for tokens in (2, 1, 3)
 ]
 CASE_OPTIONS = [word for case in CASES for word in ("--case", case)]
-NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
+NO_GPU = pinning(None)
 
 
 @pytest.mark.parametrize(
@@ -55,8 +57,8 @@ def test_a_failure_that_needs_an_earlier_call_reproduces_too(moeverify, subject)
 
 
 def test_resume_refuses_an_edited_kernel(moeverify):
-    arguments = ("run", "--kernel=mine.py:kernel", "--case=wgrad:T=0", "--out=out", "--resume")
-    for fill, status in ((0, 0), (1, 2)):
+    arguments = ("run", "--kernel=mine.py:kernel", "--case=wgrad:T=1", "--out=out", "--resume")
+    for fill, status in ((0, 1), (1, 2)):
         source = f"def kernel(grad, weight_shape): return grad.new_full(weight_shape, {fill})"
         (moeverify.folder / "mine.py").write_text(source)
         assert moeverify(*arguments).returncode == status
@@ -78,12 +80,10 @@ def test_a_suite_runs_what_list_prints_and_writes_the_whole_folder(moeverify, su
         assert "not on a GPU" in text
 
 
-def test_a_failed_import_fails_every_case(moeverify):
+def test_a_failed_import_fails_once(moeverify):
     (moeverify.folder / "broken.py").write_text("raise ImportError('libmoe.so: undefined symbol: foo')")
     assert moeverify("run", "--kernel", "broken:kernel", *CASE_OPTIONS, "-n", 1, "--out", "out").returncode == 1
-    assert [(row["status"], "undefined symbol" in row["message"]) for row in moeverify.results()] == [
-        ("error", True)
-    ] * 3
+    assert [(row["status"], "undefined symbol" in row["message"]) for row in moeverify.results()] == [("error", True)]
 
 
 def test_no_verdict_is_not_a_pass(moeverify, subject):

@@ -71,6 +71,21 @@ def test_a_slow_launcher_does_not_hide_work_on_another_stream(check):
     assert (result.status, result.call) == ("mismatch", "call on a side stream that is still busy")
 
 
+@pytest.mark.gpu
+def test_a_launcher_that_waits_for_its_stream_does_not_hide_work_on_another(check):
+    case = "wgrad:T=8,N=16,K=16,data=exact,sequence=stream"
+    result = check("streams:waits_then_strays", case)
+    assert (result.status, result.call) == ("mismatch", "call on a side stream while the default one is busy")
+    assert check("streams:waits", case).notes == []
+
+
+@pytest.mark.gpu
+def test_the_stream_sequence_says_when_it_could_have_seen_nothing(check):
+    result = check("streams:waits_for_the_device", "wgrad:T=8,N=16,K=16,data=exact,sequence=stream")
+    assert result.status == "passed"
+    assert "could not have seen work on a wrong stream" in result.notes[0]
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

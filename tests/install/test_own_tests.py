@@ -90,7 +90,7 @@ def test_several_kernels_share_a_session_with_other_tests(tmp_path):
         "test_it": ("passed", ""),
         "test_wrong": ("failure", "mismatch: ignores_gates on wgrad:T=33"),
         "test_crashes": ("failure", "died of SIGSEGV"),
-        "test_refuses": ("skipped", "no decode"),
+        "test_refuses": ("failure", "asked for by name: refused with NotImplementedError: no decode"),
         "test_invalid": ("failure", "invalid: runs_out_of_memory"),
         "test_misspelt": ("failure", "Did you mean 'sound'?"),
         "test_no_suite": ("failure", "Did you mean 'smoke'?"),
@@ -117,6 +117,38 @@ def test_the_options_choose_the_cases_of_every_kernel(tmp_path, subject):
     fields = parse_case("wgrad:T=1").id.removeprefix("wgrad:")
     tests = [line.partition("::")[2] for line in run.stdout.splitlines() if "::" in line]
     assert tests == [f"test_kernel[{fields}]", "test_of_another_op[unselected]"]
+
+
+UNJUDGED = """
+import moeverify
+
+test_stub = moeverify.as_test("evasive.py:zeros_or_refusal", suite="smoke")
+test_for_a_gpu = moeverify.as_test("evasive.py:zeros_or_gpu", cases=["wgrad:T=0", "wgrad:"])
+test_empty = moeverify.as_test("plain.py:sound", cases=["wgrad:T=0"])
+test_no_cases = moeverify.as_test("moe_reduce", suite="bench")
+test_generator = moeverify.as_test("plain.py:ignores_gates", cases=(f"wgrad:T={tokens}" for tokens in (2, 3)))
+test_partly = moeverify.as_test("plain.py:sound", cases=["wgrad:", "wgrad:T=0", "wgrad:sequence=stream"])
+"""
+
+
+def test_a_kernel_that_is_never_judged_fails_once_unless_it_only_lacks_a_gpu(tmp_path, monkeypatch):
+    for name in ("plain.py", "evasive.py"):
+        shutil.copy(ROOT / "tests" / "subjects" / name, tmp_path)
+    (tmp_path / "test_unjudged.py").write_text(UNJUDGED)
+    monkeypatch.setitem(ENVIRONMENT, "TRITON_INTERPRET", "1")
+    monkeypatch.setitem(ENVIRONMENT, "CUDA_VISIBLE_DEVICES", "")
+    run, tests = pytest_in(tmp_path, "-n2")
+    failures = {name: [text for outcome, text in endings if outcome == "failure"] for name, endings in tests.items()}
+    assert {name: len(texts) for name, texts in failures.items()} == {
+        "test_stub": 1,
+        "test_for_a_gpu": 0,
+        "test_empty": 1,
+        "test_no_cases": 1,
+        "test_generator": 2,
+        "test_partly": 0,
+    }
+    assert "nothing was judged but cases whose answer is zero. The main reason: refused" in failures["test_stub"][0]
+    assert "zeros_or_gpu: NOT JUDGED: it needs a GPU, and there is none." in run.stdout
 
 
 def test_an_option_that_would_be_ignored_is_refused(example):

@@ -30,7 +30,7 @@ def changes(comparison):
         ("passed", "unsupported", "now_unsupported", 1),
         ("mismatch", "mismatch", "persisting", 0),
         ("mismatch", "passed", "fixes", 0),
-        ("mismatch", "unsupported", "no_longer_run", 0),
+        ("mismatch", "unsupported", "no_longer_run", 2),
         ("passed", "invalid", "no_longer_run", 2),
         ("passed", None, "no_longer_run", 2),
         ("mismatch", None, "no_longer_run", 2),

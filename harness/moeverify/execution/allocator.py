@@ -26,7 +26,8 @@ _UNINITIALISED = {
 _ZEROED = {_aten.zeros, _aten.zeros_like, _aten.new_zeros}
 _FILLED = {_aten.ones, _aten.ones_like, _aten.new_ones, _aten.full, _aten.full_like, _aten.new_full}
 _RESIZING = {_aten.resize_, _aten.resize_as_}
-_BELOW_THIS_MODE = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+_BACKEND_SELECT = torch._C.DispatchKey.BackendSelect
+_BACKENDS = torch._C._dispatch_keyset_full_after(_BACKEND_SELECT)
 # Beyond this, buffers that the kernel has let go are checked and released.
 _MOST_HELD_BYTES = 1 << 26
 
@@ -97,11 +98,12 @@ class HostileAllocator(TorchDispatchMode):
 
     def _custom_op(self, func: Any, args: Any, kwargs: Any) -> Any:
         """torch leaves a mode while it handles an op. A whole layer may be one op, so its body runs inside again."""
-        keys = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+        selects = func.has_kernel_for_dispatch_key(_BACKEND_SELECT)
+        keys = torch._C.DispatchKeySet(_BACKEND_SELECT if selects else torch._C.DispatchKey.Undefined)
         for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs))):
-            keys = keys | torch._C._dispatch_keys(tensor)
+            keys = keys | (torch._C._dispatch_keys(tensor) & _BACKENDS)
         with self:
-            return func.redispatch(keys & _BELOW_THIS_MODE, *args, **kwargs)
+            return func.redispatch(keys, *args, **kwargs)
 
     def _resize(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Growing a tensor is another way to get unwritten memory."""

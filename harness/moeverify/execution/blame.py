@@ -70,6 +70,8 @@ def finding_for(death: Death) -> Finding:
 def _cause(death: Death) -> str:
     if death.exit_code is None:
         cause = f"did not finish within {death.seconds:g} s"
+        if death.build_seconds >= 1:
+            cause += f", besides {death.build_seconds:.0f} s in which subprocesses were at work, as in a build"
     elif death.exit_code < 0:
         number = -death.exit_code
         name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

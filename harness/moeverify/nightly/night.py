@@ -50,7 +50,7 @@ def run_night(settings: Settings, launcher: Sequence[str], seed: int, accept: bo
     night.warnings = run.warnings
     night.history = past.trend(point_of(path.name, run, night))
     skipped = [f"{step.name}: {step.outcome}. {step.message}" for step in steps.taken if step.outcome != "done"]
-    run = replace(run, remarks=[*run.remarks, *skipped], finished=now())
+    run = replace(run, remarks=[*run.remarks, *settings.remarks, *skipped], finished=now())
     with closing(RunFolder(path)) as folder:
         folder.save(run)
         folder.write(NIGHT_FILE, night.to_text())

@@ -18,7 +18,7 @@ from moeverify.tables.ledger import Entry, read_ledger
 from moeverify.tables.project import TEXT, checked, project_folders, reading
 from moeverify.tables.pyproject import settings_in
 from moeverify.tables.regressions import read_regressions
-from moeverify.tables.shapes import read_shapes
+from moeverify.tables.shapes import Shapes, read_shapes
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Settings:
     # With none, the bench suite is timed.
     bench_cases: Sequence[Case] = ()
     bench_seconds: float = 1
+    # On the rows of bench-shapes that were passed over.
+    remarks: Sequence[str] = ()
     shrink_seconds: float = 120
     workers: int | None = None
 
@@ -67,8 +69,9 @@ def _settings(given: dict[str, Any]) -> Settings:
     conditions = Conditions(**{key: given.pop(key) for key in ("arch", "timeout", "calibration") if key in given})
     if "kernels" in given:
         given["kernels"] = list(dict.fromkeys(map(_named, given["kernels"])))
-    shapes = read_shapes(Path(given.pop("bench_shapes"))).cases if "bench_shapes" in given else []
-    given["bench_cases"] = [*map(parse_case, given.get("bench_cases", ())), *shapes]
+    shapes = read_shapes(Path(given.pop("bench_shapes"))) if "bench_shapes" in given else Shapes([], [])
+    given["bench_cases"] = [*map(parse_case, given.get("bench_cases", ())), *shapes.cases]
+    given["remarks"] = tuple(shapes.remarks)
     return Settings(Path.cwd(), Path(given.pop("history", RUNS)).expanduser().absolute(), conditions, **given)
 
 

@@ -23,6 +23,7 @@ class _Test(NamedTuple):
     message: str
     command: str = ""
     seconds: float = 0.0
+    traceback: str = ""
 
 
 def junit(subject: Run | Report) -> str:
@@ -46,7 +47,7 @@ def junit(subject: Run | Report) -> str:
         if test.tag:
             detail = SubElement(element, test.tag, type=test.kind, message=printable(test.message))
             # The message comes twice, because GitLab shows only the body.
-            detail.text = printable("\n\n".join(filter(None, (test.message, test.command))))
+            detail.text = printable("\n\n".join(filter(None, (test.message, test.traceback, test.command))))
     return tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 
 
@@ -56,7 +57,7 @@ def _of_result(report: Report, result: Result) -> _Test:
         tag, message = "skipped", f"known to fail: {excuse}\n{message}"
     formats = f".{result.formats} formats" if result.formats != result.arch else ""
     group = f"{result.arch}{formats}.{result.evidence}.{result.kernel}"
-    return _Test(group, result.case, tag, result.status, message, result.repro or "", result.seconds)
+    return _Test(group, result.case, tag, result.status, message, result.repro or "", result.seconds, result.traceback)
 
 
 def _others(report: Report) -> Iterator[_Test]:

@@ -101,8 +101,11 @@ class Run:
     @property
     def warnings(self) -> list[str]:
         """What leaves the verdict as it is, but must be read with it."""
-        run = (record for record in self.kernel_records if not record.is_only_built)
-        return list(dict.fromkeys(filter(None, (mostly_refused(record.name, record.results) for record in run))))
+        ran = [record for record in self.kernel_records if not record.is_only_built]
+        warnings = [mostly_refused(record.name, record.results) for record in ran]
+        machines = (machine for record in ran for part in record.parts for machine in (part.machine, *part.hosts))
+        warnings += [f"interpreted although {machine.host} has a GPU" for machine in machines if machine.unused_gpu]
+        return list(dict.fromkeys(filter(None, warnings)))
 
     @property
     def gaps(self) -> list[str]:

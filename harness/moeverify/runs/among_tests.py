@@ -111,9 +111,9 @@ class _Session:
 
     def check(self, test: _Test, case_id: str, item: pytest.Item) -> None:
         kernel, result = test.assignment.kernels[op_of(case_id)], self._result(test, case_id, again=True)
-        remarks = [*result.notes]
+        remarks = [*result.notes, *filter(None, [test.setting.machine.unused_gpu])]
         if result.lacked_gpu:
-            remarks.append("Cases that need a GPU were skipped, because there is none.")
+            remarks.append("Cases that need a GPU were skipped, because none is in use.")
         elif result.status is not Status.UNSUPPORTED and not kernel.load_failure:
             remarks += [f"{title(result.label)}: {meaning(result.label)}.", *kernel.caveats(result.op)]
         gap = None
@@ -159,6 +159,8 @@ class _Session:
             if any(self._result(test, case).judges_kernel for case in known_first):
                 continue
             results = [test.results[case] for case in cases]
+            if unused_gpu := test.setting.machine.unused_gpu:
+                return f"{NOTHING_JUDGED}{place}. {unused_gpu}"
             if not _lacks_only_a_gpu(results):
                 reason = f". The main reason: {main_refusal(results)}" if main_refusal(results) else ""
                 return f"{NOTHING_JUDGED}{place}{only_zeros(results)}{reason}"

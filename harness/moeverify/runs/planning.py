@@ -1,5 +1,6 @@
 """The plan of a run. It is made once, and sent to the workers, so that they all collect the same tests."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
@@ -80,6 +81,8 @@ class Planner:
         try:
             self.machine = survey_machine(self._sandbox)
             self.target = Target.all_on(self.machine, conditions)[0]
+            if self.target.unused_gpu:
+                print(f"moeverify: {self.target.unused_gpu}", file=sys.stderr, flush=True)
             if self.target.is_interpreted:
                 self._sandbox.warm(pinning(None), warm_up_for(self.target))
         except BaseException:
@@ -121,6 +124,8 @@ def plan_for(machine: Machine, conditions: Conditions, given: Sequence[Kernels],
     require_kernels_for(selection, firsts)
     assignments = [assignment_for(selection, kernels) for kernels in _told_apart(given)]
     remarks = [*Target.all_on(machine, conditions)[0].remarks, *selection.remarks]
+    if conditions.calibration and not machine.gpus:
+        remarks.append(f"{conditions.calibration} is not used, because the interpreter has no matrix cores.")
     if idle := [op for op in selection.ops if op not in firsts]:
         remarks.append(f"Not checked, because no kernel that was given is of that op: {', '.join(idle)}.")
     plan = Plan(machine, conditions, firsts, [], remarks, assignments)

@@ -12,7 +12,7 @@ from moeverify.errors import UsageError
 from moeverify.ops import case_type, parse_case
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.runs.catalogue import DEFAULT_SUITE, suite_cases
-from moeverify.tables.regressions import Regressions, read_regressions
+from moeverify.tables.regressions import Regressions, read_regressions, regression_path
 from moeverify.tables.shapes import Shapes, read_shapes
 
 
@@ -29,6 +29,7 @@ class Selection:
 
     def with_saved(self, path: Path | None) -> "Selection":
         """The regression file joins any suite or table. It joins single cases only if it was named too."""
+        regression_path(None)  # A mistake in the settings is an error whether or not this run needs them.
         is_only_cases = self.case_ids and not (self.suites or self.shapes)
         return self if is_only_cases and path is None else replace(self, saved=read_regressions(path))
 

@@ -1,0 +1,177 @@
+"""A run is green only if each kernel was judged, on all that was asked for, and on one version of its source."""
+
+import json
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from moeverify.errors import UsageError
+from moeverify.outcome import Status
+from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.machine import Machine
+from moeverify.results.merging import merged
+from moeverify.results.part import Label, Shard
+from moeverify.results.result import Result
+from moeverify.results.run import Run
+from moeverify.results.sources import Source, hash_of_file, hashes_here
+from moeverify.runs.fuzzing import DistinctFailures
+from moeverify.runs.recording import Recorder
+from moeverify.runs.resuming import resumed
+
+LABEL, WHEN = Label("gfx950", "gfx950", "interpreted"), "2026-01-01T00:00:00+00:00"
+OUTCOMES = {
+    "passed": {"status": Status.PASSED},
+    "zero": {"status": Status.PASSED, "answer_is_zero": True},
+    "refused": {"status": Status.UNSUPPORTED, "message": "no ragged sizes"},
+    "gpu": {"status": Status.UNSUPPORTED, "message": "sequence=stream needs a GPU"},
+    "error": {"status": Status.ERROR},
+}
+
+
+def run_of(outcomes, spec="k.py:mine", first=0, sources=(), label=LABEL, **fields):
+    kernel = KernelInfo(spec, sources=list(sources))
+    results = [
+        Result(f"wgrad:T={tokens}", "wgrad", kernel.name, *label, **OUTCOMES[outcome])
+        for tokens, outcome in enumerate(outcomes.split(), start=first)
+    ]
+    planned, machine = [result.case for result in results], Machine("host", 1, 1, [], {})
+    return replace(
+        Run("run", WHEN, None, machine, {"wgrad": kernel}, planned, [], WHEN, results, labels=[label]), **fields
+    )
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "asked", "ending"),
+    [
+        ("zero passed", {}, "PASSED: 2 passed"),
+        ("zero", {}, "INCOMPLETE: 1 passed, nothing was judged but cases whose answer is zero"),
+        ("zero gpu", {}, "nothing was judged but cases whose answer is zero"),
+        ("passed refused refused gpu", {}, "most cases of mine were refused (3 of 4; main reason: no ragged sizes)"),
+        ("passed refused", {}, "PASSED: 1 passed, 1 unsupported"),
+        ("passed refused", {"named": ["wgrad:T=1"]}, "mine gave no verdict on the named case wgrad:T=1"),
+        ("passed gpu", {"named": ["wgrad:T=1"]}, "PASSED: 1 passed, 1 unsupported"),
+        ("passed zero", {"named": ["wgrad:T=1"]}, "PASSED: 2 passed"),
+        ("passed refused", {"tables": {"t.csv": ["wgrad:T=1"]}}, "mine was judged on no row of t.csv"),
+        ("passed refused", {"tables": {"t.csv": ["wgrad:T=0", "wgrad:T=1"]}}, "PASSED: 1 passed, 1 unsupported"),
+    ],
+)
+def test_the_headline_says_what_went_unjudged(outcomes, asked, ending):
+    run = run_of(outcomes, **asked)
+    assert run.headline.endswith(ending)
+    assert run.exit_status == (0 if "PASSED" in ending or "most cases" in ending else 2)
+    assert merged([run], "").exit_status == run.exit_status
+
+
+def test_one_kernel_does_not_vouch_for_another():
+    run = merged([run_of("passed"), run_of("zero refused", "k.py:stub")], "")
+    assert run.gaps == ["nothing was judged of stub on gfx950 (interpreted) but cases whose answer is zero"]
+
+
+def test_shards_judge_a_kernel_together():
+    def shards(*outcomes):
+        return [run_of(one, first=index, shard=Shard(index, 2, "")) for index, one in enumerate(outcomes, start=1)]
+
+    assert merged(shards("zero", "passed"), "").exit_status == 0
+    assert merged(shards("zero", "zero"), "").exit_status == 2
+    assert merged(shards("zero", "refused"), "").exit_status == 2
+
+
+def test_a_kernel_that_did_not_load_is_not_judged_though_a_ledger_excuse_it():
+    run = run_of("error", kernels={"wgrad": KernelInfo("k.py:mine", load_failure=["error", "no module"])})
+    assert run.gaps == ["nothing was judged"]
+
+
+def test_an_idle_gpu_is_in_the_headline():
+    run = run_of("passed", machine=Machine("mi355", 1, 1, [], {}, unused_gpu="this torch is for the CPU"))
+    assert run.headline == "PASSED: 1 passed, interpreted although mi355 has a GPU"
+
+
+def test_the_fuzzer_keeps_a_failure_of_a_case_that_passed_before(tmp_path):
+    recorder = Recorder(run_of("", planned=[]), tmp_path)
+    kept = DistinctFailures(recorder)
+    for outcome in ("passed", "error"):
+        kept.add(run_of(outcome).results[0])
+    recorder.finish()
+    assert recorder.run.exit_status == 1
+
+
+@pytest.mark.parametrize("name", ["impl.py", "tiles.json"])
+def test_merged_shards_must_be_of_one_source(name):
+    runs = [run_of("passed", first=index, shard=Shard(index, 2, "")) for index in (1, 2)]
+    for run, digest in zip(runs, "ab", strict=True):
+        run.results[0] = replace(run.results[0], sources=[Source(name, f"/{digest}/{name}", digest)])
+    run = merged(runs, "")
+    assert any(f"different sources of {name}" in remark for remark in run.remarks)
+    assert run.gaps == (["mine was checked with different sources of impl.py"] if name == "impl.py" else [])
+
+
+def test_merged_namesakes_that_differ_only_in_what_they_import_are_told_apart():
+    runs = [run_of("passed", f"{home}/api.py:mine", sources=[Source("impl.py", "", home)]) for home in ("v1", "v2")]
+    run = merged(runs, "")
+    assert ([result.kernel for result in run.results], run.gaps) == (["v1/api.py:mine", "v2/api.py:mine"], [])
+
+
+def test_a_run_that_recorded_no_sources_is_resumed_only_if_none_is_newer(tmp_path):
+    (path := tmp_path / "impl.py").write_text("")
+    fresh = run_of("passed", sources=[Source("impl.py", str(path), hash_of_file(str(path)))])
+    assert resumed(run_of("passed", started="2999-01-01T00:00:00+00:00"), fresh, hashes_here).results
+    with pytest.raises(UsageError, match=r"impl\.py changed"):
+        resumed(run_of("passed"), fresh, hashes_here)
+
+
+def test_every_kernel_that_is_given_is_checked_and_resumed_until_an_edit(moeverify, subject):
+    sound = Path(subject("plain:").removesuffix(":")).read_text()
+    for home, kernel in (("old", "sound"), ("new", "ignores_gates")):
+        (moeverify.folder / home).mkdir()
+        (moeverify.folder / home / "impl.py").write_text(f"{sound}\nkernel = {kernel}\n")
+        (moeverify.folder / home / "api.py").write_text(
+            "def wgrad(grad, input, topk_ids, topk_weights, weight_shape):\n"
+            "    import impl\n"
+            "    return impl.kernel(grad, input, topk_ids, topk_weights, weight_shape)\n"
+        )
+    kernels = ("--kernel=new/api.py:wgrad", "--kernel=old/api.py:wgrad")
+    command = ("run", *kernels, "--case=wgrad:T=1", "--case=wgrad:T=2", "-n1", "--out=out")
+    assert "3 not run" in moeverify(*command, "-x").stdout
+    assert "FAILED: 2 passed, 2 mismatch\n" in moeverify(*command, "--resume").stdout
+    assert {(row["kernel"], row["status"]) for row in moeverify.results()} == {
+        ("new/api.py:wgrad", "mismatch"),
+        ("old/api.py:wgrad", "passed"),
+    }
+    assert len(json.loads((moeverify.folder / "out" / "run.json").read_text())["parts"]) == 2
+    (moeverify.folder / "old" / "impl.py").write_text("")
+    again = moeverify(*command, "--resume")
+    assert (again.returncode, "impl.py changed since" in again.stderr) == (2, True)
+
+
+def test_repeated_suites_add_up(moeverify):
+    smoke, models, both = (
+        set(moeverify("list", "--op=stage2", *(f"--suite={suite}" for suite in suites)).stdout.split())
+        for suites in (["smoke"], ["models"], ["smoke", "models"])
+    )
+    assert both == smoke | models != smoke
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "words"),
+    [
+        ("fuzz --kernel a.py:k --kernel b.py:k", 2, "fuzz takes one --kernel"),
+        ("repro wgrad: --kernel a.py:k --kernel b.py:k", 125, "repro takes one --kernel"),
+        ("run --arch gfx942 --arch=gfx950", 2, "run takes one --arch"),
+        ("run --shard 1/2 --shard 2/2", 2, "run takes one --shard"),
+        ("run --timeout 5 --timeout 0", 2, "--timeout is given more than once, and the last counts"),
+        ("list --case wgrad: --arch gfx942 --arch gfx942", 0, ""),
+    ],
+)
+def test_an_option_with_one_value_drops_no_other_in_silence(moeverify, command, status, words):
+    run = moeverify(*command.split())
+    assert (run.returncode, words in run.stderr) == (status, True), run.stderr
+
+
+def test_a_full_standard_output_is_one_line_and_no_pass(moeverify):
+    with Path("/dev/full").open("w") as full:
+        run = subprocess.run(
+            [*moeverify.program, "list", "--case=wgrad:"], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert (run.returncode, run.stderr) == (2, "moeverify: cannot write to standard output: No space left on device\n")
