@@ -3,6 +3,8 @@
 The harness brings the operands in the layouts that are declared here, and a plan names the kernel to launch.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -34,7 +36,7 @@ def stage1(
     inter_dim_pad: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """`opus_moe_stage1_a8w4_fwd`, with its scales put back in the order of the routes."""
-    launch, opus = aiter_module(_STAGE1).opus_moe_stage1_a8w4_fwd, stage1_plan(_required(plan))
+    launch, opus = _opus(_STAGE1).opus_moe_stage1_a8w4_fwd, stage1_plan(_required(plan))
     out, tiled = launch(
         *_typed(a, w, a_scale, w_scale),
         sorted_ids,
@@ -77,7 +79,7 @@ def stage2(
     reduce: bool = True,
 ) -> Tensor:
     """`opus_moe_stage2_a8w4_fwd` or, without `reduce`, the part of it that fills the buffer of routes."""
-    module, opus = aiter_module(_STAGE2), stage2_plan(_required(plan))
+    module, opus = _opus(_STAGE2), stage2_plan(_required(plan))
     if reduce and opus.reduce_width and bool((topk_ids < 0).any()):
         raise NotImplementedError("the reduce of Opus reads a row for every route, so none can be dropped")
     gates = sorted_weights if doweight else None
@@ -100,12 +102,19 @@ stage2.__dict__["moeverify"] = {"op": "stage2", "layouts": {"w": "shuffled", "w_
 def reduce(route_out: Tensor, top_k: int, out_mode: str = "bf16", plan: str | None = None) -> Tensor:
     """`opus_moe_stage2_reduce_token_slot_route_output_fwd`, which tells the mode from the dtype."""
     width = None if plan is None else stage2_plan(plan).reduce_width
-    launch = aiter_module(_STAGE2).opus_moe_stage2_reduce_token_slot_route_output_fwd
+    launch = _opus(_STAGE2).opus_moe_stage2_reduce_token_slot_route_output_fwd
     out: Tensor = launch(route_out, topk=top_k, block_n=width)
     return out
 
 
 reduce.__dict__["moeverify"] = {"op": "reduce"}
+
+
+def _opus(module: str) -> Any:
+    """On another architecture the kernels' bodies are compiled out, so a launch would write nothing."""
+    if (arch := aiter_module("aiter.jit.utils.chip_info").get_gfx_runtime()) != "gfx950":
+        raise NotImplementedError(f"the Opus kernels exist only for gfx950, not for {arch}")
+    return aiter_module(module)
 
 
 def _required(plan: str | None) -> str:

@@ -15,6 +15,8 @@ _SWIGLU_ALPHA = 1.702
 _SWIGLU_DEFAULT_LIMIT = 7.0
 # An entry of the block map is an int32, with an expert's block number above this many bits of expert.
 _EXPERT_BITS = 16
+# In bytes: the scales of one row of the deepest tile.
+_SCALE_ALIGNMENT = 32
 
 
 def moe_wgrad(
@@ -66,6 +68,8 @@ def stage1(
     gemm = _aiter("moe_op_gemm_a8w4").moe_gemm_a8w4
     _require_e4m3fn(a)
     _require_unit_stride(a=a)
+    if _is_gluon():
+        _require_dense_scales(a_scale)
     if doweight:
         raise NotImplementedError("moe_gemm_a8w4 applies gates after the activation, not before it")
     activation_options = _activation_options(activation, swiglu_limit)
@@ -106,17 +110,19 @@ def stage2(
     gemm = _aiter("moe_op_gemm_a8w4").moe_gemm_a8w4
     _require_e4m3fn(a)
     _require_unit_stride(w=w, bias=bias)
+    if _is_gluon() and w_scale.stride(-1) != 1:
+        raise NotImplementedError("on gfx1250, moe_gemm_a8w4 needs stride 1 on the last axis of w_scale")
     if _has_dropped_routes(topk_ids, len(w)):
         raise NotImplementedError("the reduce of moe_gemm_a8w4 reads a row for every route, so none can be dropped")
     routing = _route(topk_ids, topk_weights, len(w), block_size_m)
     top_k = topk_ids.shape[1]
     rows = routing.gather // top_k, routing.gather % top_k
-    # aiter heeds `unpadded_K` only with blocks of 16, so the padding is cut off in views.
+    # aiter heeds `unpadded_K` only with blocks of 16, so the padding is cut off here.
     depth = a.shape[-1] - inter_dim_pad
     out: Tensor = gemm(
-        _take_rows(a, *rows)[:, :depth],
+        _take_rows(a[..., :depth], *rows),
         w[..., : depth // 2].mT,
-        _take_rows(a_scale, *rows)[:, : depth // _MX_BLOCK],
+        _take_rows(a_scale[..., : depth // _MX_BLOCK], *rows),
         w_scale[..., : depth // _MX_BLOCK].mT,
         bias=bias,
         routing_data=routing.data,
@@ -192,6 +198,17 @@ def _require_unit_stride(**tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None and tensor.stride(-1) != 1:
             raise NotImplementedError(f"moe_gemm_a8w4 needs stride 1 on the last axis of {name}")
+
+
+def _require_dense_scales(a_scale: Tensor) -> None:
+    """Gluon ignores the stride of its columns, and promises the compiler that its rows are aligned."""
+    if a_scale.stride(-1) != 1 or not a_scale.is_contiguous() or a_scale.data_ptr() % _SCALE_ALIGNMENT:
+        raise NotImplementedError("on gfx1250, moe_gemm_a8w4 needs a_scale to be contiguous and aligned")
+
+
+def _is_gluon() -> bool:
+    """Whether `moe_gemm_a8w4` launches its Gluon kernels, whose descriptors take no stride along the last axis."""
+    return bool(aiter_module("aiter.ops.triton.utils._triton.arch_info").get_arch() == "gfx1250")
 
 
 def _aiter(name: str) -> Any:

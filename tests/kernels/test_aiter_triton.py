@@ -1,7 +1,6 @@
 """The adapters against a stand-in for aiter."""
 
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +9,8 @@ import torch
 from moeverify.ops import parse_case
 from moeverify_kernels import aiter_triton
 
-STAND_IN = Path(__file__).parents[1] / "subjects" / "stand_in"
+pytestmark = pytest.mark.usefixtures("stand_in")
+
 CASES = {
     "moe_wgrad": {
         "wgrad:T=70,gated=0,data=exact,routing=offrank,block_size_m=16,layout=transposed": "passed",
@@ -38,24 +38,16 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_an_adapter_is_right_or_refuses(moeverify, name):
+def test_an_adapter_is_right_or_refuses(moeverify, stand_in, name):
     cases = [part for case in CASES[name] for part in ("--case", case)]
     spec = f"moeverify_kernels.aiter_triton:{name}"
-    done = moeverify("run", "--kernel", spec, *cases, "-n", 1, "--out", "out", PYTHONPATH=str(STAND_IN))
+    done = moeverify("run", "--kernel", spec, *cases, "-n", 1, "--out", "out", PYTHONPATH=str(stand_in))
     assert done.returncode == 0, done.stdout + done.stderr
     results = {result["case"]: result for result in moeverify.results()}
     for case, outcome in CASES[name].items():
         result = results[parse_case(case).id]
         assert result["status"] == ("passed" if outcome == "passed" else "unsupported"), result
         assert outcome == "passed" or outcome in result["message"]
-
-
-@pytest.fixture(autouse=True)
-def _stand_in(monkeypatch):
-    monkeypatch.syspath_prepend(STAND_IN)
-    yield
-    for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
-        del sys.modules[name]
 
 
 @pytest.mark.parametrize(

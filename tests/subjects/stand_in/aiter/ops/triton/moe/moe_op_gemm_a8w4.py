@@ -1,4 +1,5 @@
 import torch
+from aiter.ops.triton.utils._triton.arch_info import get_arch
 
 from moeverify_references import E2M1, E4M3FN, dequantize, quantize
 
@@ -24,6 +25,9 @@ def moe_gemm_a8w4(
     assert x.dtype == torch.float8_e4m3fn
     assert x.stride(-1) == w.stride(-2) == 1
     assert bias is None or bias.stride(-1) == 1
+    if get_arch() == "gfx1250":
+        assert x_scales.stride(-1) == w_scales.stride(-2) == 1
+        assert (x_scales.is_contiguous(), x_scales.data_ptr() % 32) == (True, 0)
     count = len(x if gather_indx is None else gather_indx)
     y = torch.full((count, w.shape[-1] // (1 + apply_swiglu)), torch.nan, device=x.device)
     for expert, rows in _blocks(routing_data, count):

@@ -1,0 +1,28 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from moeverify.architectures import IEEE
+from moeverify.execution.loading import load_kernel
+from moeverify.execution.target import Target
+from moeverify.execution.trial import Trial
+from moeverify.ops import parse_case
+
+STAND_IN = Path(__file__).parents[1] / "subjects" / "stand_in"
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """The folder of a stand-in for aiter, which this process can import meanwhile."""
+    monkeypatch.syspath_prepend(STAND_IN)
+    yield STAND_IN
+    for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def adapter_trial(stand_in):
+    """In this process and on the CPU, since the stand-in is plain PyTorch."""
+    target = Target("gfx950", "gfx950", "interpreted", 1 << 32, IEEE)
+    return lambda name, case_id: Trial(load_kernel(f"moeverify_kernels.{name}"), parse_case(case_id), target)
