@@ -18,6 +18,7 @@ BASELINE = "the baseline"
 
 _LEAST_LANES = 3
 _MOST_LANES = 8
+_LAUNCH_ONLY = "Only its launch was timed, without the preparing and finishing that it declares"
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,11 @@ class Timer:
                 pace=asdict(self._pace),
             )
             if "timings" in reply:
-                return [Timing(**timing) for timing in reply["timings"]]
+                timings = [Timing(**timing) for timing in reply["timings"]]
+                for entrant, timing in zip(entrants, timings, strict=True):
+                    if timing.is_launch_only:
+                        self._note(entrant.spec, _LAUNCH_ONLY)
+                return timings
             if "finding" in reply:
                 status, message, call = reply["finding"]
                 raise Finding(Status(status), message, call)

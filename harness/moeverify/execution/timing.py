@@ -11,7 +11,7 @@ import torch
 
 from moeverify.execution.checking import finding_of, loaded
 from moeverify.execution.exceptions import summary
-from moeverify.execution.lanes import KernelLane, Lane, Uncapturable
+from moeverify.execution.lanes import KernelLane, Lane, PreparedLane, Uncapturable, kernel_lane
 from moeverify.execution.sampling import Stopwatch, sample
 from moeverify.execution.search_space import configured
 from moeverify.execution.staging import Staged
@@ -85,6 +85,9 @@ def _timings(
     verify("before timing")
     rounds = sample([lane.batch for lane in lanes], stopwatch.now, pace.seconds)
     verify("after timing")
+    for kernel in kernels:
+        if isinstance(kernel, PreparedLane):
+            kernel.require_work()
     baseline_rounds = rounds[-1] if baselines else []
 
     def timing(entrant: Entrant, kernel: KernelLane, own: list[list[float]]) -> Timing:
@@ -105,6 +108,7 @@ def _timings(
             floor_microseconds=floor[0],
             limited_by=floor[1],
             config=entrant.config,
+            is_launch_only=isinstance(kernel, PreparedLane),
         )
 
     return list(map(timing, entrants, kernels, rounds))
@@ -122,7 +126,7 @@ def _kernel_lanes(entrants: list[Entrant], target: Target, stopwatch: Stopwatch)
             problems[case_id] = trial.draw()
         if (spec, case_id) not in staged:
             staged[spec, case_id] = trial.stage(problems[case_id], Poison.NAN)
-        lanes.append(KernelLane(trial, problems[case_id], staged[spec, case_id], stopwatch))
+        lanes.append(kernel_lane(trial, problems[case_id], staged[spec, case_id], stopwatch))
     return lanes
 
 

@@ -48,6 +48,8 @@ class Timing:
     limited_by: str | None = None
     # As JSON, if the kernel was given one.
     config: str | None = None
+    # Whether the kernel's declared preparation, and the finishing of its output, were left out.
+    is_launch_only: bool = False
 
     def __post_init__(self) -> None:
         rounds = [*self.rounds, *self.baseline_rounds]
