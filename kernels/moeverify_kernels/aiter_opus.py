@@ -3,12 +3,15 @@
 The harness brings the operands in the layouts that are declared here, and a plan names the kernel to launch.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moeverify_kernels.aiter_dropped_routes import require_no_dropped_ids, supports_routing
 from moeverify_kernels.aiter_modules import aiter_module
+from moeverify_kernels.aiter_steps import Steps, in_steps
 from moeverify_kernels.opus_plans import stage1_plan, stage2_plan
 
 _STAGE1, _STAGE2 = "aiter.ops.opus.moe_stage1_a8w4", "aiter.ops.opus.moe_stage2_a8w4"
@@ -18,6 +21,7 @@ _INTERLEAVED = ["gate_up_tiles", "shuffled"]
 _SLOT_SHIFT = 24
 
 
+@in_steps(op="stage1", layouts={"w": _INTERLEAVED, "w_scale": _INTERLEAVED, "a_scale": "tiled"})
 def stage1(
     a: Tensor,
     a_scale: Tensor,
@@ -34,10 +38,11 @@ def stage1(
     situ_linear_beta: float = 25.0,
     bias: Tensor | None = None,
     inter_dim_pad: int = 0,
-) -> tuple[Tensor, Tensor]:
+) -> Steps[tuple[Tensor, Tensor]]:
     """`opus_moe_stage1_a8w4_fwd`, with its scales put back in the order of the routes."""
-    launch, opus = _opus(_STAGE1).opus_moe_stage1_a8w4_fwd, stage1_plan(_required(plan))
-    out, tiled = launch(
+    module, opus = _opus(_STAGE1), stage1_plan(_required(plan))
+    launch = partial(
+        module.opus_moe_stage1_a8w4_fwd,
         *_typed(a, w, a_scale, w_scale),
         sorted_ids,
         sorted_expert_ids,
@@ -52,16 +57,21 @@ def stage1(
         situ_beta=situ_beta,
         situ_linear_beta=situ_linear_beta,
     )
-    rows = _sorted_row_of_routes(sorted_ids, num_valid_ids, len(a), top_k)
-    return out, _untiled(tiled, rows, out.shape[-1] // 32)
+
+    def finish(launched: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        out, tiled = launched
+        rows = _sorted_row_of_routes(sorted_ids, num_valid_ids, len(a), top_k)
+        return out, _untiled(tiled, rows, out.shape[-1] // 32)
+
+    return launch, finish
 
 
-stage1.__dict__["moeverify"] = {
-    "op": "stage1",
-    "layouts": {"w": _INTERLEAVED, "w_scale": _INTERLEAVED, "a_scale": "tiled"},
-}
+def _supports_stage2(case: Any) -> bool:
+    """Atomic plans have no reduce, so they take dropped routes."""
+    return not case.reduce or case.out_mode == "atomic" or supports_routing(case)
 
 
+@in_steps(op="stage2", layouts={"w": "shuffled", "w_scale": "shuffled", "a_scale": "tiled"}, supports=_supports_stage2)
 def stage2(
     a: Tensor,
     a_scale: Tensor,
@@ -77,26 +87,20 @@ def stage2(
     inter_dim_pad: int = 0,
     sorted_rows: bool = False,
     reduce: bool = True,
-) -> Tensor:
+) -> Steps[Tensor]:
     """`opus_moe_stage2_a8w4_fwd` or, without `reduce`, the part of it that fills the buffer of routes."""
     module, opus = _opus(_STAGE2), stage2_plan(_required(plan))
-    if reduce and opus.reduce_width and bool((topk_ids < 0).any()):
-        raise NotImplementedError("the reduce of Opus reads a row for every route, so none can be dropped")
+    if reduce and opus.reduce_width:
+        require_no_dropped_ids(topk_ids, len(w))
     gates = sorted_weights if doweight else None
     operands = (*_typed(a, w, a_scale, w_scale), sorted_ids, gates, sorted_expert_ids, num_valid_ids)
     sizes = {"inter_dim_pad": inter_dim_pad, "token_num": len(topk_ids), "topk": topk_ids.shape[1]}
     if reduce:
-        out: Tensor = module.opus_moe_stage2_a8w4_fwd(
-            *operands, launch=module.stage2_launch_config(opus.kernel_id), **sizes
-        )
+        function, options = module.opus_moe_stage2_a8w4_fwd, {"launch": module.stage2_launch_config(opus.kernel_id)}
     else:
-        out = module.opus_moe_stage2_a8w4_decode_fwd(
-            *operands, block_m=opus.sort_block_m, kernel_id=opus.kernel_id, return_per_slot=True, **sizes
-        )
-    return out
-
-
-stage2.__dict__["moeverify"] = {"op": "stage2", "layouts": {"w": "shuffled", "w_scale": "shuffled", "a_scale": "tiled"}}
+        function = module.opus_moe_stage2_a8w4_decode_fwd
+        options = {"block_m": opus.sort_block_m, "kernel_id": opus.kernel_id, "return_per_slot": True}
+    return partial(function, *operands, **options, **sizes), lambda out: out
 
 
 def reduce(route_out: Tensor, top_k: int, out_mode: str = "bf16", plan: str | None = None) -> Tensor:

@@ -3,12 +3,15 @@
 They only rearrange operands. All arithmetic is aiter's, and what it cannot express is refused.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from moeverify_kernels.aiter_dropped_routes import require_no_dropped_ids, supports_routing
 from moeverify_kernels.aiter_modules import aiter_module
+from moeverify_kernels.aiter_steps import Steps, in_steps
 
 _MX_BLOCK = 32
 _SWIGLU_ALPHA = 1.702
@@ -49,6 +52,7 @@ def moe_wgrad(
 moe_wgrad.__dict__["moeverify"] = {"op": "wgrad", "accumulate": "output"}
 
 
+@in_steps(op="stage1", deterministic=True)
 def stage1(
     a: Tensor,
     a_scale: Tensor,
@@ -63,7 +67,7 @@ def stage1(
     doweight: bool = False,
     inter_dim_pad: int = 0,
     requantize: bool = True,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Steps[Tensor | tuple[Tensor, Tensor]]:
     """`moe_gemm_a8w4` with its gather, its fused activation and, with `requantize`, its fused MXFP8 output."""
     gemm = _aiter("moe_op_gemm_a8w4").moe_gemm_a8w4
     _require_e4m3fn(a)
@@ -74,7 +78,8 @@ def stage1(
         raise NotImplementedError("moe_gemm_a8w4 applies gates after the activation, not before it")
     activation_options = _activation_options(activation, swiglu_limit)
     routing = _route(topk_ids, topk_weights, len(w), block_size_m)
-    out = gemm(
+    launch = partial(
+        gemm,
         a,
         _alternate_gate_and_up(w).mT,
         a_scale,
@@ -88,12 +93,12 @@ def stage1(
         **activation_options,
     )
     rows = routing.scatter.view(topk_ids.shape)
-    return (_take_rows(out[0], rows), _take_rows(out[1], rows)) if requantize else _take_rows(out, rows)
+    if requantize:
+        return launch, lambda pair: (_take_rows(pair[0], rows), _take_rows(pair[1], rows))
+    return launch, lambda out: _take_rows(out, rows)
 
 
-stage1.__dict__["moeverify"] = {"op": "stage1", "deterministic": True}
-
-
+@in_steps(op="stage2", deterministic=True, supports=supports_routing)
 def stage2(
     a: Tensor,
     a_scale: Tensor,
@@ -105,21 +110,21 @@ def stage2(
     bias: Tensor | None = None,
     doweight: bool = True,
     inter_dim_pad: int = 0,
-) -> Tensor:
+) -> Steps[Tensor]:
     """`moe_gemm_a8w4` on rows in sorted order, with its gates and its reduce."""
     gemm = _aiter("moe_op_gemm_a8w4").moe_gemm_a8w4
     _require_e4m3fn(a)
     _require_unit_stride(w=w, bias=bias)
     if _is_gluon() and w_scale.stride(-1) != 1:
         raise NotImplementedError("on gfx1250, moe_gemm_a8w4 needs stride 1 on the last axis of w_scale")
-    if _has_dropped_routes(topk_ids, len(w)):
-        raise NotImplementedError("the reduce of moe_gemm_a8w4 reads a row for every route, so none can be dropped")
+    require_no_dropped_ids(topk_ids, len(w))
     routing = _route(topk_ids, topk_weights, len(w), block_size_m)
     top_k = topk_ids.shape[1]
     rows = routing.gather // top_k, routing.gather % top_k
     # aiter heeds `unpadded_K` only with blocks of 16, so the padding is cut off here.
     depth = a.shape[-1] - inter_dim_pad
-    out: Tensor = gemm(
+    launch = partial(
+        gemm,
         _take_rows(a[..., :depth], *rows),
         w[..., : depth // 2].mT,
         _take_rows(a_scale[..., : depth // _MX_BLOCK], *rows),
@@ -129,10 +134,7 @@ def stage2(
         scatter_indx=routing.scatter,
         gammas=routing.data.gate_scal if doweight else None,
     )
-    return out
-
-
-stage2.__dict__["moeverify"] = {"op": "stage2", "deterministic": True}
+    return launch, lambda out: out
 
 
 class _Routing(NamedTuple):
@@ -183,10 +185,6 @@ def _take_rows(tensor: Tensor, *indices: Tensor) -> Tensor:
     # Not every device can index FP8.
     plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
     return plain[indices].contiguous().view(tensor.dtype)
-
-
-def _has_dropped_routes(topk_ids: Tensor, experts: int) -> bool:
-    return bool(((topk_ids < 0) | (topk_ids >= experts)).any())
 
 
 def _require_e4m3fn(a: Tensor) -> None:

@@ -22,7 +22,7 @@ def stand_in(monkeypatch):
 
 
 @pytest.fixture
-def adapter_trial(stand_in):
+def trial_of(stand_in):
     """In this process and on the CPU, since the stand-in is plain PyTorch."""
     target = Target("gfx950", "gfx950", "interpreted", 1 << 32, IEEE)
-    return lambda name, case_id: Trial(load_kernel(f"moeverify_kernels.{name}"), parse_case(case_id), target)
+    return lambda spec, case_id: Trial(load_kernel(spec), parse_case(case_id), target)

@@ -14,10 +14,10 @@ OPUS_CASES = {
 
 
 @pytest.fixture
-def outcome_on(adapter_trial, monkeypatch):
+def outcome_on(trial_of, monkeypatch):
     def outcome(arch, name, case_id):
         monkeypatch.setenv("STAND_IN_ARCH", arch)
-        trial = adapter_trial(name, case_id)
+        trial = trial_of(f"moeverify_kernels.{name}", case_id)
         try:
             run_sequence(trial, trial.draw())
         except Finding as finding:
