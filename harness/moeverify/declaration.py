@@ -48,6 +48,8 @@ class Declaration:
             raise UsageError(f"extra_roundings must be a count, not {self.extra_roundings!r}")
         if self.supports is not None and not callable(self.supports):
             raise UsageError("supports must be a function from a case to a bool")
+        if self.prepare is not None and not callable(self.prepare):
+            raise UsageError("prepare must be a function from the kernel's arguments to (launch, finish)")
         for name in ("accepts", "configs"):
             if not isinstance(getattr(self, name), list | tuple):
                 raise UsageError(f"{name} must be a list, not {getattr(self, name)!r}")
@@ -116,6 +118,7 @@ def kernel(
     candidates: Candidates = (),
     layouts: Mapping[str, str | Sequence[str]] = ...,
     note: str = "",
+    prepare: Callable[..., tuple[Callable[[], Any], Callable[[Any], Any]]] | None = None,
 ) -> Callable[[Function], Function]: ...
 
 
@@ -134,6 +137,8 @@ def kernel(op: Any = None, **stated: Any) -> Any:
         function from a case to such a list. No other command uses them.
     layouts: the storage order of operands that are not in logical order, such as {"w": "shuffled"}.
     note: a sentence for every report on this kernel.
+    prepare: for `bench` and `tune`, a function that takes the kernel's arguments and returns (launch, finish).
+        Only `launch()` is timed, and `finish(launch())` must be what the kernel returns.
     """
     function = op if callable(op) else None
 

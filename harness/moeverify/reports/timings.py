@@ -33,6 +33,8 @@ def _manner(timing: Timing) -> str:
     remarks = [timing.method]
     if timing.baseline_microseconds and timing.baseline_method != timing.method:
         remarks.append(f"PyTorch {timing.baseline_method}")
+    if timing.is_launch_only:
+        remarks.append("launch only")
     if timing.rounds and not timing.is_stable:
         remarks.append("unstable")
     return ", ".join([*remarks, *([f"config {timing.config}"] if timing.config else [])])

@@ -38,6 +38,8 @@ def _obstacle(base: Run, new: Run, before: Result, after: Result) -> str | None:
         return f"the formats are unlike ({before.formats}, then {after.formats})"
     if before.timing.method != after.timing.method:
         return f"the methods are unlike ({before.timing.method}, then {after.timing.method})"
+    if before.timing.is_launch_only != after.timing.is_launch_only:
+        return "only one of them leaves out the adapter's own work"
     return None
 
 
