@@ -42,6 +42,8 @@ class Declaration:
     prepare: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.op, str | None):
+            raise UsageError(f"op must be the name of an op, not {self.op!r}")
         if self.accumulate not in ("fp32", "output"):
             raise unknown("value of accumulate", str(self.accumulate), ("fp32", "output"))
         if not isinstance(self.extra_roundings, int) or self.extra_roundings < 0:

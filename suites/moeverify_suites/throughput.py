@@ -6,13 +6,14 @@ python -m moeverify_suites.throughput
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from statistics import median
-from typing import Any
 
 import torch
 
 from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
+from moeverify.execution.requests import Request
 from moeverify.execution.target import GIB
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
@@ -25,8 +26,14 @@ _TOKENS = (8192, 81920)
 _PASSES = 3
 
 
-def peak_bytes(target: dict[str, Any]) -> int:
-    """A task for a child: the most that it has held since it was last asked."""
+@dataclass(frozen=True)
+class PeakBytes(Request[int]):
+    """The most that the child has held since it was last asked."""
+
+    served_by = "moeverify_suites.throughput:peak_bytes"
+
+
+def peak_bytes(_: PeakBytes) -> int:
     peak = torch.cuda.max_memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     return peak
@@ -52,7 +59,7 @@ def lines(checker: Checker) -> Iterator[str]:
     for tokens in _TOKENS:
         for case_id in LAYERS["DeepSeek-V4"].case_ids(tokens):
             seconds, case = _seconds(checker, [case_id]), parse_case(case_id)
-            peak, cost = checker.run(f"{__spec__.name}:peak_bytes"), case.cost()
+            peak, cost = checker.run(PeakBytes()), case.cost()
             tensors = (cost.operand_bytes + cost.output_bytes) / GIB
             yield f"{case.op}, T={tokens}: {seconds:.2f} s, peak {peak / GIB:.1f} GiB for {tensors:.1f} GiB of tensors"
 

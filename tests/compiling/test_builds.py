@@ -3,6 +3,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+from tasks import call
 
 from moeverify.architectures import ARCHITECTURES
 from moeverify.compiling.builder import Builder
@@ -87,7 +88,7 @@ def test_a_production_shape_has_real_routing_and_costs_no_memory(build, builder)
     result = build("building:reads_its_routing", case_id="wgrad:T=4096,E=256,top_k=6,N=7168,K=8192,gated=0")
     assert result.status is Status.PASSED, result.message
     # The output alone would take 56 GiB.
-    assert psutil.Process(builder._sandbox.run("os:getpid")).memory_info().rss < 2 << 30
+    assert psutil.Process(builder._sandbox.run(call("os:getpid"))).memory_info().rss < 2 << 30
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from tasks import call
 
 from moeverify.execution import deadline
 from moeverify.execution.deadline import BuildWatch, Deadline, _Usage
@@ -93,13 +94,13 @@ def test_real_builds_finish_and_so_does_a_child_that_waits_for_them(new_sandbox,
     limits, built = dict.fromkeys((Phase.LOADING, Phase.CALLING), 3), tmp_path / "built"
     sandboxes = importer, caller, waiter = [new_sandbox() for _ in range(3)]
     for sandbox in sandboxes:
-        sandbox.run(f"{TASKS}:facts")
+        sandbox.run(call(f"{TASKS}:facts"))
     with ThreadPoolExecutor() as pool:
         builds = [
-            pool.submit(it.run, f"{TASKS}:build", limits, phase=phase, seconds=4, pid_file=str(tmp_path / phase))
+            pool.submit(it.run, call(f"{TASKS}:build", phase=phase, seconds=4, pid_file=str(tmp_path / phase)), limits)
             for it, phase in ((importer, "loading"), (caller, "calling"))
         ]
-        waiting = pool.submit(waiter.run, f"{TASKS}:wait_for", limits, path=str(built))
+        waiting = pool.submit(waiter.run, call(f"{TASKS}:wait_for", path=str(built)), limits)
         assert [build.result() for build in builds] == ["built", "built"]
         built.touch()
         assert waiting.result() == "waited"
@@ -109,7 +110,7 @@ def test_real_builds_finish_and_so_does_a_child_that_waits_for_them(new_sandbox,
 @pytest.mark.parametrize("task", ["spin", "wait_for_a_sleeper"])
 def test_a_real_hang_is_no_build(new_sandbox, task):
     with pytest.raises(Death) as death:
-        new_sandbox().run(f"{TASKS}:{task}", {Phase.CALLING: 0.8})
+        new_sandbox().run(call(f"{TASKS}:{task}"), {Phase.CALLING: 0.8})
     assert (death.value.phase, death.value.exit_code, death.value.build_seconds) == ("calling", None, 0)
 
 
@@ -117,7 +118,9 @@ def test_a_subprocess_that_spins_for_ever_is_a_hang_and_is_ended(new_sandbox, tm
     monkeypatch.setattr(deadline, "BUILD_ALLOWANCE", 0.5)
     pid_file = tmp_path / "pid"
     with pytest.raises(Death) as death:
-        new_sandbox().run(f"{TASKS}:build", {Phase.CALLING: 1}, phase="calling", seconds=120, pid_file=str(pid_file))
+        new_sandbox().run(
+            call(f"{TASKS}:build", phase="calling", seconds=120, pid_file=str(pid_file)), {Phase.CALLING: 1}
+        )
     assert (death.value.exit_code, death.value.seconds, death.value.build_seconds > 0) == (None, 1, True)
     with suppress(psutil.NoSuchProcess):  # Then it has been reaped too.
         spinner = psutil.Process(int(pid_file.read_text()))

@@ -8,6 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 
 import pytest
+from tasks import call
 
 from moeverify.execution import forking
 from moeverify.execution.checker import survey_machine
@@ -48,7 +49,7 @@ def test_a_pinned_child_survives_the_profiler_under_slurm(stand_in, gpu, seen):
 
 def test_so_does_the_debuggers_process(stand_in):
     stand_in(**SLURM, PYTHONPATH=os.pathsep.join(filter(None, sys.path)))
-    code = "from moeverify.execution.foreground import Foreground as F; print(F(%r).run(%r)['gpus'])"
+    code = "import tasks, moeverify.execution.foreground as f; print(f.Foreground(%r).run(tasks.call(%r))['gpus'])"
     done = subprocess.run([sys.executable, "-c", code % (pinning(SECOND), f"{TASKS}:facts")], capture_output=True)
     assert (done.stdout, done.stderr) == (b"1\n", b"")
 
@@ -58,20 +59,20 @@ def test_so_does_the_debuggers_process(stand_in):
 )
 def test_a_child_is_forked_only_where_that_is_safe(stand_in, quirks, is_forked):
     stand_in(STAND_IN=quirks)
-    with closing(Sandbox(pinning(SECOND), (f"{TASKS}:warm_up", {"first": 1}))) as sandbox:
-        assert sandbox.run(f"{TASKS}:facts") == {"is_forked": is_forked, "gpus": 1, "warm": [{"first": 1}]}
-        assert bool(sandbox.run("moeverify.execution.forking:known_hazard")) is not is_forked
+    with closing(Sandbox(pinning(SECOND), call(f"{TASKS}:warm_up", first=1))) as sandbox:
+        assert sandbox.run(call(f"{TASKS}:facts")) == {"is_forked": is_forked, "gpus": 1, "warm": [{"first": 1}]}
+        assert bool(sandbox.run(forking.AskForkHazard())) is not is_forked
 
 
 def test_a_child_that_is_not_forked_is_replaced_and_set_up_anew(stand_in):
     stand_in(STAND_IN="thread")
     with closing(Sandbox()) as sandbox:
         with pytest.raises(Death) as death:
-            sandbox.run(f"{TASKS}:crash")
+            sandbox.run(call(f"{TASKS}:crash"))
         assert (death.value.phase, death.value.exit_code) == ("calling", -6)
-        assert sandbox.run(f"{TASKS}:facts")["gpus"] == 2
-        sandbox.warm(pinning(None), (f"{TASKS}:warm_up", {"second": 2}))
-        assert sandbox.run(f"{TASKS}:facts") == {"is_forked": False, "gpus": 0, "warm": [{"second": 2}]}
+        assert sandbox.run(call(f"{TASKS}:facts"))["gpus"] == 2
+        sandbox.warm(pinning(None), call(f"{TASKS}:warm_up", second=2))
+        assert sandbox.run(call(f"{TASKS}:facts")) == {"is_forked": False, "gpus": 0, "warm": [{"second": 2}]}
 
 
 def test_an_open_device_is_seen():

@@ -3,10 +3,10 @@
 import os
 import signal
 from contextlib import closing
-from pathlib import Path
 
 import psutil
 import pytest
+from tasks import call
 
 import moeverify
 from moeverify.declaration import Declaration
@@ -198,9 +198,8 @@ def test_a_bad_spec_is_the_users_to_fix(checker, subject, spec, cause):
         checker.describe(subject(spec)).check_signature("wgrad")
 
 
-def test_an_exception_of_the_harness_after_a_call_is_not_the_kernels_crash(machine, subject, monkeypatch):
-    monkeypatch.syspath_prepend(Path(subject("tasks:")).parent)
+def test_an_exception_of_the_harness_after_a_call_is_not_the_kernels_crash(machine):
     with closing(Checker(machine, Conditions())) as checker, pytest.raises(Finding) as caught:
-        checker.alone("tasks:raises_after_a_call")
+        checker.alone(call("tasks:raises_after_a_call"))
     assert caught.value.status == "invalid"
     assert "a bug of the harness" in caught.value.message

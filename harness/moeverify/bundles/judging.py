@@ -14,6 +14,7 @@ from moeverify.declaration import Declaration
 from moeverify.errors import UsageError, did_you_mean
 from moeverify.execution.captures import read_capture
 from moeverify.execution.given import Given, op_of
+from moeverify.execution.replay import JudgeCapture
 from moeverify.execution.survey import describe_gpu
 from moeverify.explaining.explain import explain
 from moeverify.ops.hypothesis import Scene
@@ -39,24 +40,16 @@ def verify(output: object, arguments: dict[str, Any], declared: dict[str, Any], 
     return Verdict(result.status.value, result.cause, result.message, "\n".join(detail_lines(result)))
 
 
-def judge_capture(path: str, target: dict[str, Any]) -> dict[str, Any]:
-    """A task for a child."""
-    try:
-        bundle = Bundle.open(Path(path))
-        manifest = bundle.manifest
-        captured = read_capture(bundle, "cpu" if target["evidence"] == "interpreted" else "cuda")
-        if not captured.output:
-            captured.given()
-            raise UsageError(
-                f"the call in {path} never returned a tensor; name the kernel with --kernel to call it again"
-            )
-        declaration = Declaration.of(type("Declared", (), {"moeverify": {**manifest.numerics, "op": captured.op}}))
-        output = captured.output[0] if len(captured.output) == 1 else captured.output
-        return judged(output, captured.arguments, declaration, manifest.arch, manifest.kernel).to_json()
-    except UsageError as error:
-        return {"usage_error": str(error)}
-    except Finding as finding:
-        return {"usage_error": finding.message}
+def judge_capture(request: JudgeCapture) -> Result:
+    bundle = Bundle.open(Path(request.path))
+    manifest, captured = bundle.manifest, read_capture(bundle, request.target.device)
+    if not captured.output:
+        captured.given()
+        advice = "name the kernel with --kernel to call it again"
+        raise UsageError(f"the call in {request.path} never returned a tensor; {advice}")
+    declaration = Declaration.of(type("Declared", (), {"moeverify": {**manifest.numerics, "op": captured.op}}))
+    output = captured.output[0] if len(captured.output) == 1 else captured.output
+    return judged(output, captured.arguments, declaration, manifest.arch, manifest.kernel)
 
 
 def arch_of(arguments: Mapping[str, Any]) -> str | None:

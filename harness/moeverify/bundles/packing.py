@@ -6,13 +6,15 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from moeverify.cases.case import Case
 from moeverify.execution.leases import pinning
 from moeverify.execution.replay import Replay
+from moeverify.execution.requests import KernelRequest
 from moeverify.results.bundle import CAPTURED, RECORDED, SCRIPT, SUPPORT, Manifest, write_bundle
 from moeverify.results.result import Result
 
@@ -24,6 +26,25 @@ _RECORDING = "moeverify.bundles.recording"
 _SUPPORT_PACKAGES = ("moeverify", "moeverify_references")
 
 
+@dataclass(frozen=True)
+class HashInputs(KernelRequest[dict[str, str]]):
+    served_by = f"{_RECORDING}:hash_inputs"
+
+    case_id: str
+    capture: str | None
+
+
+@dataclass(frozen=True)
+class Record(KernelRequest[list[dict[str, Any]]]):
+    """Write the tensors of these cases' calls to `path`. The reply describes the calls."""
+
+    served_by = f"{_RECORDING}:write_recording"
+
+    case_ids: list[str]
+    capture: str | None
+    path: str
+
+
 def is_small(case: Case) -> bool:
     cost = case.cost()
     return cost.operand_bytes + _ALLOWED_BYTES_PER_OUTPUT_BYTE * cost.output_bytes <= MOST_TENSOR_BYTES
@@ -31,7 +52,7 @@ def is_small(case: Case) -> bool:
 
 def pack(path: Path, replay: Replay, result: Result, with_tensors: bool) -> None:
     checker, kernel, machine = replay.checker, replay.kernel, replay.machine
-    task = {"spec": kernel.spec, "capture": replay.capture}
+    hashing = HashInputs(kernel.spec, checker.target, result.case, replay.capture)
     manifest = Manifest(
         kernel.spec,
         result.case,
@@ -47,7 +68,7 @@ def pack(path: Path, replay: Replay, result: Result, with_tensors: bool) -> None
         },
         numerics={"accumulate": kernel.accumulate, "extra_roundings": kernel.extra_roundings},
         # A process that died reported none.
-        input_hashes=result.input_hashes or checker.run(f"{_RECORDING}:hash_inputs", case_id=result.case, **task),
+        input_hashes=result.input_hashes or checker.run(hashing),
         result=replace(result, repro=None).to_json(),
     )
     files = {SCRIPT: Path(__file__).with_name(SCRIPT).read_bytes(), SUPPORT: _support()}
@@ -57,7 +78,7 @@ def pack(path: Path, replay: Replay, result: Result, with_tensors: bool) -> None
     if with_tensors:
         with tempfile.TemporaryDirectory() as folder:
             tensors, case_ids = Path(folder, RECORDED), [*manifest.after, result.case]
-            calls = checker.run(f"{_RECORDING}:write_recording", case_ids=case_ids, path=str(tensors), **task)
+            calls = checker.run(Record(kernel.spec, checker.target, case_ids, replay.capture, str(tensors)))
             manifest, files[RECORDED] = replace(manifest, calls=calls), tensors.read_bytes()
     write_bundle(path, manifest, files)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moeverify import interpreter
 from moeverify.architectures import architecture
+from moeverify.bundles.packing import HashInputs, Record
 from moeverify.cases.case import GPU_SEQUENCES
 from moeverify.execution.captures import as_safetensors, dtype_name
 from moeverify.execution.checking import new_trial
@@ -105,18 +106,16 @@ class _Rehearsal(Trial):
         return {name: tensor.reshape(form.returned_shape) for name, tensor in dense.items()}
 
 
-def write_recording(spec: str, case_ids: list[str], capture: str | None, target: dict[str, Any], path: str) -> Calls:
-    """A task for a child."""
+def write_recording(request: Record) -> Calls:
     recording = _Recording()
-    for case_id in case_ids:
-        recording.add(new_trial(spec, case_id, Target.from_json(target), capture))
-    Path(path).write_bytes(as_safetensors(recording.tensors))
+    for case_id in request.case_ids:
+        recording.add(new_trial(request.spec, case_id, request.target, request.capture))
+    Path(request.path).write_bytes(as_safetensors(recording.tensors))
     return recording.calls
 
 
-def hash_inputs(spec: str, case_id: str, capture: str | None, target: dict[str, Any]) -> dict[str, str]:
-    """A task for a child."""
-    trial = new_trial(spec, case_id, Target.from_json(target), capture)
+def hash_inputs(request: HashInputs) -> dict[str, str]:
+    trial = new_trial(request.spec, request.case_id, request.target, request.capture)
     return input_hashes(trial.arguments(trial.draw(), Poison.NAN))
 
 

@@ -1,25 +1,24 @@
 """One tile of Triton's matrix product, for each type of operand."""
 
-from dataclasses import asdict
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moeverify.architectures import architecture
+from moeverify.calibrating.device import Calibrate
 from moeverify.calibrating.experiments import DEPTH_STEP, TILE, Product, measure
+from moeverify.results.calibration import Measurement
 from moeverify_references import E2M1, E4M3FN, dequantize, quantize
 
 
-def measure_all(arch: str, device: str) -> dict[str, Any]:
-    fp8 = getattr(torch, architecture(arch).fp8)
+def measure_all(request: Calibrate) -> dict[str, Measurement]:
+    fp8, device = getattr(torch, architecture(request.arch).fp8), request.device
     dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": fp8}
     products = {name: _plain(dtype, device) for name, dtype in dtypes.items()}
     if fp8 == torch.float8_e4m3fn:  # dot_scaled takes no FNUZ.
         products["mxfp8 x mxfp4"] = _block_scaled(device)
-    return {name: asdict(measure(product)) for name, product in products.items()}
+    return {name: measure(product) for name, product in products.items()}
 
 
 def _plain(dtype: torch.dtype, device: str) -> Product:

@@ -4,9 +4,9 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
+from moeverify.architectures import ASSUMED
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError
 from moeverify.execution.blame import finding_for
@@ -14,28 +14,54 @@ from moeverify.execution.checker import DEFAULT_SECONDS, survey_machine
 from moeverify.execution.leases import pinning
 from moeverify.execution.phases import Phase
 from moeverify.execution.repro import program
+from moeverify.execution.requests import KernelRequest, Reply, Request
 from moeverify.execution.sandbox import Death, Sandbox
+from moeverify.execution.target import Target
 from moeverify.execution.triton_install import triton_version
 from moeverify.outcome import Finding, Status
 from moeverify.results.build import Build
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.result import COMPILED, Result
-from moeverify.results.stored import restored
 
-_TASKS = "moeverify.compiling.building"
+_BUILDING = "moeverify.compiling.building"
+
+
+@dataclass(frozen=True)
+class WarmUpCompiler(Request[None]):
+    served_by = f"{_BUILDING}:warm_up"
+
+
+@dataclass(frozen=True)
+class StandIn(Request[None]):
+    """From now on the child poses as this architecture. It raises a Finding if Triton cannot build for it."""
+
+    served_by = f"{_BUILDING}:stand_in_for"
+
+    arch: str
+
+
+@dataclass(frozen=True)
+class DescribeForBuild(KernelRequest[KernelInfo]):
+    served_by = f"{_BUILDING}:describe"
+
+
+@dataclass(frozen=True)
+class Compile(KernelRequest[Result]):
+    served_by = f"{_BUILDING}:build"
+
+    case_id: str
 
 
 class Builder:
     def __init__(self, timeout: float | None = None) -> None:
         if triton_version() is None:
             raise UsageError("compiling needs Triton; install moeverify's extra `triton`")
-        self._sandbox = Sandbox({**pinning(None), "TRITON_INTERPRET": "0"}, (f"{_TASKS}:warm_up", {}))
+        self._sandbox = Sandbox({**pinning(None), "TRITON_INTERPRET": "0"}, WarmUpCompiler())
         self._timeout = timeout
         self._limits = {Phase.CALLING: timeout or DEFAULT_SECONDS, Phase.LOADING: max(timeout or 0, DEFAULT_SECONDS)}
-        # What the living child stands in for, and the kernel that it has loaded.
+        # What the living child stands in for.
         self._arch: str | None = None
-        self._spec: str | None = None
 
     def close(self) -> None:
         self._sandbox.close()
@@ -49,14 +75,10 @@ class Builder:
         """On the first architecture for which it can be imported."""
         for arch in archs:
             try:
-                reply = self._run("describe", arch, spec=spec)
+                return self._run(DescribeForBuild(spec, _target(arch)))
             except Finding as finding:
-                reply = {"spec": spec, "load_failure": [finding.status.value, finding.message]}
-            if "usage_error" in reply:
-                raise UsageError(reply["usage_error"])
-            if not reply["load_failure"]:
-                break
-        return restored(KernelInfo, reply)
+                kernel = KernelInfo.unloadable(spec, finding)
+        return kernel
 
     def build(self, kernel: KernelInfo, case: Case, arch: str) -> Result:
         """Always returns, whatever the kernel or the compiler does."""
@@ -64,23 +86,20 @@ class Builder:
         try:
             if not kernel.load_failure and (obstacle := kernel.obstacle(case)):
                 raise Finding(Status.UNSUPPORTED, obstacle)
-            found = self._run("build", arch, spec=kernel.spec, case_id=case.id)
+            result = replace(self._run(Compile(kernel.spec, _target(arch), case.id)), kernel=kernel.name)
         except Finding as finding:
-            found = {"status": finding.status, "message": finding.message}
-        labels = {"arch": arch, "formats": arch, "evidence": COMPILED}
-        result = restored(Result, {"case": case.id, "op": case.op, "kernel": kernel.name, **labels, **found})
+            result = _target(arch).result(case.id, kernel.name, finding.status).ended_by(finding)
         if result.status not in (Status.PASSED, Status.UNSUPPORTED):
             command = [*program(), "compile", "--case", case.id, "--kernel", kernel.spec, "--arch", arch]
             timeout = ["--timeout", f"{self._timeout:g}"] if self._timeout else []
             result = replace(result, repro=shlex.join(command + timeout))
         return replace(result, notes=_notes(result.builds, arch), seconds=round(time.monotonic() - began, 3))
 
-    def _run(self, task: str, arch: str, spec: str, **arguments: Any) -> Any:
-        if arch != self._arch or spec != self._spec:
-            self._become(arch)
-        self._spec = spec
+    def _run(self, request: KernelRequest[Reply]) -> Reply:
+        if request.target.arch != self._arch:
+            self._become(request.target.arch)
         try:
-            return self._sandbox.run(f"{_TASKS}:{task}", self._limits, arch=arch, spec=spec, **arguments)
+            return self._sandbox.run(request, self._limits)
         except Death as death:
             self._replace_child()
             raise finding_for(death) from None
@@ -88,16 +107,20 @@ class Builder:
     def _become(self, arch: str) -> None:
         self._replace_child()
         try:
-            obstacle = self._sandbox.run(f"{_TASKS}:become", arch=arch)
-        except Death as death:
-            obstacle = finding_for(death).message
-        if obstacle:
-            raise Finding(Status.INVALID, f"Triton {triton_version()} can build nothing for {arch}: {obstacle}")
+            self._sandbox.run(StandIn(arch))
+        except (Death, Finding) as error:
+            obstacle = finding_for(error) if isinstance(error, Death) else error
+            message = f"Triton {triton_version()} can build nothing for {arch}: {obstacle.message}"
+            raise Finding(Status.INVALID, message) from None
         self._arch = arch
 
     def _replace_child(self) -> None:
         self._sandbox.replace_child()
         self._arch = None
+
+
+def _target(arch: str) -> Target:
+    return Target(arch, arch, COMPILED, 0, ASSUMED)
 
 
 def _notes(builds: list[Build], arch: str) -> list[str]:

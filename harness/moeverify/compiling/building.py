@@ -1,21 +1,20 @@
-"""The tasks that a compiling child serves. The first names its architecture, and it serves no other."""
+"""The requests that a compiling child serves. The first names its architecture, and it serves no other."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
-from moeverify.architectures import ASSUMED, Architecture, architecture
+from moeverify.architectures import Architecture, architecture
 from moeverify.cases.case import Case
 from moeverify.compiling import launches, probe, stand_in
 from moeverify.compiling.blanks import Blanks
+from moeverify.compiling.builder import Compile, DescribeForBuild, StandIn, WarmUpCompiler
 from moeverify.compiling.launches import Capture, capturing
 from moeverify.compiling.operands import staged_arguments
-from moeverify.errors import UsageError
 from moeverify.execution.checking import finding_of, loaded
 from moeverify.execution.exceptions import finding_for_exception, summary
 from moeverify.execution.kernel_state import state_of
@@ -27,51 +26,47 @@ from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
 from moeverify.results.build import Build, Flag
 from moeverify.results.kernel_info import ROUTING, KernelInfo
-from moeverify.results.result import COMPILED
+from moeverify.results.result import Result
 
 
-def warm_up() -> None:
+def warm_up(_: WarmUpCompiler) -> None:
     launches.install()
     torch.empty(1, device="meta").add(1)  # The first such call imports much of torch.
 
 
-def become(arch: str) -> str | None:
-    """Returns why Triton cannot build for it, if it cannot."""
-    stand_in.install(architecture(arch))
+def stand_in_for(request: StandIn) -> None:
+    stand_in.install(architecture(request.arch))
     try:
-        with capturing(Capture(architecture(arch))):
+        with capturing(Capture(architecture(request.arch))):
             probe.launch()
     except Exception as error:
-        return summary(error)
-    return None
+        raise Finding(Status.INVALID, summary(error)) from None
 
 
-def describe(spec: str, arch: str) -> dict[str, Any]:
-    try:
-        return asdict(_loaded(spec, architecture(arch)).info())
-    except UsageError as error:
-        return {"usage_error": str(error)}
-    except Finding as finding:
-        return asdict(KernelInfo(spec, load_failure=[finding.status, finding.message, finding.traceback]))
+def describe(request: DescribeForBuild) -> KernelInfo:
+    return _loaded(request.spec, request.target).info()
 
 
-def build(spec: str, case_id: str, arch: str) -> dict[str, Any]:
-    """The fields of a result that only the child knows."""
+def build(request: Compile) -> Result:
+    spec, target = request.spec, request.target
     builds: list[Build] = []
     try:
-        findings = list(_build_all(_loaded(spec, architecture(arch)), parse_case(case_id), architecture(arch), builds))
+        findings = list(
+            _build_all(_loaded(spec, target), parse_case(request.case_id), architecture(target.arch), builds)
+        )
     except Exception as error:
         findings = [finding_of(error)]
     # As in a run, a failure under any config outweighs a refusal under another.
     worst = max(findings, key=lambda f: (f.status.is_failure, f.status is Status.INVALID), default=None)
-    outcome = {"status": worst.status, "message": worst.message} if worst else {"status": Status.PASSED}
-    return {**outcome, "builds": [asdict(found) for found in _told_apart(builds)]}
+    result = replace(target.result(request.case_id, spec, Status.PASSED), builds=list(_told_apart(builds)))
+    return result.ended_by(worst) if worst else result
 
 
-def _loaded(spec: str, target: Architecture) -> LoadedKernel:
-    stand_in.install(target)  # The sandbox replaces a child that dies between tasks, and says nothing.
-    with _without_gpu(Capture(target)):
-        return loaded(spec, Target(target.name, target.name, COMPILED, 0, ASSUMED))
+def _loaded(spec: str, target: Target) -> LoadedKernel:
+    # The sandbox replaces a child that has died or served another kernel, and says nothing.
+    stand_in.install(architecture(target.arch))
+    with _without_gpu(Capture(architecture(target.arch))):
+        return loaded(spec, target)
 
 
 def _build_all(kernel: LoadedKernel, case: Case, target: Architecture, builds: list[Build]) -> Iterator[Finding]:

@@ -6,31 +6,42 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from moeverify.cases.case import FRESH_PROCESS_SEQUENCES, Case
 from moeverify.errors import UsageError
 from moeverify.execution.blame import finding_for, kills_for_memory, may_be_from_outside
 from moeverify.execution.conditions import Conditions
-from moeverify.execution.extras import EXPLAINED, VERDICT_ONLY, Extras
 from moeverify.execution.leases import Lease, pinning
 from moeverify.execution.phases import Phase
 from moeverify.execution.repro import program, repro_command
-from moeverify.execution.sandbox import Death, Sandbox, Task
+from moeverify.execution.requests import (
+    EXPLAINED,
+    VERDICT_ONLY,
+    Check,
+    Checked,
+    Describe,
+    Extras,
+    IsBlind,
+    Reply,
+    Request,
+    Survey,
+    WarmUp,
+)
+from moeverify.execution.sandbox import Death, Sandbox
 from moeverify.execution.second_opinion import SecondOpinion
 from moeverify.execution.target import Target
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
-from moeverify.results.kernel_info import KernelInfo, is_built_in
+from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.result import Result
 from moeverify.results.sources import Source
-from moeverify.results.stored import restored
 
 DEFAULT_SECONDS = 120.0
 
-SandboxMaker = Callable[[dict[str, str], Task], Sandbox]
+SandboxMaker = Callable[[dict[str, str], WarmUp], Sandbox]
 
 # Some libraries build themselves when first imported.
 _LEAST_LOADING_SECONDS = 20.0
@@ -42,27 +53,20 @@ _MOST_EARLIER_CASES = 8
 
 def survey_machine(sandbox: Sandbox) -> Machine:
     try:
-        return restored(Machine, sandbox.run("moeverify.execution.survey:survey"))
+        return sandbox.run(Survey())
     except Death as death:
         raise UsageError(f"cannot start torch: {finding_for(death).message}\nTry `moeverify doctor`") from None
     finally:
         sandbox.replace_child()
 
 
-def warm_up_for(target: Target) -> Task:
-    return "moeverify.execution.checking:warm_up", {"target": asdict(target)}
-
-
 def describe_kernel(sandbox: Sandbox, spec: str, target: Target, timeout: float | None) -> KernelInfo:
-    _reserve_child(sandbox, {"spec": spec})
     try:
-        reply = sandbox.run("moeverify.execution.checking:describe", _limits(timeout), spec=spec, target=asdict(target))
+        return sandbox.run(Describe(spec, target), _limits(timeout))
     except Death as death:
-        finding = finding_for(death)
-        return KernelInfo(spec, load_failure=[finding.status.value, finding.message])
-    if "usage_error" in reply:
-        raise UsageError(reply["usage_error"])
-    return restored(KernelInfo, reply)
+        return KernelInfo.unloadable(spec, finding_for(death))
+    except Finding as finding:
+        return KernelInfo.unloadable(spec, finding)
 
 
 class Checker:
@@ -72,7 +76,7 @@ class Checker:
         self._lease = Lease(machine.gpus) if machine.gpus else None
         gpu = self._lease.gpu if self._lease else None
         self.target = Target.on(machine, gpu, conditions)
-        self.sandbox = sandbox(pinning(gpu), warm_up_for(self.target))
+        self.sandbox = sandbox(pinning(gpu), WarmUp(self.target))
         self._conditions = conditions
         # By spec and config.
         self._hangs: Counter[tuple[str, str | None]] = Counter()
@@ -112,24 +116,22 @@ class Checker:
         return replace(result, repro=repro_command(case, kernel.spec, self.target.formats, self._conditions, after))
 
     def is_blind(self, kernel: KernelInfo, case: Case) -> bool:
-        return bool(self.run("moeverify.execution.checking:is_blind", spec=kernel.spec, case_id=case.id))
+        return self.run(IsBlind(kernel.spec, self.target, case.id))
 
-    def run(self, task: str, **arguments: Any) -> Any:
-        """A task of the harness's own, which takes the target."""
-        _reserve_child(self.sandbox, arguments)
+    def run(self, request: Request[Reply]) -> Reply:
+        """Work of the harness's own, whose failure is no kernel's."""
         try:
-            return self.sandbox.run(task, target=asdict(self.target), **arguments)
+            return self.sandbox.run(request)
         except Death as death:
             raise UsageError(finding_for(death).message) from None
+        except Finding as finding:
+            raise UsageError(finding.message) from None
 
-    def alone(self, task: str, **arguments: Any) -> Any:
-        """A task that may run a user's code, with the GPU to itself. A death is raised as a Finding."""
-        _reserve_child(self.sandbox, arguments)
+    def alone(self, request: Request[Reply]) -> Reply:
+        """Work that may run a user's code, with the GPU to itself. A death is raised as a Finding."""
         try:
             with self.reserved(math.inf):
-                return self.sandbox.run(
-                    task, _limits(self._conditions.timeout), target=asdict(self.target), **arguments
-                )
+                return self.sandbox.run(request, _limits(self._conditions.timeout))
         except Death as death:
             raise finding_for(death) from None
 
@@ -174,26 +176,22 @@ class Checker:
 
     def _result(self, kernel: KernelInfo, case: Case, extras: Extras) -> Result:
         try:
-            found = self._outcome(kernel, case, extras)
+            checked = self._checked(kernel, case, extras)
         except Finding as finding:
-            found = {"status": finding.status, "message": finding.message, "traceback": finding.traceback}
-        labels = {name: getattr(self.target, name) for name in ("arch", "formats", "evidence")}
-        result = restored(Result, {"case": case.id, "op": case.op, "kernel": kernel.name, **labels, **found})
-        return self._second_opinion.on(result, kernel, case) if found.get("raised_in_interpreter") else result
+            return self.target.result(case.id, kernel.name, finding.status).ended_by(finding)
+        result = replace(checked.result, kernel=kernel.name)
+        return self._second_opinion.on(result, kernel, case) if checked.raised_in_interpreter else result
 
-    def _outcome(self, kernel: KernelInfo, case: Case, extras: Extras) -> dict[str, Any]:
-        if kernel.load_failure:
-            status, message, *traceback = kernel.load_failure
-            raise Finding(Status(status), message, traceback="".join(traceback))
+    def _checked(self, kernel: KernelInfo, case: Case, extras: Extras) -> Checked:
+        kernel.require_loaded()
         if obstacle := kernel.obstacle(case) or self.target.obstacle(case):
             raise Finding(Status.UNSUPPORTED, obstacle)
         if case.sequence in FRESH_PROCESS_SEQUENCES:
             self.sandbox.replace_child()
-        _reserve_child(self.sandbox, {"spec": kernel.spec})
         try:
-            found = self._attempt(kernel, case, extras, alone=False)
-            if not found["out_of_memory"]:
-                return found
+            checked = self._attempt(kernel, case, extras, alone=False)
+            if not checked.ran_out_of_memory:
+                return checked
         except Death as death:
             if not may_be_from_outside(death):
                 raise self._blamed(kernel, extras.config, death) from None
@@ -206,19 +204,13 @@ class Checker:
                 raise Finding(Status.INVALID, "out of memory: the operating system killed the process") from None
             raise self._blamed(kernel, extras.config, death) from None
 
-    def _attempt(self, kernel: KernelInfo, case: Case, extras: Extras, alone: bool) -> dict[str, Any]:
+    def _attempt(self, kernel: KernelInfo, case: Case, extras: Extras, alone: bool) -> Checked:
+        limits = _limits(extras.seconds or self._seconds_per_call(kernel, extras.config))
         with self.reserved(math.inf if alone else self.target.memory_needed(case)):
-            found: dict[str, Any] = self.sandbox.run(
-                "moeverify.execution.checking:check",
-                _limits(extras.seconds or self._seconds_per_call(kernel, extras.config)),
-                spec=kernel.spec,
-                case_id=case.id,
-                target=asdict(self.target),
-                extras=asdict(extras),
-            )
-            if found.pop("process_is_spent"):
+            checked = self.sandbox.run(Check(kernel.spec, self.target, case.id, extras), limits)
+            if checked.process_is_spent:
                 self.sandbox.replace_child()
-        return found
+        return checked
 
     def reserved(self, memory: float) -> AbstractContextManager[None]:
         return self._lease.memory(memory) if self._lease else nullcontext()
@@ -237,20 +229,8 @@ class Checker:
         return finding
 
 
-def _reserve_child(sandbox: Sandbox, task: dict[str, Any]) -> None:
-    """No kernel runs where another has: that one's modules and global state would still be there."""
-    if (wanted := _owners(task)) and any(_owners(earlier) - wanted for earlier in sandbox.history):
-        sandbox.replace_child()
-
-
-def _owners(task: dict[str, Any]) -> set[str]:
-    """Whose code a task runs. The built-in kernels are one package, and count as one."""
-    specs = [one["spec"] for one in (task, *task.get("entrants", ())) if "spec" in one]
-    return {"" if is_built_in(spec) else spec for spec in specs}
-
-
-def _cases_in(requests: list[dict[str, Any]], kernel: KernelInfo) -> list[Case]:
-    return [parse_case(task["case_id"]) for task in requests if "extras" in task and task["spec"] == kernel.spec]
+def _cases_in(requests: list[Request[Any]], kernel: KernelInfo) -> list[Case]:
+    return [parse_case(one.case_id) for one in requests if isinstance(one, Check) and one.spec == kernel.spec]
 
 
 def _limits(timeout: float | None) -> dict[Phase, float]:

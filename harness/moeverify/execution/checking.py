@@ -1,14 +1,13 @@
-"""The tasks that a child serves: describing a kernel, and checking it on one case."""
+"""The requests that a child serves: describing a kernel, and checking it on one case."""
 
 import gc
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -25,11 +24,11 @@ from moeverify.execution.exceptions import (
     summary,
     traceback_of,
 )
-from moeverify.execution.extras import Extras
 from moeverify.execution.kernel_state import state_of
 from moeverify.execution.loading import LoadedKernel, load_kernel
 from moeverify.execution.phases import Phase, users_code
 from moeverify.execution.post_mortem import post_mortem
+from moeverify.execution.requests import Check, Checked, Describe, Extras, IsBlind, ListConfigs, WarmUp
 from moeverify.execution.search_space import candidates_for, configured, declared_configs
 from moeverify.execution.sequences import run_sequence
 from moeverify.execution.source_watch import loaded_sources
@@ -39,55 +38,46 @@ from moeverify.ops import parse_case
 from moeverify.outcome import NEEDS_GPU, Finding, Status
 from moeverify.results.bundle import Bundle
 from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.result import Result
 from moeverify.verdict.judge import judge
 
 # Told of each finding while its tensors still exist. A debugger is one.
 failure_watchers: list[Callable[[Finding, Trial | None], None]] = []
 
 
-def describe(spec: str, target: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return asdict(loaded(spec, Target.from_json(target)).info())
-    except UsageError as error:
-        return {"usage_error": str(error)}
-    except Finding as finding:
-        return asdict(KernelInfo(spec, load_failure=[finding.status, finding.message, finding.traceback]))
+def describe(request: Describe) -> KernelInfo:
+    return loaded(request.spec, request.target).info()
 
 
-def check(spec: str, case_id: str, target: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a result that only the child knows, and what the worker should do next."""
-    found = _outcome(spec, case_id, Target.from_json(target), Extras(**extras))
-    if torch.cuda.is_initialized() and not found["process_is_spent"] and torch.cuda.memory_reserved() > GIB // 4:
+def check(request: Check) -> Checked:
+    checked = _checked(request)
+    if torch.cuda.is_initialized() and not checked.process_is_spent and torch.cuda.memory_reserved() > GIB // 4:
         gc.collect()
         torch.cuda.empty_cache()  # The worker is about to give up its share of the memory.
-    return {**found, "sources": list(map(asdict, loaded_sources()))}
+    return checked
 
 
-def is_blind(spec: str, case_id: str, target: dict[str, Any]) -> bool:
-    """Whether the case could give a sound kernel no verdict."""
-    trial = new_trial(spec, case_id, Target.from_json(target))
-    problem = trial.draw()
-    form = problem.output_form(trial.kernel.parameters)
+def is_blind(request: IsBlind) -> bool:
     try:
+        trial = new_trial(request.spec, request.case_id, request.target)
+        problem = trial.draw()
+        form = problem.output_form(trial.kernel.parameters)
         return any(judge(zeros, form, trial.expected(problem), None).blind for zeros in form.zeros())
     except Finding:
         return True
 
 
-def configs(spec: str, target: dict[str, Any]) -> list[str]:
-    return list(declared_configs(loaded(spec, Target.from_json(target))))
-
-
-def candidates(spec: str, case_id: str, target: dict[str, Any]) -> dict[str, Any]:
+def list_configs(request: ListConfigs) -> list[str]:
+    kernel = loaded(request.spec, request.target)
+    if request.case_id is None:
+        return list(declared_configs(kernel))
     try:
-        kernel = loaded(spec, Target.from_json(target))
-        with users_code(Phase.CALLING), state_of(spec):
-            return {"configs": candidates_for(kernel, parse_case(case_id))}
-    except UsageError as error:
-        return {"usage_error": str(error)}
+        with users_code(Phase.CALLING), state_of(request.spec):
+            return candidates_for(kernel, parse_case(request.case_id))
+    except UsageError:
+        raise
     except Exception as error:
-        finding = finding_for_exception(error, interpreted=False)
-        return {"finding": [finding.status, finding.message]}
+        raise finding_for_exception(error, interpreted=False) from None
 
 
 def new_trial(spec: str, case_id: str, target: Target, capture: str | None = None, config: str | None = None) -> Trial:
@@ -98,9 +88,8 @@ def new_trial(spec: str, case_id: str, target: Target, capture: str | None = Non
     return Trial(kernel, given.problem.case, target, given)
 
 
-def warm_up(target: dict[str, Any]) -> None:
-    found = Target.from_json(target)
-    _triton_problems(found.formats, found.is_interpreted)
+def warm_up(request: WarmUp) -> None:
+    _triton_problems(request.target.formats, request.target.is_interpreted)
     # Later collections would otherwise walk all of torch's objects, after every large case.
     gc.freeze()
 
@@ -135,41 +124,39 @@ def loaded(spec: str, target: Target) -> LoadedKernel:
         raise machines_fault(error) or failure from None
 
 
-def _outcome(spec: str, case_id: str, target: Target, extras: Extras) -> dict[str, Any]:
-    found: dict[str, Any] = {"status": Status.PASSED, "out_of_memory": False}
-    trial = None
+def _checked(request: Check) -> Checked:
+    extras, trial, finding = request.extras, None, None
+    result = request.target.result(request.case_id, request.spec, Status.PASSED)
     try:
-        trial = new_trial(spec, case_id, target, extras.capture, extras.config)
+        trial = new_trial(request.spec, request.case_id, request.target, extras.capture, extras.config)
         _verify(trial)
-        found["answer_is_zero"] = trial.answers_were_zero
+        result = replace(result, answer_is_zero=trial.answers_were_zero)
     except Exception as error:
         finding = finding_of(error)
-        message = f"{finding.call}: {finding.message}" if finding.call else finding.message
-        found.update(status=finding.status, message=message, call=finding.call, traceback=finding.traceback)
-        found["raised_in_interpreter"] = isinstance(finding, RaisedInInterpreter)
-        found["out_of_memory"] = isinstance(finding, OutOfMemory)
+        result = result.ended_by(finding)
         for watcher in failure_watchers:
             watcher(finding, trial)
-    found["process_is_spent"] = found["status"] in (Status.MEMORY, Status.INVALID)
-    if trial is None:
-        return found
-    if extras.ask_peers and found["status"] in (Status.MISMATCH, Status.MEMORY):
-        found["accepted_by_peers"] = trial.peer_verdicts()
-    if extras.causes is not None:
-        _explain(trial, extras.causes, found)
-    if not trial.process_is_spent and (poisoned := _device_failure()):
-        cause = found.get("message") if found["status"] is Status.ERROR else poisoned
-        found.update(
-            status=Status.CRASHED, message=f"it left the GPU unusable; {cause}", call="", process_is_spent=True
-        )
-    return {
-        **found,
-        "process_is_spent": found["process_is_spent"] or trial.process_is_spent,
-        "accuracy": trial.accuracy and asdict(trial.accuracy),
-        "notes": list(trial.notes),
-        "launches": list(trial.launches),
-        "input_hashes": trial.input_hashes,
-    }
+    is_spent = result.status in (Status.MEMORY, Status.INVALID)
+    if trial:
+        result = _with_details(result, trial, extras)
+        if not trial.process_is_spent and (poisoned := _device_failure()):
+            cause = result.message if result.status is Status.ERROR else poisoned
+            result = replace(result, status=Status.CRASHED, message=f"it left the GPU unusable; {cause}", call="")
+        is_spent |= trial.process_is_spent or result.status is Status.CRASHED
+    result = replace(result, sources=loaded_sources())
+    return Checked(result, is_spent, isinstance(finding, OutOfMemory), isinstance(finding, RaisedInInterpreter))
+
+
+def _with_details(result: Result, trial: Trial, extras: Extras) -> Result:
+    if extras.ask_peers and result.status in (Status.MISMATCH, Status.MEMORY):
+        result = replace(result, accepted_by_peers=trial.peer_verdicts())
+    try:
+        if extras.causes and (explanation := post_mortem(trial, extras.causes)):
+            result = replace(result, explanation=explanation, message=explanation.appended_to(result.message))
+    except Exception as error:  # The verdict stands without it.
+        trial.notes.setdefault(f"The failure could not be explained: {finding_of(error).message}")
+    notes, launches = list(trial.notes), list(trial.launches)
+    return replace(result, accuracy=trial.accuracy, notes=notes, launches=launches, input_hashes=trial.input_hashes)
 
 
 def _verify(trial: Trial) -> None:
@@ -181,17 +168,6 @@ def _verify(trial: Trial) -> None:
         raise Finding(Status.UNSUPPORTED, "under the declared numerics, this case cannot tell the answer from zeros")
     elif trial.is_blind:
         raise Finding(Status.INVALID, "this case cannot tell the answer from zeros; try another seed or data=exact")
-
-
-def _explain(trial: Trial, causes: Sequence[str], found: dict[str, Any]) -> None:
-    try:
-        explanation = post_mortem(trial, causes)
-    except Exception as error:  # The verdict stands without it.
-        trial.notes.setdefault(f"The failure could not be explained: {finding_of(error).message}")
-        return
-    if explanation:
-        found["explanation"] = asdict(explanation)
-        found["message"] = explanation.appended_to(found["message"])
 
 
 def finding_of(error: Exception) -> Finding:

@@ -1,4 +1,4 @@
-"""Running a child's tasks in this very process, under a debugger. A crash or a hang is then the user's to see."""
+"""Serving a child's requests in this very process, under a debugger. A crash or a hang is then the user's to see."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 from moeverify.execution.blame import is_users_file
 from moeverify.execution.phases import Phase
+from moeverify.execution.requests import Reply, Request, answer_to
 from moeverify.execution.sandbox import Sandbox
 from moeverify.outcome import Finding
 
@@ -18,10 +19,10 @@ from moeverify.outcome import Finding
 class Foreground(Sandbox):
     """It must be made before torch is imported, because that fixes which GPUs are visible."""
 
-    def run(self, task: str, limits: Mapping[Phase, float] | None = None, **arguments: Any) -> Any:
+    def run(self, request: Request[Reply], limits: Mapping[Phase, float] | None = None) -> Reply:
         os.environ.update(self._environment)
         resolve_name("moeverify.execution.checking:failure_watchers")[:] = [_debug]
-        return json.loads(json.dumps(resolve_name(task)(**arguments)))
+        return request.reply_in(json.loads(answer_to(request.as_text())))
 
 
 def _debug(finding: Finding, trial: Any) -> None:

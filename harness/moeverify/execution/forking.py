@@ -6,8 +6,11 @@ finds no GPU.
 
 import os
 import sys
+from dataclasses import dataclass
 
 import psutil
+
+from moeverify.execution.requests import Request
 
 # The nursery keeps its reason here when it starts again without torch, so its children know it too.
 HAZARD_VARIABLE = "_MOEVERIFY_FORK_HAZARD"
@@ -24,7 +27,12 @@ def fork_hazard() -> str:
     return ""
 
 
-def known_hazard() -> str:
+@dataclass(frozen=True)
+class AskForkHazard(Request[str]):
+    served_by = f"{__name__}:known_hazard"
+
+
+def known_hazard(_: AskForkHazard | None = None) -> str:
     """In a child: why it had to import torch for itself, or nothing."""
     return os.environ.get(HAZARD_VARIABLE, "")
 

@@ -1,4 +1,4 @@
-"""The process that forks children, and the loop in which a child serves tasks.
+"""The process that forks children, and the loop in which a child serves requests.
 
 The nursery imports torch once and never touches a GPU, so a dead child is replaced in milliseconds.
 Where that import makes forking unsafe, the nursery starts again without torch, and each child imports its own.
@@ -17,13 +17,13 @@ import sys
 import traceback
 from contextlib import suppress
 from importlib import import_module
-from pkgutil import resolve_name
 
 from moeverify.execution import phases
 from moeverify.execution.forking import HAZARD_VARIABLE, fork_hazard, known_hazard
+from moeverify.execution.requests import answer_to
 
 _PR_SET_PDEATHSIG = 1
-_TASKS = "moeverify.execution.checking"
+_WITH_TORCH = "moeverify.execution.checking"
 
 
 def main(control: socket.socket) -> None:
@@ -52,17 +52,17 @@ def main(control: socket.socket) -> None:
 
 def _import_or_start_again() -> None:
     environment = dict(os.environ)
-    import_module(_TASKS)
+    import_module(_WITH_TORCH)
     if hazard := fork_hazard():
         # This also gives back whatever the import took of the GPU.
         os.execve(sys.executable, sys.orig_argv, {**environment, HAZARD_VARIABLE: hazard})
 
 
-def _set_up(environment: dict[str, str], warm_up: tuple[str, dict[str, object]] | None) -> None:
+def _set_up(environment: dict[str, str], warm_up: str | None) -> None:
     os.environ.update(environment)
-    import_module(_TASKS)
+    import_module(_WITH_TORCH)
     if warm_up:
-        resolve_name(warm_up[0])(**warm_up[1])
+        answer_to(warm_up)
 
 
 def _wait_for(pid: int, control: socket.socket) -> int:
@@ -98,13 +98,12 @@ def _become_child(channel: int, log: int, setup: bytes | None) -> None:
 
 
 def _serve(channel: socket.socket) -> None:
-    def send(**message: object) -> None:
-        channel.sendall(json.dumps(message).encode() + b"\n")
+    def send(text: str) -> None:
+        channel.sendall(text.encode() + b"\n")
 
-    phases.listen(lambda phase: send(phase=phase))
+    phases.listen(lambda phase: send(json.dumps({"phase": phase})))
     for line in channel.makefile("rb"):
-        request = json.loads(line)
-        send(reply=resolve_name(request["task"])(**request["arguments"]))
+        send(answer_to(line))
 
 
 if __name__ == "__main__":

@@ -5,12 +5,23 @@ from dataclasses import dataclass, replace
 from moeverify.cases.case import Case
 from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
-from moeverify.execution.extras import Extras
+from moeverify.execution.requests import Extras, Request
+from moeverify.execution.target import Target
 from moeverify.outcome import Status
 from moeverify.results.bundle import Bundle
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.result import Result
+
+
+@dataclass(frozen=True)
+class JudgeCapture(Request[Result]):
+    """The verdict on the output that a bundle holds. No kernel is run."""
+
+    served_by = "moeverify.bundles.judging:judge_capture"
+
+    path: str
+    target: Target
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The worker's side of the child process: tasks go in, and a reply or a cause of death comes out."""
+"""The worker's side of the child process: requests go in, and a reply or a cause of death comes out."""
 
 import json
 import os
@@ -19,15 +19,15 @@ import psutil
 
 from moeverify.execution.deadline import BuildWatch, Deadline
 from moeverify.execution.phases import Phase
+from moeverify.execution.requests import Reply, Request
+from moeverify.results.kernel_info import is_built_in
 
 HARNESS_SECONDS = 900.0
 
 _KEPT_OUTPUT = 1 << 14
-_KEPT_TASKS = 16
+_KEPT_REQUESTS = 16
 # Workers already fill the cores, and a thread pool does not survive a fork.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-
-Task = tuple[str, dict[str, Any]]
 
 
 @dataclass
@@ -43,41 +43,43 @@ class Death(Exception):
 
 
 class Sandbox:
-    """`warm_up` is a task and its arguments, run once before any child is forked. It must not touch a GPU."""
+    """`warm_up` is served once, before any child is forked. It must not touch a GPU."""
 
-    def __init__(self, environment: Mapping[str, str] | None = None, warm_up: Task | None = None) -> None:
+    def __init__(self, environment: Mapping[str, str] | None = None, warm_up: Request[None] | None = None) -> None:
         self._environment, self._warm_up = dict(environment or {}), warm_up
         self._nursery: _Nursery | None = None
         self._child: _Child | None = None
         # In seconds, less those that builds took.
         self.longest_call = 0.0
-        # The arguments of the first and of the latest tasks that the living child was given.
-        self.history: list[dict[str, Any]] = []
+        # The first and the latest requests that the living child was given.
+        self.history: list[Request[Any]] = []
 
-    def run(self, task: str, limits: Mapping[Phase, float] | None = None, **arguments: Any) -> Any:
-        """Call `module:function` in the child. Each phase has its own limit in seconds, which builds extend."""
-        request = {"task": task, "arguments": arguments}
+    def run(self, request: Request[Reply], limits: Mapping[Phase, float] | None = None) -> Reply:
+        """Each phase has its own limit in seconds, which builds extend."""
+        # No kernel runs where another has: that one's modules and global state would still be there.
+        if (owners := _owners(request)) and any(_owners(earlier) - owners for earlier in self.history):
+            self.replace_child()
         was_used = self._nursery is not None
         try:
-            return self._run(request, limits or {})
+            return request.reply_in(self._run(request, limits or {}))
         except Death as death:
-            # A process that died before any user's code ran was harmed by an earlier task, or from outside.
+            # A process that died before any user's code ran was harmed by an earlier request, or from outside.
             if not was_used or death.phase is not Phase.PREPARING or death.exit_code is None:
                 raise
-        return self._run(request, limits or {})
+        return request.reply_in(self._run(request, limits or {}))
 
-    def warm(self, environment: Mapping[str, str], warm_up: Task) -> "Sandbox":
+    def warm(self, environment: Mapping[str, str], warm_up: Request[None]) -> "Sandbox":
         """Set it up anew, without importing torch again. Whether a GPU's runtime heeds these variables is not sure."""
         self._environment, self._warm_up = dict(environment), warm_up
         self.replace_child()
         return self
 
-    def _run(self, request: dict[str, Any], limits: Mapping[Phase, float]) -> Any:
+    def _run(self, request: Request[Any], limits: Mapping[Phase, float]) -> dict[str, Any]:
         try:
             self._nursery = self._nursery or _Nursery(self._environment)
-            self._child = self._child or _Child(self._nursery, json.dumps([self._environment, self._warm_up]))
-            self.history.append(request["arguments"])
-            del self.history[_KEPT_TASKS:-_KEPT_TASKS]
+            self._child = self._child or _Child(self._nursery, self._setup())
+            self.history.append(request)
+            del self.history[_KEPT_REQUESTS:-_KEPT_REQUESTS]
             return self._child.run(request, limits, self)
         except Death:
             self.replace_child()
@@ -85,6 +87,9 @@ class Sandbox:
         except BaseException:
             self.close()
             raise
+
+    def _setup(self) -> str:
+        return json.dumps([self._environment, self._warm_up and self._warm_up.as_text()])
 
     def replace_child(self) -> None:
         self.history = []
@@ -99,6 +104,11 @@ class Sandbox:
         if self._nursery is not None:
             self._nursery.close()
         self.replace_child()
+
+
+def _owners(request: Request[Any]) -> set[str]:
+    """The built-in kernels are one package, and count as one."""
+    return {"" if is_built_in(spec) else spec for spec in request.specs}
 
 
 class _Nursery:
@@ -159,12 +169,12 @@ class _Child:
         self._output = b""
         self._exit_code: int | None = None
 
-    def run(self, request: dict[str, Any], limits: Mapping[Phase, float], sandbox: Sandbox) -> Any:
+    def run(self, request: Request[Any], limits: Mapping[Phase, float], sandbox: Sandbox) -> dict[str, Any]:
         self._output = received = b""
         phase = Phase.PREPARING
         deadline = self._deadline(phase, limits)
         with suppress(OSError):
-            self._channel.sendall(json.dumps(request).encode() + b"\n")
+            self._channel.sendall(request.as_text().encode() + b"\n")
         while True:
             if deadline.has_passed():
                 self._ask_for_stack()
@@ -176,8 +186,8 @@ class _Child:
                 raise Death(phase, exit_code, deadline.elapsed, self._printed(), deadline.build_seconds)
             *lines, received = (received + more).split(b"\n")
             for message in map(json.loads, lines):
-                if "reply" in message:
-                    return message["reply"]
+                if "phase" not in message:
+                    return dict(message)
                 if phase is Phase.CALLING:
                     sandbox.longest_call = max(sandbox.longest_call, deadline.own_seconds)
                 phase = Phase(message["phase"])

@@ -3,7 +3,6 @@
 import os
 import platform
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,15 @@ import psutil
 import torch
 
 from moeverify import __version__
+from moeverify.execution.requests import Survey
 from moeverify.execution.triton_install import is_interpreter_selected, triton_version
 from moeverify.execution.unseen_gpus import unseen_gpus
 from moeverify.results.machine import Gpu, Machine
 
 
-def survey() -> dict[str, Any]:
+def survey(_: Survey) -> Machine:
     selectors = visible_selectors(os.environ, torch.version.hip is not None, _gpu_count())
-    machine = Machine(
+    return Machine(
         host=platform.node(),
         cores=_cores(),
         memory=_memory(),
@@ -26,7 +26,6 @@ def survey() -> dict[str, Any]:
         versions=versions(),
         unused_gpu="" if selectors else _unused_gpu(),
     )
-    return asdict(machine)
 
 
 def versions() -> dict[str, str | None]:

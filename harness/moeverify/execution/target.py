@@ -8,9 +8,12 @@ from moeverify.architectures import DEFAULT_INTERPRETED, IEEE, Accumulator, arch
 from moeverify.cases.case import FAR_LAYOUTS, GPU_SEQUENCES, Case
 from moeverify.errors import UsageError
 from moeverify.execution.conditions import Conditions
+from moeverify.ops import op_of
+from moeverify.outcome import Status
 from moeverify.results.calibration import load_calibration
 from moeverify.results.machine import Gpu, Machine
 from moeverify.results.part import Label
+from moeverify.results.result import Result
 from moeverify.results.stored import restored
 
 GIB = 1 << 30
@@ -57,6 +60,9 @@ class Target:
     @staticmethod
     def from_json(row: dict[str, Any]) -> "Target":
         return restored(Target, row)
+
+    def result(self, case_id: str, kernel: str, status: Status, message: str = "") -> Result:
+        return Result(case_id, op_of(case_id), kernel, *self.label, status, message)
 
     @property
     def label(self) -> Label:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
+from moeverify.execution.requests import Request
 from moeverify.execution.target import GIB, Target
 from moeverify.outcome import Finding, Status
 from moeverify.results.machine import Gpu, Machine
@@ -46,6 +47,38 @@ class Entrant:
     config: str | None = None
 
 
+@dataclass(frozen=True)
+class MeasureCeilings(Request[Ceilings]):
+    served_by = "moeverify.execution.timing:ceilings"
+
+    pace: Pace
+
+
+@dataclass(frozen=True)
+class Raced:
+    """Either a timing for each entrant, or whose launch could not be captured and why. The process is then spent."""
+
+    timings: list[Timing] = field(default_factory=list)
+    uncapturable: str | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Race(Request[Raced]):
+    served_by = "moeverify.execution.timing:race"
+
+    target: Target
+    entrants: list[Entrant]
+    # The specs that are not to be captured.
+    eager: list[str]
+    with_baseline: bool
+    pace: Pace
+
+    @property
+    def specs(self) -> tuple[str, ...]:
+        return tuple(entrant.spec for entrant in self.entrants)
+
+
 Outcomes = dict[Entrant, Timing | Finding]
 
 
@@ -81,7 +114,7 @@ class Timer:
         self.notes: dict[str, dict[str, None]] = {}
 
     def ceilings(self) -> Ceilings:
-        return Ceilings(**self._checker.alone("moeverify.execution.timing:ceilings", stopwatch=self._pace.stopwatch))
+        return self._checker.alone(MeasureCeilings(self._pace))
 
     def race(self, entrants: Sequence[Entrant], with_baseline: bool = False) -> Outcomes:
         """A race that goes wrong is run again by each entrant alone, which shows whose fault it was."""
@@ -103,27 +136,16 @@ class Timer:
         return alone
 
     def _together(self, entrants: Sequence[Entrant], with_baseline: bool) -> list[Timing]:
-        while True:
-            reply = self._checker.alone(
-                "moeverify.execution.timing:race",
-                entrants=list(map(asdict, entrants)),
-                eager=self._eager,
-                with_baseline=with_baseline,
-                pace=asdict(self._pace),
-            )
-            if "timings" in reply:
-                timings = [Timing(**timing) for timing in reply["timings"]]
-                for entrant, timing in zip(entrants, timings, strict=True):
-                    if timing.is_launch_only:
-                        self._note(entrant.spec, _LAUNCH_ONLY)
-                return timings
-            if "finding" in reply:
-                status, message, call = reply["finding"]
-                raise Finding(Status(status), message, call)
-            owner, reason = reply["uncapturable"]
+        race = Race(self._checker.target, list(entrants), self._eager, with_baseline, self._pace)
+        while owner := (raced := self._checker.alone(race)).uncapturable:
             self._checker.sandbox.replace_child()
             self._eager.append(owner)
-            self._note(owner, f"Timed eagerly, because it cannot be captured in a graph: {reason}")
+            self._note(owner, f"Timed eagerly, because it cannot be captured in a graph: {raced.reason}")
+            race = replace(race, eager=self._eager)
+        for entrant, timing in zip(entrants, raced.timings, strict=True):
+            if timing.is_launch_only:
+                self._note(entrant.spec, _LAUNCH_ONLY)
+        return raced.timings
 
     def _note(self, spec: str, note: str) -> None:
         self.notes.setdefault(spec, {}).setdefault(note)

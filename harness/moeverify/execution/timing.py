@@ -1,9 +1,8 @@
-"""The tasks in which a child times kernels side by side, and measures the device."""
+"""The requests in which a child times kernels side by side, and measures the device."""
 
 import gc
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import asdict
 from pkgutil import resolve_name
 from typing import Any
 
@@ -16,7 +15,7 @@ from moeverify.execution.sampling import Stopwatch, sample
 from moeverify.execution.search_space import configured
 from moeverify.execution.staging import Staged
 from moeverify.execution.target import Target
-from moeverify.execution.timer import BASELINE, Entrant, Pace
+from moeverify.execution.timer import BASELINE, Entrant, MeasureCeilings, Pace, Race, Raced
 from moeverify.execution.trial import Trial
 from moeverify.execution.work import Work
 from moeverify.operands.poison import Poison
@@ -24,35 +23,29 @@ from moeverify.ops import parse_case
 from moeverify.ops.problem import Problem
 from moeverify.outcome import Finding
 from moeverify.results.rounds import interval, is_stable, typical
-from moeverify.results.stored import restored
-from moeverify.results.timing import EAGER, Timing
+from moeverify.results.timing import EAGER, Ceilings, Timing
 from moeverify.verdict.output import Output
 
 # Destroying a half-captured graph may abort the process before it has replied.
 _failed_captures: list[Uncapturable] = []
 
 
-def ceilings(stopwatch: str, target: dict[str, Any]) -> dict[str, Any]:
-    measured = resolve_name(stopwatch)().ceilings()
+def ceilings(request: MeasureCeilings) -> Ceilings:
+    measured: Ceilings = resolve_name(request.pace.stopwatch)().ceilings()
     _free_memory()
-    return asdict(measured)
+    return measured
 
 
-def race(
-    entrants: list[dict[str, Any]], eager: list[str], with_baseline: bool, pace: dict[str, Any], target: dict[str, Any]
-) -> dict[str, Any]:
-    """`eager` names the specs that are not to be captured. After any reply but timings, the process is spent."""
+def race(request: Race) -> Raced:
     try:
-        field = [Entrant(**entrant) for entrant in entrants]
-        timings = _timings(field, eager, with_baseline, restored(Pace, pace), Target.from_json(target))
+        timings = _timings(request.entrants, request.eager, request.with_baseline, request.pace, request.target)
     except Uncapturable as error:
         _failed_captures.append(error)
-        return {"uncapturable": [error.owner, error.reason]}
+        return Raced(uncapturable=error.owner, reason=error.reason)
     except Exception as error:
-        finding = finding_of(error)
-        return {"finding": [finding.status, finding.message, finding.call]}
+        raise finding_of(error) from None
     _free_memory()
-    return {"timings": list(map(asdict, timings))}
+    return Raced(timings)
 
 
 def _free_memory() -> None:

@@ -8,6 +8,7 @@ from difflib import SequenceMatcher, get_close_matches
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError, unknown
 from moeverify.ops import case_type
+from moeverify.outcome import Finding, Status
 from moeverify.results.sources import Source
 
 ALIGNED_LAYOUT = ("sorted_token_ids", "expert_ids", "num_tokens_post_padded")
@@ -51,6 +52,15 @@ class KernelInfo:
     sources: list[Source] = field(default_factory=list, compare=False)
     # Whether it goes by its whole spec, because another kernel of its run has the same name.
     has_namesake: bool = False
+
+    @staticmethod
+    def unloadable(spec: str, finding: Finding) -> "KernelInfo":
+        return KernelInfo(spec, load_failure=[finding.status.value, finding.message, finding.traceback])
+
+    def require_loaded(self) -> None:
+        if self.load_failure:
+            status, message, *traceback = self.load_failure
+            raise Finding(Status(status), message, traceback="".join(traceback))
 
     @property
     def name(self) -> str:

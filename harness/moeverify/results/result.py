@@ -1,9 +1,9 @@
 """The one result in which every case ends."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from moeverify.outcome import NEEDS_GPU, Accuracy, Status
+from moeverify.outcome import NEEDS_GPU, Accuracy, Finding, Status
 from moeverify.results.build import Build
 from moeverify.results.explanation import Explanation
 from moeverify.results.part import Label
@@ -75,6 +75,10 @@ class Result:
     @property
     def cause(self) -> str | None:
         return self.explanation.cause if self.explanation else None
+
+    def ended_by(self, finding: Finding) -> "Result":
+        message = f"{finding.call}: {finding.message}" if finding.call else finding.message
+        return replace(self, status=finding.status, message=message, call=finding.call, traceback=finding.traceback)
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "status": self.status.value, "cause": self.cause}

@@ -43,6 +43,8 @@ def _reader(kind: Any) -> _Reader:
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Any:
         return lambda stored: stored
+    if kind is NoneType:
+        return lambda stored: None
     if origin is UnionType:
         (read,) = (_reader(argument) for argument in arguments if argument is not NoneType)
         return lambda stored: None if stored is None else read(stored)

@@ -9,6 +9,7 @@ from typing import Any
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
+from moeverify.execution.requests import ListConfigs
 from moeverify.execution.timer import Entrant, Pace, Timer, fields_of, lane_count
 from moeverify.outcome import Finding, Status
 from moeverify.results.kernel_info import KernelInfo
@@ -84,7 +85,7 @@ class Benchmark:
         """It is timed again afterwards, because the least of many noisy times is too low."""
         if not kernel.configs:
             return Entrant(kernel.spec, case.id)
-        texts = checker.run("moeverify.execution.checking:configs", spec=kernel.spec)
+        texts = checker.run(ListConfigs(kernel.spec, checker.target))
         entrants = [Entrant(kernel.spec, case.id, text) for text in texts]
         timer, lanes = Timer(checker, self.pace.for_heats()), lane_count(case, checker.target)
         times, findings = {}, []

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -65,17 +66,7 @@ class Controller:
         target = Target.all_on(plan.machine, plan.conditions)[0]
         message = f"the pytest worker gave no result:\n{report.longreprtext[-1500:]}"
         repro = repro_command(case, kernel.spec, target.formats, plan.conditions)
-        return Result(
-            case.id,
-            case.op,
-            kernel.name,
-            target.arch,
-            target.formats,
-            target.evidence,
-            Status.INVALID,
-            message,
-            repro,
-        )
+        return replace(target.result(case.id, kernel.name, Status.INVALID, message), repro=repro)
 
 
 def item_of(node_id: str) -> str:

@@ -10,9 +10,10 @@ from typing import Any
 from moeverify.cases.case import Case
 from moeverify.cases.hashing import stable_hash
 from moeverify.errors import UsageError
-from moeverify.execution.checker import Checker, describe_kernel, survey_machine, warm_up_for
+from moeverify.execution.checker import Checker, describe_kernel, survey_machine
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.leases import pinning
+from moeverify.execution.requests import WarmUp
 from moeverify.execution.sandbox import Sandbox
 from moeverify.execution.target import Target
 from moeverify.ops import case_type, op_names, op_of, parse_case
@@ -84,7 +85,7 @@ class Planner:
             if self.target.unused_gpu:
                 print(f"moeverify: {self.target.unused_gpu}", file=sys.stderr, flush=True)
             if self.target.is_interpreted:
-                self._sandbox.warm(pinning(None), warm_up_for(self.target))
+                self._sandbox.warm(pinning(None), WarmUp(self.target))
         except BaseException:
             self.close()
             raise

@@ -10,12 +10,11 @@ from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.foreground import Foreground
-from moeverify.execution.replay import Replay
+from moeverify.execution.replay import JudgeCapture, Replay
 from moeverify.ops import op_names, parse_case
 from moeverify.outcome import Status
 from moeverify.results.bundle import Bundle
 from moeverify.results.result import Result
-from moeverify.results.stored import restored
 from moeverify.runs.catalogue import built_in_kernel
 from moeverify.runs.planning import Planner
 from moeverify.runs.selection import Selection
@@ -67,10 +66,7 @@ def replaying(
 def judged_capture(bundle: Bundle, conditions: Conditions) -> Result:
     """Of the output that was captured. No kernel is run."""
     with closing(Planner(conditions)) as planner, closing(planner.checker()) as checker:
-        reply = checker.run("moeverify.bundles.judging:judge_capture", path=str(bundle.path))
-    if "usage_error" in reply:
-        raise UsageError(reply["usage_error"])
-    return restored(Result, reply)
+        return checker.run(JudgeCapture(str(bundle.path), checker.target))
 
 
 def in_interpreter(replay: Replay) -> Result:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from moeverify.cases.case import Case
 from moeverify.execution.checker import DEFAULT_SECONDS
-from moeverify.execution.extras import Extras
 from moeverify.execution.replay import Replay
+from moeverify.execution.requests import Extras
 from moeverify.outcome import Status
 from moeverify.results.grouping import symptom
 from moeverify.results.result import Result
@@ -117,7 +117,7 @@ class Trials:
             raise OutOfTime
         if isolated:
             checker.sandbox.replace_child()
-        extras = Extras(causes=[first.cause] if first.cause else None, seconds=self._seconds_per_call(left, patient))
+        extras = Extras(causes=(first.cause,) if first.cause else (), seconds=self._seconds_per_call(left, patient))
         result = checker.replay(self._replay.kernel, case, self.after, extras)
         self.count += 1
         if result.status is Status.PASSED:

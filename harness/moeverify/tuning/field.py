@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
+from moeverify.execution.requests import ListConfigs
 from moeverify.execution.timer import Entrant, lane_count
-from moeverify.outcome import Finding, Status
+from moeverify.outcome import Finding
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Gpu
 from moeverify.results.result import Result
@@ -90,19 +91,13 @@ class Field:
         return candidates, barred
 
     def _configs(self, kernel: KernelInfo, case: Case) -> list[str]:
-        if kernel.load_failure:
-            raise Finding(Status(kernel.load_failure[0]), kernel.load_failure[1])
+        kernel.require_loaded()
         if self._search.configs or not (kernel.configs or kernel.has_candidates):
             return list(self._search.configs)
         try:
-            reply = self._checker.alone("moeverify.execution.checking:candidates", spec=kernel.spec, case_id=case.id)
+            return self._checker.alone(ListConfigs(kernel.spec, self._checker.target, case.id))
         except Finding as finding:
-            reply = {"finding": [finding.status, finding.message]}
-        if "usage_error" in reply:
-            raise UsageError(reply["usage_error"])
-        if "finding" in reply:
-            raise Finding(Status(reply["finding"][0]), f"its `candidates` function: {reply['finding'][1]}")
-        return list(reply["configs"])
+            raise Finding(finding.status, f"its `candidates` function: {finding.message}") from None
 
 
 def _standing_for(entry: Entry, kernel: KernelInfo, cases: list[Case]) -> Entrant | None:

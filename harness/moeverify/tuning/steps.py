@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moeverify.execution.checker import Checker
-from moeverify.execution.extras import Extras
+from moeverify.execution.requests import Extras
 from moeverify.execution.target import Target
 from moeverify.execution.timer import Entrant, Pace, Timer, fields_of
 from moeverify.ops import parse_case
@@ -29,7 +29,7 @@ class Step:
     def perform(self, checker: Checker, kernel: KernelInfo, pace: Pace) -> list[Result]:
         if self.kind == CHECK:
             results = [
-                checker.replay(kernel, parse_case(entrant.case_id), extras=Extras(causes=None, config=entrant.config))
+                checker.replay(kernel, parse_case(entrant.case_id), extras=Extras(causes=(), config=entrant.config))
                 for entrant in self.entrants
             ]
         else:

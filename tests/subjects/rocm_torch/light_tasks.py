@@ -14,7 +14,7 @@ failure_watchers = []
 warmed_with = []
 
 
-def warm_up(**arguments):
+def warm_up(request=None, **arguments):
     warmed_with.append(arguments)
 
 

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
+from moeverify.execution.forking import AskForkHazard
 from moeverify.execution.leases import worker_count
 from moeverify.execution.sandbox import Death
 from moeverify.execution.target import GIB
@@ -53,7 +54,7 @@ def diagnose(spec: str | None, ops: Sequence[str], conditions: Conditions) -> It
         kernels = planner.kernels(spec, ops)
     with closing(Checker(machine, conditions)) as checker:
         with suppress(Death):  # The cases will say why.
-            if hazard := checker.sandbox.run("moeverify.execution.forking:known_hazard"):
+            if hazard := checker.sandbox.run(AskForkHazard()):
                 yield True, f"{hazard}, so a kernel's process is not forked but started afresh, which takes seconds"
         for op, kernel in kernels.items():
             result = checker.check(kernel, case_type(op)())
