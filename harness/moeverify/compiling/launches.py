@@ -57,7 +57,7 @@ def capturing(capture: Capture) -> Iterator[None]:
         _active.pop()
 
 
-def _compile_launch(original: Any, function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+def _compile_launch(original: Any, function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     """It raises what a real launch would, so a launcher that falls back to a smaller tile does so here too."""
     capture = _active[-1]
     config = _config(function, args, kwargs)
@@ -82,7 +82,7 @@ def _compile_launch(original: Any, function: Any, *args: Any, grid: Any, warmup:
     return compiled
 
 
-def _compile_configs(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+def _compile_configs(original: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     capture, configs = _active[-1], tuner.configs
     if len(configs) < 2:
         return original(tuner, *args, **kwargs)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from moeverify.architectures import Architecture
 from moeverify.compiling.blanks import NeedsValues, is_blank
 from moeverify.interpreter.absent_gpu import answer_for_torch, triton_target
-from moeverify.outcome import Finding, Status
+from moeverify.interpreter.refusals import StandIn
 
 _GPU = torch.device("cuda", 0)
 _ANSWERS = {
@@ -59,7 +59,8 @@ def _off_gpu(value: object) -> object:
 
 
 @dataclass
-class _Driver:
+class _Driver(StandIn):
+    stands_for = "Triton's driver"
     target: Any
     utils: SimpleNamespace
 
@@ -74,8 +75,3 @@ class _Driver:
 
     def get_active_torch_device(self) -> torch.device:
         return _GPU
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise Finding(Status.UNSUPPORTED, f"it needs a GPU, for Triton's driver.{name}")

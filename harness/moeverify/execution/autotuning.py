@@ -6,7 +6,6 @@ from typing import Any
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
-from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from moeverify.interpreter.observer import Observer, active_observer
@@ -17,12 +16,11 @@ UNUSABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 
 def install() -> None:
-    for launcher in (JITFunction, InterpretedFunction):
-        wraps_attribute(launcher, "run")(_record_launch)
+    wraps_attribute(JITFunction, "run")(_record_launch)
     wraps_attribute(Autotuner, "run")(_choose_config)
 
 
-def _record_launch(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+def _record_launch(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     launched = original(function, *args, **kwargs)
     if observer := active_observer():
         shown = (f"{k}={v}" for k, v in kwargs.items() if isinstance(v, int | str) and k != "warmup")
@@ -30,7 +28,7 @@ def _record_launch(original: Any, function: Any, *args: Any, **kwargs: Any) -> A
     return launched
 
 
-def _choose_config(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+def _choose_config(original: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     observer = active_observer()
     if observer is None or len(tuner.configs) < 2:
         return original(tuner, *args, **kwargs)

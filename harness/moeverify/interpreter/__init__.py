@@ -10,6 +10,8 @@ from importlib import import_module
 
 from moeverify.architectures import Architecture
 
+_REPAIRS = ("language", "arithmetic", "reductions", "descriptors", "hints", "libdevice", "driver", "watch")
+
 
 def start(architecture: Architecture) -> list[str]:
     """Import Triton as an interpreter of this architecture, repair it, and return the probes that fail."""
@@ -17,7 +19,7 @@ def start(architecture: Architecture) -> list[str]:
         return ["Triton was imported before its interpreter was selected"]
     os.environ["TRITON_INTERPRET"] = "1"
     try:
-        for repair in ("arithmetic", "language", "hints", "libdevice", "driver", "watch"):
+        for repair in _REPAIRS:
             import_module(f"{__name__}.{repair}").install(architecture)
         failures: list[str] = import_module(f"{__name__}.probes").failures()
     except Exception as error:

@@ -8,26 +8,23 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from moeverify.architectures import Architecture
+from moeverify.interpreter.refusals import StandIn
 
 # For an architecture of which no product is known. It sizes the grids of persistent kernels.
 _ASSUMED_COMPUTE_UNITS = 256
 
 
 @dataclass(frozen=True)
-class Properties:
+class Properties(StandIn):
     """Under torch's names."""
 
+    stands_for = "torch.cuda.get_device_properties()"
     name: str
     gcnArchName: str
     major: int
     minor: int
     multi_processor_count: int
     warp_size: int
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise NotImplementedError(f"without a GPU, the device's {name} is not known")
 
 
 def triton_target(architecture: Architecture) -> Any:

@@ -1,4 +1,4 @@
-"""Repairs to casts, arithmetic, reductions, products and atomics on bf16 and FP8."""
+"""Repairs to constants, casts, arithmetic, products and atomics, above all on bf16 and FP8."""
 
 import dataclasses
 from typing import Any
@@ -19,12 +19,16 @@ _TF32_MASK = np.uint32(0xFFFFE000)
 
 def install(architecture: Architecture) -> None:
     builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
+    builder.options = dataclasses.replace(
+        builder.options, sanitize_overflow=False, allowed_dot_input_precisions=precisions
+    )
+    builder.module_map = {}
     np.seterr(all="ignore")
     _remember_storage_types()
     _repair_casts()
     _repair_elementwise()
-    _repair_reductions()
+    _repair_integers()
     _repair_products(architecture.tf32_by_default)
     _repair_atomics()
 
@@ -54,14 +58,14 @@ def _repair_casts() -> None:
 
 
 def _repair_elementwise() -> None:
-    @wraps_attribute(_Builder, "unary_op", "binary_op", "ternary_op")
-    def apply(original: Any, self: Any, *arguments: Any) -> Any:
+    def apply(self: Any, *arguments: Any) -> Any:
         *operands, function = arguments
-        dtype = operands[-1].dtype
-        if function is np.where or not is_narrow(dtype):
-            return original(self, *arguments)
         result = function(*map(values_of, operands))
-        return interpreter.TensorHandle(result, tl.int1) if result.dtype == np.bool_ else handle_of(result, dtype)
+        # Stock Triton labels a comparison with its operands' type, and lets numpy choose the type of some results.
+        return handle_of(result, tl.int1 if result.dtype == np.bool_ else operands[0].dtype)
+
+    def select(self: Any, condition: Any, x: Any, y: Any) -> Any:
+        return interpreter.TensorHandle(np.where(condition.data, x.data, y.data), y.dtype.scalar)
 
     def fma(self: Any, x: Any, y: Any, z: Any) -> Any:
         return handle_of(values_of(x).astype(np.float64) * values_of(y) + values_of(z), z.dtype)
@@ -71,25 +75,39 @@ def _repair_elementwise() -> None:
             return self.create_minnumf(self.create_maxnumf(x, low), high)
         return self.create_minimumf(self.create_maximumf(x, low), high)
 
+    _Builder.unary_op = _Builder.binary_op = apply
+    _Builder.create_select = select
     _Builder.create_fma = fma
     _Builder.create_clampf = clamp
     _Builder.create_minnumf = lambda self, x, y: self.binary_op(x, y, np.fmin)
     _Builder.create_maxnumf = lambda self, x, y: self.binary_op(x, y, np.fmax)
 
 
-def _repair_reductions() -> None:
-    def in_fp32(original: Any, self: Any, operand: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_narrow(operand.dtype):
-            return original(self, operand, *args, **kwargs)
+def _repair_integers() -> None:
+    def constant(dtype: Any) -> Any:
+        # The compiler keeps the low bits of a constant that does not fit, where numpy raises.
+        return lambda self, value: handle_of(np.array([int(value) % 2**64], np.uint64), dtype)
 
-        def narrowed(result: Any) -> Any:
-            return result.to(operand.dtype) if result.dtype.is_floating() else result
+    for name in (*tl.dtype.SINT_TYPES, *tl.dtype.UINT_TYPES):
+        setattr(_Builder, f"get_{name}", constant(tl.dtype(name)))
+    _Builder.get_all_ones_value = lambda self, dtype: constant(dtype)(self, -1)
 
-        results = original(self, operand.to(tl.float32), *args, **kwargs)
-        return type(results)(map(narrowed, results)) if isinstance(results, list | tuple) else narrowed(results)
+    @wraps_attribute(_Builder, "create_add", "create_sub")
+    def add(original: Any, self: Any, x: Any, y: Any) -> Any:
+        # One bit wraps like any other width. For numpy, True + True is True.
+        return self.create_xor(x, y) if x.dtype.scalar.is_bool() else original(self, x, y)
 
-    wraps_attribute(interpreter.ReduceOps, "sum", "min_max")(in_fp32)
-    wraps_attribute(interpreter.ScanOps, "cumsum", "cumprod")(in_fp32)
+    def high_half(self: Any, x: Any, y: Any) -> Any:
+        unsigned = f"u{x.data.itemsize}"
+        product = x.data.view(unsigned).astype(object) * y.data.view(unsigned).astype(object)
+        return handle_of((product >> 8 * x.data.itemsize).astype(unsigned), x.dtype)
+
+    def histogram(self: Any, values: Any, bins: int, mask: Any) -> Any:
+        counted = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)
+        return handle_of(np.bincount(values.data[counted].astype(np.int64), minlength=bins), tl.int32)
+
+    _Builder.create_umulhi = high_half
+    _Builder.create_histogram = histogram
 
 
 def _repair_products(has_tf32: bool) -> None:
@@ -108,13 +126,6 @@ def _repair_products(has_tf32: bool) -> None:
 
     _Builder.create_dot = dot
     _Builder.create_dot_scaled = dot_scaled
-
-    @wraps_attribute(tl.semantic.TritonSemantic, "dot_scaled")
-    def accept_plain_format_names(original: Any, self: Any, *arguments: Any) -> Any:
-        try:
-            return original(self, *arguments)
-        except AttributeError:  # Triton 3.6 expects the compiler to have wrapped them.
-            return original(self, *(tl.constexpr(item) if isinstance(item, str) else item for item in arguments))
 
 
 def _scaled(rows: Array, scale: Any, element_format: Any, packed_along_k: bool) -> Array:

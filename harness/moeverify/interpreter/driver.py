@@ -8,10 +8,12 @@ import triton
 
 from moeverify.architectures import Architecture
 from moeverify.interpreter.absent_gpu import answer_for_torch, triton_target
+from moeverify.interpreter.refusals import StandIn
 
 
 @dataclass
-class _Driver:
+class _Driver(StandIn):
+    stands_for = "Triton's driver"
     target: Any
 
     def get_current_target(self) -> Any:
@@ -22,11 +24,6 @@ class _Driver:
 
     def get_active_torch_device(self) -> torch.device:
         return torch.device("cpu")
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise NotImplementedError(f"the interpreter has no driver.{name}")
 
 
 def install(architecture: Architecture) -> None:

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from triton.runtime import interpreter
 
+from moeverify.interpreter.refusals import NeedsGpu
+
 Array = NDArray[Any]
 
 _NARROW = {
@@ -25,8 +27,7 @@ def is_narrow(dtype: Any) -> bool:
 def values_of(handle: Any) -> Array:
     narrow = _NARROW.get(handle.dtype.scalar.name)
     data: Array = handle.data
-    # The stock interpreter labels some masks with their operands' type.
-    return data if narrow is None or data.dtype == np.bool_ else data.view(narrow).astype(np.float32)
+    return data if narrow is None else data.view(narrow).astype(np.float32)
 
 
 def handle_of(values: Array, dtype: Any, toward_zero: bool = False) -> Any:
@@ -34,12 +35,14 @@ def handle_of(values: Array, dtype: Any, toward_zero: bool = False) -> Any:
     dtype = dtype.scalar
     storage = interpreter._get_np_dtype(dtype)
     stored = _NARROW.get(dtype.name, storage)
-    if dtype.is_fp8():
+    if dtype.is_fp8e4b15():
+        raise NeedsGpu("tl.float8e4b15")
+    if is_narrow(dtype) and dtype.is_fp8():
         largest = float(ml_dtypes.finfo(stored).max)
         values = np.clip(values, -largest, largest)
     if is_narrow(dtype) and values.dtype.kind != "f":
         values = values.astype(np.float64)
-    rounded = np.asarray(values).astype(stored)
+    rounded = np.asarray(values).astype(stored, copy=False)
     if toward_zero:
         overshot = np.abs(rounded.astype(np.float64)) > np.abs(values)
         bits = rounded.view(f"u{storage.itemsize}") - overshot

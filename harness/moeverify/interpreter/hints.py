@@ -1,13 +1,14 @@
-"""A check on `tl.multiple_of`. The compiler believes it, and would emit misaligned wide accesses."""
+"""Checks on what a kernel promises. The compiler believes a hint, and would emit misaligned or dead code."""
 
-import operator
 from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.runtime import interpreter
 
 from moeverify.architectures import Architecture
-from moeverify.interpreter.patching import wraps_attribute
+from moeverify.interpreter.source import current_line
+from moeverify.outcome import Finding, Status
 
 
 class FalseHint(Exception):
@@ -15,22 +16,35 @@ class FalseHint(Exception):
 
 
 def install(architecture: Architecture) -> None:
-    for module in (tl, tl.core):
-        wraps_attribute(module, "multiple_of")(_checked)
+    semantic, builder = tl.semantic.TritonSemantic, interpreter.InterpreterBuilder
+    semantic.multiple_of = _check_multiple
+    semantic.max_contiguous = semantic.max_constancy = lambda self, input, values: input
+    builder.create_assume = _check_assumption
+    builder.create_assert = _check_assertion
 
 
-def _checked(original: Any, input: Any, values: Any) -> Any:
-    hinted = original(input, values)
-    if isinstance(input, tl.tensor):
-        divisors = values if isinstance(values, list | tuple) else [values]
-        data = input.handle.data.astype(np.int64)
-        step = max(1, input.dtype.element_ty.primitive_bitwidth // 8) if input.dtype.is_ptr() else 1
-        for axis, divisor in enumerate(map(operator.index, divisors)):
-            starts = _run_starts(data, axis, step) if input.type.is_block() else data
-            if (starts % divisor).any():
-                what = "an address" if input.dtype.is_ptr() else int(starts[starts % divisor != 0][0])
-                raise FalseHint(f"tl.multiple_of promises a multiple of {divisor}, but {what} is not one")
-    return hinted
+def _check_assumption(builder: Any, condition: Any) -> None:
+    if not condition.data.all():
+        raise FalseHint("tl.assume promises something that is false")
+
+
+def _check_assertion(builder: Any, condition: Any, message: str) -> None:
+    """As on a GPU, it is reached only under Triton's `debug` option."""
+    if not condition.data.all():
+        raise Finding(Status.ERROR, f"{current_line()}: an assertion fails" + (f": {message}" if message else ""))
+
+
+def _check_multiple(semantic: Any, input: Any, divisors: list[int]) -> Any:
+    if len(divisors) != max(1, len(input.shape)):
+        raise ValueError("tl.multiple_of takes one value for each axis")
+    data = input.handle.data.astype(np.int64)
+    step = max(1, input.dtype.element_ty.primitive_bitwidth // 8) if input.dtype.is_ptr() else 1
+    for axis, divisor in enumerate(divisors):
+        starts = _run_starts(data, axis, step) if input.type.is_block() else data
+        if (starts % divisor).any():
+            what = "an address" if input.dtype.is_ptr() else int(starts[starts % divisor != 0][0])
+            raise FalseHint(f"tl.multiple_of promises a multiple of {divisor}, but {what} is not one")
+    return input
 
 
 def _run_starts(data: Any, axis: int, step: int) -> Any:

@@ -1,4 +1,4 @@
-"""Stand-ins for the vendors' maths libraries, which the interpreter cannot call."""
+"""Stand-ins for the vendors' maths libraries. Any other code from outside the language is refused."""
 
 import inspect
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from triton.runtime import interpreter
 
 from moeverify.architectures import Architecture
 from moeverify.interpreter.floats import handle_of, values_of
+from moeverify.interpreter.refusals import NeedsGpu
 
 _MODULES = ("libdevice", "cuda.libdevice", "hip.libdevice")
 _NAMED_AS_IN_NUMPY = "abs ceil copysign cos cosh exp exp2 expm1 floor fmod isinf isnan log log10 log1p log2 rint signbit sin sinh sqrt tan tanh trunc"  # fmt: skip # noqa: E501
@@ -35,18 +36,28 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def install(architecture: Architecture) -> None:
+    interpreter.InterpreterBuilder.create_inline_asm = _refuse_assembly
+    interpreter.InterpreterBuilder.create_extern_elementwise = _refuse_external
     for module_name in _MODULES:
         module = import_module(f"triton.language.extra.{module_name}")
         for name, member in list(vars(module).items()):
             if inspect.isfunction(member) and not name.startswith("_"):
-                setattr(module, name, _stand_in(name))
+                setattr(module, name, tl.core.builtin(_stand_in(name)))
+
+
+def _refuse_assembly(*arguments: Any) -> None:
+    raise NeedsGpu("inline assembly")
+
+
+def _refuse_external(builder: Any, library: str, path: str, symbol: str, *arguments: Any) -> None:
+    raise NeedsGpu(f"the external function {symbol}")
 
 
 def _stand_in(name: str) -> Callable[..., Any]:
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, _semantic: Any) -> Any:
         if name not in _FUNCTIONS:
-            raise NotImplementedError(f"the interpreter has no libdevice.{name}")
-        tensors = [interpreter.interpreter_semantic.to_tensor(argument) for argument in arguments]
+            raise NeedsGpu(f"libdevice.{name}")
+        tensors = [_semantic.to_tensor(argument) for argument in arguments]
         result = _FUNCTIONS[name](*(values_of(tensor.handle).astype(np.float64) for tensor in tensors))
         dtype = tl.int1 if result.dtype == np.bool_ else tensors[0].dtype
         is_block = any(tensor.type.is_block() for tensor in tensors)

@@ -5,25 +5,23 @@ go to a spare row, and a loaded value may be discarded. So those yield poison an
 which explain a wrong output but do not fail a right one.
 """
 
-import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import triton
 import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
 
 from moeverify.architectures import Architecture
 from moeverify.interpreter.observer import Observer, active_observer
 from moeverify.interpreter.patching import wraps_attribute
 from moeverify.interpreter.regions import Region
+from moeverify.interpreter.source import current_line
 from moeverify.outcome import Finding, Status
 
 _Builder = interpreter.InterpreterBuilder
-_OWN_FOLDERS = (str(Path(triton.__file__).parent), str(Path(__file__).parent))
 _Lanes = NDArray[np.bool_]
 
 
@@ -63,7 +61,7 @@ class _Access:
         offsets = self._addresses[self._active].view(np.int64) - region.start
         if stray := region.first_stray(offsets, self.width):
             wrapped = " (a 32-bit offset may have overflowed)" if region.size >= 1 << 31 else ""
-            raise Finding(Status.MEMORY, f"{_source_line()}: {verb} {stray}{wrapped}")
+            raise Finding(Status.MEMORY, f"{current_line()}: {verb} {stray}{wrapped}")
         self.index = offsets // self.width
 
     @staticmethod
@@ -74,7 +72,7 @@ class _Access:
         return _Access(_launch, region, verb, pointers, mask)
 
     def hazard(self, text: str) -> None:
-        self._launch.observer.hazards.setdefault(f"{_source_line()}: {text.format(self.region.name)}")
+        self._launch.observer.hazards.setdefault(f"{current_line()}: {text.format(self.region.name)}")
 
     def check_written(self, text: str) -> None:
         unwritten = self.region.unwritten_elements(self.width)
@@ -123,8 +121,8 @@ def install(architecture: Architecture) -> None:
 
 
 def _follow_launches() -> None:
-    @wraps_attribute(interpreter.GridExecutor, "__call__")
-    def launch(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    @wraps_attribute(JITFunction, "run")
+    def launch(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
         global _launch
         passed = {**dict(zip(self.arg_names, args, strict=False)), **kwargs}
         names = {t.untyped_storage().data_ptr(): name for name, t in passed.items() if isinstance(t, Tensor)}
@@ -230,10 +228,3 @@ def _watch_atomics() -> None:
 def _lanes(mask: Any) -> Any:
     # Block pointers and descriptors pass a bare array.
     return mask if isinstance(mask, np.ndarray) else mask.data
-
-
-def _source_line() -> str:
-    frame: Any = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
-        frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno} in {frame.f_code.co_name}"

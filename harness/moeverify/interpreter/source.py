@@ -1,0 +1,56 @@
+"""A kernel's syntax tree, and Python frames that stand for its lines.
+
+A kernel is evaluated from its tree, so Python never runs its code. The frames put its file, line and variables
+in tracebacks, stack dumps and the debugger all the same.
+"""
+
+import ast
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import triton
+
+_OWN_FOLDERS = (str(Path(triton.__file__).parent), str(Path(__file__).parent))
+
+
+class Source:
+    def __init__(self, function: Any) -> None:
+        self.text: str = function.src
+        self.definition: ast.FunctionDef = function.parse().body[0]
+        # Code that generates kernels points these attributes at its template. Triton 3.8 has two more of them.
+        self._file = getattr(function, "file_name", function.fn.__code__.co_filename)
+        decorators = next(index for index, line in enumerate(function.raw_src) if line.lstrip().startswith("def "))
+        self._first_line = getattr(function, "def_file_line_number", function.starting_line_number + decorators)
+        self._lines: dict[int, CodeType] = {}
+
+    @staticmethod
+    def of(function: Any) -> "Source":
+        source: Source | None = vars(function).get("moeverify_source")
+        if source is None or source.text is not function.src:
+            source = function.moeverify_source = Source(function)
+        return source
+
+    def run_at(self, line: int, variables: dict[str, Any], step: Callable[[], Any]) -> Any:
+        """Call `step` from a frame at this line of the definition."""
+        if line not in self._lines:
+            self._lines[line] = self._code_at(self._first_line + line - 1)
+        return eval(self._lines[line], {"moeverify_step": step}, variables)
+
+    def _code_at(self, line: int) -> CodeType:
+        call = ast.Call(ast.Name("moeverify_step", ast.Load()), [], [])
+        for node in (call, call.func):
+            node.lineno = node.end_lineno = line
+            node.col_offset = node.end_col_offset = -1  # Or a traceback would underline some unrelated columns.
+        code = compile(ast.Expression(call), self._file, "eval")
+        return code.replace(co_name=self.definition.name, co_qualname=self.definition.name)
+
+
+def current_line() -> str:
+    """The innermost line of the user's kernel that is being evaluated."""
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno} in {frame.f_code.co_name}"
