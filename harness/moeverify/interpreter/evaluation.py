@@ -65,8 +65,9 @@ class _Call(CodeGenerator):  # type: ignore[misc]
         self.pending_annotations: dict[str, Any] = {}
         self.visiting_arg_default_value = False
         self.dereference_name = self._define_name_lookup()
-
         self.source = Source.of(function)
+        self.file_name, self.begin_line = self.source.file, self.source.first_line - 1
+
         self.result = tl.constexpr(None) if _RETURNS_CONSTANTS else None
         self._line = 0
         self._has_returned = False

@@ -9,6 +9,7 @@ import itertools
 import math
 import operator
 import sys
+import warnings
 from functools import cache
 from typing import Any
 
@@ -44,6 +45,8 @@ def install(architecture: Architecture) -> None:
     tl.tensor.__repr__ = tl.tensor.__str__ = lambda self: str(self.handle.data)
     # Or the front end wraps each exception, findings too. Assigning to the knob would also set the environment.
     vars(triton.knobs.compilation)["front_end_debugging"] = True
+    # The compiler says this once, but here it would be said at every evaluation.
+    warnings.filterwarnings("ignore", "Logical operators 'and' and 'or' are deprecated")
 
 
 def _restore_library() -> None:

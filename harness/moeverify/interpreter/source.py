@@ -21,9 +21,9 @@ class Source:
         self.text: str = function.src
         self.definition: ast.FunctionDef = function.parse().body[0]
         # Code that generates kernels points these attributes at its template. Triton 3.8 has two more of them.
-        self._file = getattr(function, "file_name", function.fn.__code__.co_filename)
+        self.file = getattr(function, "file_name", function.fn.__code__.co_filename)
         decorators = next(index for index, line in enumerate(function.raw_src) if line.lstrip().startswith("def "))
-        self._first_line = getattr(function, "def_file_line_number", function.starting_line_number + decorators)
+        self.first_line = getattr(function, "def_file_line_number", function.starting_line_number + decorators)
         self._lines: dict[int, CodeType] = {}
 
     @staticmethod
@@ -36,7 +36,7 @@ class Source:
     def run_at(self, line: int, variables: dict[str, Any], step: Callable[[], Any]) -> Any:
         """Call `step` from a frame at this line of the definition."""
         if line not in self._lines:
-            self._lines[line] = self._code_at(self._first_line + line - 1)
+            self._lines[line] = self._code_at(self.first_line + line - 1)
         return eval(self._lines[line], {"moeverify_step": step}, variables)
 
     def _code_at(self, line: int) -> CodeType:
@@ -44,7 +44,7 @@ class Source:
         for node in (call, call.func):
             node.lineno = node.end_lineno = line
             node.col_offset = node.end_col_offset = -1  # Or a traceback would underline some unrelated columns.
-        code = compile(ast.Expression(call), self._file, "eval")
+        code = compile(ast.Expression(call), self.file, "eval")
         return code.replace(co_name=self.definition.name, co_qualname=self.definition.name)
 
 
