@@ -60,8 +60,43 @@ def test_an_alignment_hint_must_be_true(check, cpu_checker, pattern):
     assert "(at accesses.py:" in result.message
 
 
-def test_what_the_interpreter_cannot_run_is_not_the_kernels_fault(check, cpu_checker):
-    assert check("accesses:uses_assembly", CASE, using=cpu_checker).status == "unsupported"
+@pytest.mark.parametrize(
+    ("kernel", "what"),
+    [
+        ("accesses:uses_assembly", "inline assembly"),
+        ("unusual:in_gluon", "_in_gluon is written in Gluon, which"),
+        ("unusual:bessel", "libdevice.j0"),
+        ("unusual:external", "the external function __ocml_j0_f32"),
+        ("unusual:registers", "the compiled kernel.n_regs"),
+        ("unusual:driver", "Triton's driver.utils"),
+        ("unusual:cache_size", "torch.cuda.get_device_properties().L2_cache_size"),
+    ],
+)
+def test_what_the_interpreter_cannot_run_is_not_the_kernels_fault(check, cpu_checker, kernel, what):
+    result = check(kernel, CASE, using=cpu_checker)
+    assert result.status == "unsupported"
+    assert result.message.endswith(f"{what} needs a GPU")
+
+
+@pytest.mark.parametrize("kernel", ["probes", "assertion"])
+def test_probing_for_a_gpu_and_an_assertion_that_is_off_do_no_harm(check, cpu_checker, kernel):
+    assert check(f"unusual:{kernel}", CASE, using=cpu_checker).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "complaint"),
+    [
+        ("assumption", "tl.assume promises something that is false"),
+        ("assertion_under_debug", "in _unusual: an assertion fails: not positive"),
+        ("illegal", "could not be determined at compile-time"),
+        ("block_condition", "must be one value"),
+    ],
+)
+def test_a_false_promise_or_an_illegal_kernel_is_an_error(check, cpu_checker, kernel, complaint):
+    result = check(f"unusual:{kernel}", CASE, using=cpu_checker)
+    assert result.status == "error"
+    assert complaint in result.message
+    assert "unusual.py:" in result.message
 
 
 def test_a_repair_that_stops_working_prevents_any_verdict(machine, check, tmp_path, monkeypatch):

@@ -192,6 +192,13 @@ def unsigned_loop_variable(x, n):
     return last
 
 
+@gives(2**31 - 1)
+def loop_variable_is_poison_after_its_loop(x, n):
+    for i in range(3):
+        n += i
+    return i
+
+
 @gives(12)
 def constant_defined_in_each_turn(x, n):
     total = 0
@@ -315,7 +322,7 @@ def named_tuple(x, n):
 
 @gives(-1, -21, -7, 3)
 def lists_and_tuples_are_one_type(x, n):
-    joined = [x] + (n,)  # noqa: RUF005
+    joined = [x] + (n,)
     doubled = [item * 2 for item in joined]
     return doubled[0] + joined[1]
 

@@ -12,14 +12,12 @@ from functools import cache, partial
 from types import ModuleType
 from typing import Any, ClassVar
 
-import numpy as np
 import triton.language as tl
 from triton.compiler.code_generator import CodeGenerator
 from triton.compiler.errors import CompilationError
 from triton.runtime import interpreter
 from triton.runtime.jit import BoundConstexprFunction, ConstexprFunction
 
-from moeverify.interpreter.floats import handle_of
 from moeverify.interpreter.source import Source
 
 semantic = tl.semantic.TritonSemantic(interpreter.interpreter_builder)
@@ -97,6 +95,11 @@ class _Call(CodeGenerator):  # type: ignore[misc]
                 return found
         return super().visit_Name(node)
 
+    def visit_Expr(self, node: Any) -> None:
+        # The base goes through Python's own ast.py, whose frame would be taken for the kernel's.
+        node.value._is_unused = True
+        self.visit(node.value)
+
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         self.visit_Assign(_spelt_out(node))
 
@@ -147,8 +150,10 @@ class _Call(CodeGenerator):  # type: ignore[misc]
         loop = tl.range(*map(self.visit, node.iter.args), **dict(map(self.visit, node.iter.keywords)))
         indices, dtype = _indices(loop)
         for index in indices:
-            self.set_value(node.target.id, tl.tensor(handle_of(np.array([index]), dtype), dtype))
+            self.set_value(node.target.id, semantic.scalar_constant(index, dtype))
             self._visit_region(node.body)
+        # The compiler leaves the variable undefined after its loop, where Python would leave its last value.
+        self.set_value(node.target.id, semantic.scalar_constant(dtype.get_int_max_value(), dtype))
 
     def _visit_region(self, body: list[ast.stmt], keeping: frozenset[str] = frozenset()) -> None:
         """The names that a loop's body or a branch defines end with it, so the next may define them anew."""
