@@ -466,6 +466,11 @@ def histogram_ignores_what_is_past_its_bins(x, n):
     return tl.histogram(tl.where(x == 5, 4, x), 4, mask=x >= 0)
 
 
+@gives(1, 0, 0, 1)
+def histogram_reads_only_low_bits_on_amd(x, n):
+    return tl.histogram(x - 64, 4)
+
+
 @gives(3, 0, 0, 5)
 def elementwise_function_that_branches(x, n):
     return tl.map_elementwise(_larger, x, x * 0)

@@ -1,5 +1,6 @@
 """Triton's interpreter, repaired from outside so that it computes what a GPU would.
 
+It keeps Triton's builder, which computes each operation with numpy, and drives it with the compiler's front end.
 All that is patched here is Triton's private API. So nothing is trusted until the probes have passed.
 Triton takes its mode at import, and stays patched, so this is only for a process that does nothing else.
 """

@@ -29,6 +29,7 @@ def install(architecture: Architecture) -> None:
     _repair_casts()
     _repair_elementwise()
     _repair_integers()
+    _repair_histogram(architecture)
     _repair_products(architecture.tf32_by_default)
     _repair_atomics()
 
@@ -102,11 +103,17 @@ def _repair_integers() -> None:
         product = x.data.view(unsigned).astype(object) * y.data.view(unsigned).astype(object)
         return handle_of((product >> 8 * x.data.itemsize).astype(unsigned), x.dtype)
 
-    def histogram(self: Any, values: Any, bins: int, mask: Any) -> Any:
-        counted = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)
-        return handle_of(np.bincount(values.data[counted].astype(np.int64), minlength=bins), tl.int32)
-
     _Builder.create_umulhi = high_half
+
+
+def _repair_histogram(architecture: Architecture) -> None:
+    def histogram(self: Any, values: Any, bins: int, mask: Any) -> Any:
+        indices = values.data.astype(np.int64)
+        if architecture.is_amd:  # Its code has at least a bin for each lane, and reads only the bits that name one.
+            indices %= max(bins, architecture.wave_size)
+        counted = (indices >= 0) & (indices < bins) & (True if mask is None else mask.data)
+        return handle_of(np.bincount(indices[counted], minlength=bins), tl.int32)
+
     _Builder.create_histogram = histogram
 
 

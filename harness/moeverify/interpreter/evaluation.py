@@ -75,7 +75,7 @@ class _Call(CodeGenerator):  # type: ignore[misc]
     def visit(self, node: Any) -> Any:
         if node is None:
             return None
-        visitor = getattr(self, f"visit_{type(node).__name__}", self.generic_visit)
+        visitor: Any = getattr(self, f"visit_{type(node).__name__}", self.generic_visit)
         if not isinstance(node, ast.stmt | ast.Call) or node.lineno == self._line:
             return visitor(node)
         outer, self._line = self._line, node.lineno

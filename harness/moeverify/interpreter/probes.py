@@ -17,7 +17,7 @@ _TIES_AND_EDGES = [1.97, -500.0, 1 + 2.0**-8, 1 + 3 * 2.0**-8, 1.0625, 1.1875, 2
 
 
 def failures() -> list[str]:
-    probes = (_casts, _bf16_arithmetic, _bf16_dot, _bf16_atomics, _scaled_dot, _integers, _maths, _bounds)
+    probes = (_casts, _bf16_arithmetic, _bf16_dot, _bf16_atomics, _scaled_dot, _integers, _language, _maths, _bounds)
     return [failure for probe in probes if (failure := _failure(probe))]
 
 
@@ -119,6 +119,19 @@ def _integers() -> bool:
     result = torch.empty(3, dtype=torch.int64)
     _wrap_and_widen[(1,)](result, 3, 1 << 31)
     return result.tolist() == [1 << 32, 5 << 30, 1 << 31]
+
+
+@triton.jit
+def _unlike_python(destination: tl.tensor) -> None:
+    lanes = tl.arange(0, 4)
+    odd, two = -7, 2
+    tl.store(destination + lanes, odd // two, mask=lanes > 0 and lanes < 3)
+
+
+def _language() -> bool:
+    result = torch.zeros(4, dtype=torch.int32)
+    _unlike_python[(1,)](result)
+    return result.tolist() == [0, -3, -3, 0]
 
 
 @triton.jit
