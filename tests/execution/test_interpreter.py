@@ -67,6 +67,7 @@ def test_an_alignment_hint_must_be_true(check, cpu_checker, pattern):
         ("unusual:in_gluon", "_in_gluon is written in Gluon, which"),
         ("unusual:bessel", "libdevice.j0"),
         ("unusual:external", "the external function __ocml_j0_f32"),
+        ("unusual:e4b15", "tl.float8e4b15"),
         ("unusual:registers", "the compiled kernel.n_regs"),
         ("unusual:driver", "Triton's driver.utils"),
         ("unusual:cache_size", "torch.cuda.get_device_properties().L2_cache_size"),

@@ -27,6 +27,8 @@ def _unusual(spare, WHAT: tl.constexpr):
         libdevice.j0(value)
     elif WHAT == "external":
         _external(value)
+    elif WHAT == "e4b15":
+        value.to(tl.float8e4b15)
     elif WHAT == "assumption":
         tl.assume(value > 0)
     elif WHAT == "assertion":

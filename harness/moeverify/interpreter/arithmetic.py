@@ -25,7 +25,6 @@ def install(architecture: Architecture) -> None:
     )
     builder.module_map = {}
     np.seterr(all="ignore")
-    _remember_storage_types()
     _repair_casts()
     _repair_elementwise()
     _repair_integers()
@@ -34,26 +33,14 @@ def install(architecture: Architecture) -> None:
     _repair_atomics()
 
 
-def _remember_storage_types() -> None:
-    """Triton rebuilds this table at every operation."""
-    known: dict[str, Any] = {}
-
-    @wraps_attribute(interpreter, "_get_np_dtype")
-    def storage_type(original: Any, dtype: Any) -> Any:
-        name = dtype.scalar.name
-        return known[name] if name in known else known.setdefault(name, original(dtype))
-
-
 def _repair_casts() -> None:
-    @wraps_attribute(_Builder, "cast_impl")
-    def cast(original: Any, self: Any, source: Any, dtype: Any) -> Any:
-        if is_narrow(source.dtype) or is_narrow(dtype):
-            return handle_of(values_of(source), dtype)
-        return original(self, source, dtype)
+    def cast(self: Any, source: Any, dtype: Any) -> Any:
+        return handle_of(values_of(source), dtype)
 
     def convert(self: Any, source: Any, dtype: Any, rounding: Any) -> Any:
         return handle_of(values_of(source), dtype, toward_zero=rounding == _ir.ROUNDING_MODE.RTZ)
 
+    _Builder.cast_impl = cast
     _Builder.create_fp_to_fp = convert
     _Builder.get_bf16 = lambda self, value: handle_of(np.array([value], np.float64), tl.bfloat16)
 

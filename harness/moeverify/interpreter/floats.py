@@ -25,6 +25,7 @@ def is_narrow(dtype: Any) -> bool:
 
 
 def values_of(handle: Any) -> Array:
+    _refuse_unknown(handle.dtype)
     narrow = _NARROW.get(handle.dtype.scalar.name)
     data: Array = handle.data
     return data if narrow is None else data.view(narrow).astype(np.float32)
@@ -34,18 +35,24 @@ def handle_of(values: Array, dtype: Any, toward_zero: bool = False) -> Any:
     """Round to `dtype`, to nearest even unless told otherwise. FP8 saturates, as it does on GPUs."""
     dtype = dtype.scalar
     storage = interpreter._get_np_dtype(dtype)
+    _refuse_unknown(dtype)
+    if dtype.name not in _NARROW and not toward_zero:
+        return interpreter.TensorHandle(np.asarray(values, storage), dtype)
     stored = _NARROW.get(dtype.name, storage)
-    if dtype.is_fp8e4b15():
-        raise NeedsGpu("tl.float8e4b15")
-    if is_narrow(dtype) and dtype.is_fp8():
+    if dtype.is_fp8():
         largest = float(ml_dtypes.finfo(stored).max)
         values = np.clip(values, -largest, largest)
     if is_narrow(dtype) and values.dtype.kind != "f":
         values = values.astype(np.float64)
-    rounded = np.asarray(values).astype(stored, copy=False)
+    rounded = np.asarray(values).astype(stored)
     if toward_zero:
         overshot = np.abs(rounded.astype(np.float64)) > np.abs(values)
         bits = rounded.view(f"u{storage.itemsize}") - overshot
         # In the FNUZ formats, the code of -0 is NaN.
         rounded = np.where(overshot & np.isnan(bits.view(stored)), 0, bits).astype(bits.dtype)
     return interpreter.TensorHandle(rounded.view(storage), dtype)
+
+
+def _refuse_unknown(dtype: Any) -> None:
+    if dtype.scalar.is_fp8e4b15():
+        raise NeedsGpu("tl.float8e4b15")
