@@ -7,7 +7,7 @@ from types import FrameType
 
 import torch
 
-from moeverify.execution.blame import is_pythons_file, is_users_file
+from moeverify.execution.blame import is_users_file
 from moeverify.outcome import NEEDS_GPU, Finding, Status
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
@@ -25,9 +25,7 @@ _DEBUGGING_ADVICE = re.compile(
 _MOST_TEXT = 1500
 _MOST_TRACEBACK = 8000
 _HARNESS = str(Path(__file__).parents[1]) + "/"
-_TRITON_INTERPRETER = "/triton/runtime/interpreter.py"
-# The interpreter's frames in which a kernel's own assertions and promises are tested, and its grid is computed.
-_KERNELS_OWN_CHECKS = {"create_assert", "create_assume", "_new_static_assert", "static_assert", "as_tuple"}
+_EVALUATOR = _HARNESS + "interpreter/evaluation.py"
 
 
 class OutOfMemory(Finding):
@@ -71,12 +69,9 @@ def _is_refusal(error: BaseException) -> bool:
 
 
 def _may_be_the_interpreters(error: BaseException) -> bool:
-    codes = [frame.f_code for frame in _frames(error) if not is_pythons_file(frame.f_code.co_filename)]
-    if not any(code.co_filename.endswith(_TRITON_INTERPRETER) for code in codes):
-        return False
-    is_own_assert = isinstance(error, AssertionError) and is_users_file(codes[-1].co_filename)
-    is_false_hint = type(error).__name__ == "FalseHint"
-    return not (is_own_assert or is_false_hint or any(code.co_name in _KERNELS_OWN_CHECKS for code in codes))
+    """A false hint or a failed static assertion is the kernel's own doing."""
+    is_evaluating = any(frame.f_code.co_filename == _EVALUATOR for frame in _frames(error))
+    return is_evaluating and type(error).__name__ not in ("FalseHint", "CompileTimeAssertionFailure")
 
 
 def _frames(error: BaseException) -> list[FrameType]:

@@ -28,7 +28,10 @@ class _TorchSettings:
 
     @staticmethod
     def current() -> "_TorchSettings":
-        device = torch.get_default_device()
+        try:
+            device = torch.get_default_device()
+        except AttributeError:  # torch 2.9 raises once the default has been set to None.
+            device = torch.device("cpu")
         return _TorchSettings(
             torch.get_default_dtype(),
             None if device.type == "cpu" else device,
