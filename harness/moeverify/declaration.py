@@ -89,18 +89,23 @@ class Declaration:
 
 def _stated(function: object) -> Mapping[str, Any]:
     """The outermost declaration, on the callable itself or on what it calls with its own arguments."""
-    if (stated := getattr(function, _ATTRIBUTE, None)) is not None:
-        if not isinstance(stated, Mapping):
-            raise UsageError(f"a kernel's attribute `{_ATTRIBUTE}` must be a dict of declarations, not {stated!r}")
-        return stated
+    stated = getattr(function, _ATTRIBUTE, None)
+    if not isinstance(stated, Mapping | None):
+        raise UsageError(f"a kernel's attribute `{_ATTRIBUTE}` must be a dict of declarations, not {stated!r}")
+    if stated is None:
+        stated = _stated(inner) if (inner := _inner(function)) else {}
+    # A config that is bound is the one that ships, so no other may take its place.
+    is_inherited = isinstance(function, partial) and stated.get("configs") == _stated(function.func).get("configs")
+    if isinstance(function, partial) and "config" in function.keywords and is_inherited:
+        return {name: value for name, value in stated.items() if name not in ("configs", "candidates")}
+    return stated
+
+
+def _inner(function: object) -> object:
     if isinstance(function, partial):
-        # A config that is bound is the one that ships, so no other may take its place.
-        overruled = ("configs", "candidates") if "config" in function.keywords else ()
-        return {name: value for name, value in _stated(function.func).items() if name not in overruled}
-    if wrapped := getattr(function, "__wrapped__", None):
-        return _stated(wrapped)
+        return function.func
     method = type(function).__call__ if callable(function) else None
-    return _stated(method) if inspect.isfunction(method) else {}
+    return getattr(function, "__wrapped__", None) or (method if inspect.isfunction(method) else None)
 
 
 @overload
@@ -145,8 +150,15 @@ def kernel(op: Any = None, **stated: Any) -> Any:
     function = op if callable(op) else None
 
     def declare(function: Function) -> Function:
-        # Stacked declarations add up. One that `functools.wraps` copied is of another function, and is replaced.
-        earlier = {} if hasattr(function, "__wrapped__") else getattr(function, _ATTRIBUTE, {})
+        # Stacked declarations add up. A wrapper may compute otherwise, so it keeps only what adds checks.
+        earlier = dict(_stated(function))
+        if _inner(function):
+            kept = ("configs", "candidates") if earlier and "config" in inspect.signature(function).parameters else ()
+            earlier = {name: value for name, value in earlier.items() if name in kept}
+        elif earlier.get("configs") and isinstance(stated.get("configs"), list | tuple):
+            # Both declarations are on one function, and may go by two names.
+            more = [config for config in earlier["configs"] if config not in stated["configs"]]
+            stated["configs"] = [*stated["configs"], *more]
         named = {} if op is None or callable(op) else {"op": op}
         setattr(function, _ATTRIBUTE, {"op": None, **earlier, **named, **stated})
         Declaration.of(function)

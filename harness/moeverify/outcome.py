@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from enum import StrEnum
 
 # An interpreted case that is unsupported with these words in its message would have had a verdict on a GPU.
+REFUSING_CONFIG = "The case was refused by config "
 NEEDS_GPU = "needs a GPU"
 
 

@@ -62,6 +62,10 @@ def pytest_configure(config: pytest.Config) -> None:
             _implementation().join_as_worker(config, config.workerinput["moeverify_plan"])
     elif _includes_suites(config) and not _has_controller(config):
         _implementation().take_control(config)
+    elif not (_has_controller(config) or config.option.help):
+        typed = {str(word).partition("=")[0] for word in config.invocation_params.args}
+        if "--moe-kernel" in typed:
+            raise pytest.UsageError(f"moeverify: no test here would check --moe-kernel; add `--pyargs {_SUITES}`")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

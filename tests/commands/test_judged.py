@@ -2,13 +2,15 @@
 
 import json
 import subprocess
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from moeverify.errors import UsageError
-from moeverify.outcome import Status
+from moeverify.outcome import REFUSING_CONFIG, Status
+from moeverify.results.comparing import compared
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.merging import merged
@@ -113,6 +115,52 @@ def test_merged_namesakes_that_differ_only_in_what_they_import_are_told_apart():
     assert ([result.kernel for result in run.results], run.gaps) == (["v1/api.py:mine", "v2/api.py:mine"], [])
 
 
+def test_namesakes_whose_entry_files_are_equal_are_told_apart():
+    runs = [
+        run_of(
+            outcome, f"{home}:mine", sources=[Source(f"{home}/__init__.py", "", "a"), Source(f"{home}/k.py", "", home)]
+        )
+        for home, outcome in (("ref", "passed"), ("fast", "refused"))
+    ]
+    assert merged(runs, "").gaps == ["nothing was judged of fast:mine on gfx950 (interpreted)"]
+
+
+def test_a_module_that_only_one_import_loaded_is_another_source(tmp_path):
+    (path := tmp_path / "k.py").write_text("")
+    entry = Source("k.py", str(path), hash_of_file(str(path)))
+    earlier, fresh = run_of("passed", sources=[entry]), run_of("passed", sources=[entry, Source("fast.py", "", "b")])
+    assert merged([earlier, fresh], "").gaps == ["mine was checked with different sources of fast.py"]
+    with pytest.raises(UsageError, match=r"fast\.py changed"):
+        resumed(earlier, fresh, hashes_here)
+
+
+def test_a_config_that_refuses_every_case_is_in_the_headline():
+    run = run_of("passed passed")
+    run.results[0].notes.extend(f"{REFUSING_CONFIG}{config!r}" for config in ("small", "typo"))
+    run.results[1].notes.append(f"{REFUSING_CONFIG}'typo'")
+    assert run.headline == "PASSED: 2 passed, mine was never judged under config 'typo'"
+
+
+def test_a_fuzzer_that_was_killed_stays_incomplete_when_merged():
+    assert merged([run_of("passed", planned=[], finished=None), run_of("passed")], "").gaps == ["it did not finish"]
+
+
+def test_a_fuzzer_that_was_stopped_early_is_incomplete(moeverify, subject):
+    command = [*moeverify.program, "fuzz", "--minutes=60", "--kernel", subject("plain:sound"), "-n1", "--out=out"]
+    results = moeverify.folder / "out" / "results.jsonl"
+    with subprocess.Popen(command, cwd=moeverify.folder, stdout=subprocess.PIPE, text=True) as fuzzer:
+        while fuzzer.poll() is None and not (results.exists() and results.read_text().count("\n") > 3):
+            time.sleep(0.1)
+        fuzzer.terminate()
+        assert ("it was stopped early" in fuzzer.communicate()[0], fuzzer.returncode) == (True, 2)
+
+
+def test_runs_of_different_ops_are_not_found_alike():
+    other = run_of("passed")
+    other.results[0] = replace(other.results[0], op="dgrad", case="dgrad:")
+    assert "the runs share no case" in compared(run_of("passed", planned=[]), other).gaps
+
+
 def test_a_run_that_recorded_no_sources_is_resumed_only_if_none_is_newer(tmp_path):
     (path := tmp_path / "impl.py").write_text("")
     fresh = run_of("passed", sources=[Source("impl.py", str(path), hash_of_file(str(path)))])
@@ -158,6 +206,8 @@ def test_repeated_suites_add_up(moeverify):
     [
         ("fuzz --kernel a.py:k --kernel b.py:k", 2, "fuzz takes one --kernel"),
         ("repro wgrad: --kernel a.py:k --kernel b.py:k", 125, "repro takes one --kernel"),
+        ("fuzz --kernel=", 2, "unknown built-in kernel ''"),
+        ("repro wgrad: --kernel=", 125, "unknown built-in kernel ''"),
         ("run --arch gfx942 --arch=gfx950", 2, "run takes one --arch"),
         ("run --shard 1/2 --shard 2/2", 2, "run takes one --shard"),
         ("run --timeout 5 --timeout 0", 2, "--timeout is given more than once, and the last counts"),

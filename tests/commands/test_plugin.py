@@ -25,7 +25,21 @@ def test_pytest_writes_the_folder_for_the_cases_that_it_selected(tmp_path, subje
 
 def test_a_run_of_nothing_but_skips_does_not_pass(tmp_path, subject):
     options = ("--moe-case=wgrad:T=1", f"--moe-kernel={subject('plain:refuses')}")
-    assert pytest_in(tmp_path, "--pyargs", "moeverify_suites", *options).returncode == 2
+    assert pytest_in(tmp_path, "--pyargs", "moeverify_suites", *options, "--junit-xml=own.xml").returncode == 2
+    assert 'errors="1"' in (tmp_path / "own.xml").read_text()
+
+
+def test_a_kernel_that_no_test_would_check_is_refused(tmp_path):
+    (tmp_path / "test_other.py").write_text("def test_other():\n    pass\n")
+    run = pytest_in(tmp_path, "--moe-kernel", "k.py:wgrad")
+    assert (run.returncode, "no test here would check --moe-kernel" in run.stderr) == (4, True)
+
+
+def test_a_shard_that_pytest_cut_down_does_not_complete_a_whole_one(moeverify, subject):
+    common = ("--pyargs", "moeverify_suites", "--moe-suite=smoke", f"--moe-kernel={subject('plain:sound')}")
+    pytest_in(moeverify.folder, *common, "--moe-shard=1/2", "--moe-out=cut", "-k", "exact")
+    pytest_in(moeverify.folder, *common, "--moe-shard=2/2", "--moe-out=whole")
+    assert "shard 1/2 is missing" in moeverify("merge", "cut", "whole", "--out=out").stdout
 
 
 def test_a_worker_that_dies_costs_one_case_and_is_not_the_kernels_failure(moeverify, subject):

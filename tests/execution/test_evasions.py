@@ -1,10 +1,14 @@
 """Ways in which one case could pass unjudged, or be blamed on the wrong party."""
 
+import os
+import py_compile
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import numpy
 import pytest
+import torch
 
 from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker
@@ -40,6 +44,14 @@ def write(path, text):
         ("behind_both", "mismatch", "config 2"),
         ("declared_twice", "mismatch", "config 2"),
         ("bound_to_a_wrong_config", "mismatch", "2 times the answer"),
+        ("bound_and_named", "mismatch", "2 times the answer"),
+        ("first_of_two_names", "mismatch", "config 2"),
+        ("declared_round_a_wrapper", "mismatch", "config 2"),
+        ("declared_round_a_partial", "mismatch", "config 2"),
+        ("reads_a_workspace_from_import", "mismatch", "NaN or Inf"),
+        ("wrong_once_compiled", "mismatch", "2 times the answer"),
+        ("sound_once_compiled", "passed", ""),
+        ("branches", "passed", ""),
         ("op_leaves_output_unwritten", "mismatch", "NaN or Inf"),
         ("op_reads_scratch", "mismatch", "NaN or Inf"),
         ("nested_ops_read_scratch", "mismatch", "NaN or Inf"),
@@ -198,6 +210,44 @@ def test_an_exception_in_the_interpreter_is_blamed_rightly(check, cpu_checker, t
     spec = write(tmp_path / "kernel.py", TRITON.format(setup=setup, statement=statement))
     result = check(spec, ONE_TOKEN, using=cpu_checker)
     assert (result.status, "defect of moeverify's interpreter" in result.message) == (status, status == "invalid")
+
+
+def test_a_launcher_cannot_catch_what_only_the_interpreter_raises(check, cpu_checker, tmp_path):
+    source = TRITON.format(setup="import contextlib", statement="tl.store(out - 1, 0.0)")
+    spec = write(
+        tmp_path / "kernel.py", source.replace("fill[(1,)]", "with contextlib.suppress(Exception): fill[(1,)]")
+    )
+    assert check(spec, "wgrad:T=0", using=cpu_checker).status == "memory"
+
+
+def test_each_branch_that_raises_is_shown_to_the_compiler(check, cpu_checker, tmp_path):
+    source = TRITON.format(setup="", statement="if LARGE: tl.store(out, no_such_name)")
+    source = source.replace("fill(out)", "fill(out, LARGE: tl.constexpr)").replace("](out)", "](out, len(grad) > 0)")
+    result = check(write(tmp_path / "kernel.py", source), "wgrad:T=0,sequence=grow", using=cpu_checker)
+    assert (result.status, result.call) == ("error", "second call, a larger one")
+
+
+def test_bytecode_of_an_older_source_is_not_what_is_judged(check, cpu_checker, tmp_path):
+    path = tmp_path / "kernel.py"
+    write(path, f"import torch\n{SIGNATURE}{SOUND}    return dw * 1\n")
+    before, cached = path.stat(), py_compile.compile(path)
+    os.utime(cached, (before.st_mtime - 1,) * 2)
+    spec = write(path, path.read_text().replace("* 1", "* 2"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert check(spec, ONE_TOKEN, using=cpu_checker).status == "mismatch"
+
+
+def test_namesakes_and_files_that_a_library_reads_are_sources(cpu_checker, tmp_path):
+    write(tmp_path / "src" / "moe.py", "")
+    numpy.save(tmp_path / "tiles.npy", [1])
+    torch.save(1, tmp_path / "scale.pt")
+    loads = (
+        f"import sys, numpy, torch\nhere = {str(tmp_path)!r}\nsys.path.insert(0, here + '/src')\nimport moe\n"
+        "numpy.load(here + '/tiles.npy'), torch.load(here + '/scale.pt')\n"
+    )
+    kernel = cpu_checker.describe(write(tmp_path / "checks" / "moe.py", f"{loads}{SIGNATURE}    pass"))
+    assert sorted(Path(source.name).name for source in kernel.sources) == ["moe.py", "moe.py", "scale.pt", "tiles.npy"]
+    assert len({source.name for source in kernel.sources}) == 4
 
 
 def test_all_that_a_kernel_loads_is_known_and_listed_once(cpu_checker, tmp_path):

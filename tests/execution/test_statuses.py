@@ -142,7 +142,7 @@ def test_each_declared_config_runs_and_may_refuse(check):
     assert check("plain:has_configs", ONE_TOKEN).status == "unsupported"
     assert "config {'gain': 2}" in check("plain:has_configs", TWO_TOKENS).message
     result = check("plain:has_configs", "wgrad:T=3")
-    assert (result.status, result.notes) == ("passed", ["Some of the declared configs refused the case"])
+    assert (result.status, result.notes) == ("passed", ["The case was refused by config {'gain': None}"])
 
 
 def test_no_call_of_a_sequence_goes_beyond_what_the_kernel_supports(check):

@@ -151,8 +151,22 @@ def test_a_kernel_that_is_never_judged_fails_once_unless_it_only_lacks_a_gpu(tmp
     assert "zeros_or_gpu: NOT JUDGED: it needs a GPU, and there is none." in run.stdout
 
 
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [("--moe-case=dgrad:T=5", "no test checks it"), ("--moe-op=dgrad", "no test checks a kernel"), ("-knone", "fails")],
+)
+def test_no_selection_is_a_pass_for_a_stub(tmp_path, option, words):
+    (tmp_path / "test_stub.py").write_text(
+        "import moeverify\n"
+        "def zeros(grad, weight_shape):\n    return grad.new_zeros(weight_shape)\n"
+        "test_stub = moeverify.as_test(zeros, cases=['wgrad:routing=none', 'wgrad:T=1'])\n"
+    )
+    [(outcome, message)] = pytest_in(tmp_path, option)[1]["test_stub"]
+    assert (outcome, words in message) == ("failure", True), message
+
+
 def test_an_option_that_would_be_ignored_is_refused(example):
-    _, tests = pytest_in(example, "--moe-kernel=other.py:wgrad")
+    _, tests = pytest_in(example, "--moe-out=out")
     ((outcome, message),) = tests["test_wgrad"]
     assert (outcome, "--moe-kernel and --moe-out are for" in message) == ("failure", True)
 

@@ -1,6 +1,7 @@
 """Nights whose steps find what the test tells them to."""
 
 import json
+import shutil
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -17,6 +18,7 @@ from moeverify.ops import parse_case
 from moeverify.reports.morning import night_lines
 from moeverify.results.folder import RunFolder, load_run
 from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.merging import merged
 from moeverify.results.night import load_night
 
 SETTINGS = """
@@ -61,7 +63,8 @@ class Project:
 
     def call(self, command, log):
         name, pairs = command[1], [word.removeprefix("--").split("=", 1) for word in command[2:]]
-        options, cases = dict(pairs), [parse_case(value).T for option, value in pairs if option == "case"]
+        options = {pair[0]: pair[-1] for pair in pairs}
+        cases = [parse_case(pair[1]).T for pair in pairs if pair[0] == "case"]
         self.commands.append(name)
         log.parent.mkdir(exist_ok=True)
         log.write_text(self.troubles.get(name, ""))
@@ -82,6 +85,7 @@ class Project:
             return self.made.result(tokens, *self.faults.get(tokens, ()))
 
         if name == "fuzz":
+            assert "keep-repeats" in options
             return self.made.run(drawn=[checked(int(options["seed"]))])
         if name == "compile":
             return self.made.run(self.made.result(1, evidence="compiled"))
@@ -128,6 +132,35 @@ def test_what_the_fuzzer_found_is_tried_again_until_it_passes(project, made):
     project.faults.clear()
     assert [project.night(seed).exit_status for seed in (103, 104)] == [0, 0]
     assert project.commands.count("run") == 2
+
+
+@pytest.mark.parametrize("interlude", ["a refusal", "a copy of a good night"])
+def test_only_a_pass_settles_what_the_fuzzer_found(project, interlude):
+    project.night(seed=100)
+    if interlude == "a copy of a good night":
+        shutil.copytree(project.folder, project.folder.with_name("release"))
+    project.faults = {101: ("mismatch",)}
+    project.night(seed=101)
+    if interlude == "a refusal":
+        project.faults = {101: ("unsupported",)}
+        project.night(seed=102)
+        project.faults = {101: ("mismatch",)}
+    assert project.night(seed=103).regressions == ["1 failed"]
+
+
+def test_a_ledger_cannot_excuse_a_kernel_that_only_raises(project):
+    entry = 'format = 1\n[[failure]]\nkernel = "mine"\nstatus = "error"\nwhere = "T > 0"\nreason = "An assertion"'
+    Path("moeverify-known-failures.toml").write_text(entry)
+    Path("pyproject.toml").write_text(f"{SETTINGS}bench = false")
+    project.faults = dict.fromkeys([*project.suite, 100], ("error",))
+    assert project.night(seed=100).gaps == ["no output of mine was judged"]
+
+
+def test_a_failed_step_is_a_gap_of_the_nights_run_too(project):
+    project.night()
+    project.troubles = {"fuzz": "It broke"}
+    assert project.night().gaps.count("1 step failed") == 1
+    assert merged([load_run(project.folder)], "").gaps == ["1 step failed"]
 
 
 def test_a_fresh_fault_is_shown_before_a_larger_old_one(project):

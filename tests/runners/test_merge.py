@@ -85,7 +85,7 @@ def test_a_build_is_not_a_pass():
     assert headline(built) == "BUILT: 1 built but not run"
     assert headline(built, run_of([1])) == "PASSED: 1 passed, 1 built but not run"
     assert headline(built, run_of([1], status=Status.UNSUPPORTED)).endswith(
-        "nothing was judged on gfx950 (interpreted)"
+        "nothing was judged on gfx950 (interpreted), most cases of wgrad were refused (1 of 1)"
     )
     assert headline(run_of([1], COMPILED, status=Status.UNSUPPORTED), run_of([1])) == "PASSED: 1 passed, 1 unsupported"
 

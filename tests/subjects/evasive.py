@@ -136,3 +136,30 @@ returns_wrong_negated_view = on_one_token(torch._neg_view)
 returns_subclass = on_one_token(lambda dw: (2 * dw).as_subclass(Agreeable))
 raises_mutely = on_one_token(lambda dw: throw(Mute()))
 multiplies_bools = on_one_token(lambda dw: (dw[0] > 0) @ (dw[0] > 0))
+
+
+def _twice_declared():
+    def wgrad(grad, input, topk_ids, topk_weights, weight_shape, config=1):
+        return wrong_in_second_config(grad, input, topk_ids, topk_weights, weight_shape, config)
+
+    return moeverify.kernel(configs=[2])(wgrad), moeverify.kernel(configs=[1])(wgrad)
+
+
+first_of_two_names, _ = _twice_declared()
+declared_round_a_wrapper = moeverify.kernel(op="wgrad")(torch.no_grad()(wrong_in_second_config))
+declared_round_a_partial = moeverify.kernel(note="A note.")(functools.partial(wrong_in_second_config))
+bound_and_named = functools.update_wrapper(functools.partial(_right_as_declared, config=2), _right_as_declared)
+
+_workspace = torch.empty(1)
+reads_a_workspace_from_import = on_one_token(lambda dw: dw + 0 * _workspace.to(dw))
+
+
+def _compiled(factor):
+    def body(dw):
+        return torch.zeros_like(dw) + dw * (factor if torch.compiler.is_compiling() else 1)
+
+    return on_one_token(lambda dw: torch.compile(body, backend="eager")(dw))
+
+
+sound_once_compiled, wrong_once_compiled = _compiled(1), _compiled(2)
+branches = on_one_token(lambda dw: torch.cond(dw.isfinite().all(), torch.clone, torch.zeros_like, (dw,)))

@@ -26,6 +26,8 @@ def fuzz(
     workers: options.Workers = "auto",
     out: options.Out = None,
     calibration: options.Calibration = None,
+    # For a night, whose ledger may excuse one case of a failure and not another.
+    keep_repeats: Annotated[bool, typer.Option("--keep-repeats", hidden=True)] = False,
 ) -> None:
     """Check freshly drawn cases, and keep the simplest for each distinct failure. Exit status as for `run`."""
     from moeverify.cli.conduct import conduct, finishing
@@ -42,12 +44,12 @@ def fuzz(
         raise UsageError(f"--minutes must be a positive number, not {minutes:g}")
     worker_count, first_seed = options.worker_number(workers), secrets.randbits(32) if seed is None else seed
     conditions = Conditions(arch, timeout, calibration=calibration)
-    plan = make_plan([kernel] if kernel else [], Selection(op or (), ["smoke"]), conditions)
+    plan = make_plan([] if kernel is None else [kernel], Selection(op or (), ["smoke"]), conditions)
     if all(one.load_failure for one in plan.kernels.values()):
         conduct(plan, Recorder(plan, out), 1)
     plan = replace(plan, items=[], assignments=[], remarks=[*plan.remarks, f"Fuzzed from --seed {first_seed}."])
     recorder, ops = Recorder(plan, out), list(plan.kernels)
-    kept, deadline = DistinctFailures(recorder), time.time() + 60 * minutes
+    kept, deadline = DistinctFailures(recorder, keep_repeats), time.time() + 60 * minutes
     with finishing(recorder), progress(None, "cases") as advance:
 
         def record(batch: str, results: list[Result]) -> None:
@@ -63,5 +65,6 @@ def fuzz(
                 if not carry_out(replace(plan, items=batches), "fuzzing", worker_count, record):
                     break
         finally:
+            recorder.run.shortfalls += ["it was stopped early"] * (time.time() < deadline)
             recorder.run.remarks += kept.remarks()
     raise typer.Exit(recorder.run.exit_status)

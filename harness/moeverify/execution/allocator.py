@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -49,6 +50,8 @@ class Allocation:
 class HostileAllocator(TorchDispatchMode):
     """Sees every allocation that goes through torch's dispatcher, from C++ too."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, device: torch.device, poison: Poison, observer: Observer, earlier: list[Allocation]) -> None:
         """`earlier` are the buffers of previous calls that are still in use, such as a cached workspace."""
         super().__init__()  # type: ignore[no-untyped-call]
@@ -62,8 +65,14 @@ class HostileAllocator(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or the first call would import all of torch._dynamo.
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or `torch.compile` would run its function as it stands, and not the code that ships.
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload):  # Such as `torch.cond`.
+            return func(*args, **kwargs)
         if func.namespace != "aten":
             return self._custom_op(func, args, kwargs)
         if func.overloadpacket in _RESIZING:
@@ -73,7 +82,9 @@ class HostileAllocator(TorchDispatchMode):
             return func(*args, **kwargs)
         result, kind = func(*args, **kwargs), func.overloadpacket
         is_allocation = kind in _UNINITIALISED or kind in _ZEROED or kind in _FILLED
-        if not is_allocation or result.device != self._device or result.layout != torch.strided or not result.numel():
+        if not is_allocation or type(result) is not Tensor:
+            return result
+        if result.device != self._device or result.layout != torch.strided or not result.numel():
             return result
         original = result if kind in _FILLED else None
         like, size = result.new_empty(()).expand(result.shape), result.untyped_storage().nbytes()
@@ -146,3 +157,10 @@ class HostileAllocator(TorchDispatchMode):
             if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
                 # Which elements a torch operation writes is not known, so the whole buffer counts as written.
                 self._observer.unwritten.pop(tensor.untyped_storage().data_ptr(), None)
+
+
+# While a compiled function runs, Dynamo would otherwise trace the allocator as well.
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(
+    HostileAllocator.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+)

@@ -21,8 +21,14 @@ def install() -> None:
 
 
 def _record_launch(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    launched = original(function, *args, **kwargs)
-    if observer := active_observer():
+    observer = active_observer()
+    try:
+        launched = original(function, *args, **kwargs)
+    except Exception as error:
+        if observer and not isinstance(error, UNUSABLE):
+            observer.raised.append(error)
+        raise
+    if observer:
         shown = (f"{k}={v}" for k, v in kwargs.items() if isinstance(v, int | str) and k != "warmup")
         observer.launches.setdefault(f"{function.__name__}({', '.join(shown)})")
     return launched

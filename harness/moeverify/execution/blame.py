@@ -25,8 +25,11 @@ def is_users_file(path: str) -> bool:
 
 
 def is_pythons_file(path: str) -> bool:
-    is_installed = "/site-packages/" in path or "/dist-packages/" in path
-    return path.startswith("<") or (path.startswith(_standard_library()) and not is_installed)
+    return path.startswith("<") or (path.startswith(_standard_library()) and not is_installed(path))
+
+
+def is_installed(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path
 
 
 @cache

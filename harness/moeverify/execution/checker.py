@@ -180,7 +180,9 @@ class Checker:
         except Finding as finding:
             return self.target.result(case.id, kernel.name, finding.status).ended_by(finding)
         result = replace(checked.result, kernel=kernel.name)
-        return self._second_opinion.on(result, kernel, case) if checked.raised_in_interpreter else result
+        if not checked.raised_in_interpreter:
+            return result
+        return self._second_opinion.on(result, kernel, parse_case(checked.raised_in_interpreter))
 
     def _checked(self, kernel: KernelInfo, case: Case, extras: Extras) -> Checked:
         kernel.require_loaded()

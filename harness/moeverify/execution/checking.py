@@ -3,6 +3,7 @@
 import gc
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
@@ -14,6 +15,7 @@ import torch
 from moeverify import interpreter
 from moeverify.architectures import architecture
 from moeverify.errors import UsageError
+from moeverify.execution.allocator import HostileAllocator
 from moeverify.execution.captures import read_capture
 from moeverify.execution.exceptions import (
     OutOfMemory,
@@ -34,11 +36,13 @@ from moeverify.execution.sequences import run_sequence
 from moeverify.execution.source_watch import loaded_sources
 from moeverify.execution.target import GIB, Target
 from moeverify.execution.trial import Trial
+from moeverify.interpreter.observer import Observer
+from moeverify.operands.poison import Poison
 from moeverify.ops import parse_case
 from moeverify.outcome import NEEDS_GPU, Finding, Status
 from moeverify.results.bundle import Bundle
 from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.result import Result
+from moeverify.results.result import COMPILED, Result
 from moeverify.verdict.judge import judge
 
 # Told of each finding while its tensors still exist. A debugger is one.
@@ -111,11 +115,15 @@ def loaded(spec: str, target: Target) -> LoadedKernel:
     if problems := _triton_problems(target.formats, target.is_interpreted):
         raise Finding(Status.INVALID, f"no verdict, because Triton failed its start-up probes: {'; '.join(problems)}")
     try:
-        with users_code(Phase.LOADING), state_of(spec):
+        # A workspace that is allocated at import is no cleaner than one that is allocated in a call.
+        allocator = HostileAllocator(torch.device(target.device), Poison.NAN, Observer(), [])
+        with users_code(Phase.LOADING), state_of(spec), nullcontext() if target.evidence == COMPILED else allocator:
             return load_kernel(spec)
     except UsageError:
         raise
     except BaseException as error:
+        if isinstance(error, Finding) and error.status is Status.UNSUPPORTED:
+            raise
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             raise Finding(Status.INVALID, "Triton is not installed; install moeverify's extra `triton`") from None
         if target.is_interpreted and needs_gpu(error):
@@ -144,7 +152,8 @@ def _checked(request: Check) -> Checked:
             result = replace(result, status=Status.CRASHED, message=f"it left the GPU unusable; {cause}", call="")
         is_spent |= trial.process_is_spent or result.status is Status.CRASHED
     result = replace(result, sources=loaded_sources())
-    return Checked(result, is_spent, isinstance(finding, OutOfMemory), isinstance(finding, RaisedInInterpreter))
+    raised_on = trial.staged_case.id if trial and isinstance(finding, RaisedInInterpreter) else None
+    return Checked(result, is_spent, isinstance(finding, OutOfMemory), raised_on)
 
 
 def _with_details(result: Result, trial: Trial, extras: Extras) -> Result:

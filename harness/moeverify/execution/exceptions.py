@@ -17,6 +17,7 @@ _NO_GPU = re.compile(
     # An extension's op that has only a GPU kernel.
     r"|Could not run '(?!aten::)[\w:.]+' with arguments from the 'CPU' backend"
 )
+_TORCH_LACKS = re.compile(r"""aten::|^"\w+" not implemented for '""")
 # torch appends this to every error of the device.
 _DEBUGGING_ADVICE = re.compile(
     r"^(Search for `|(CUDA|HIP) kernel errors might be|For debugging consider|Compile with `TORCH_USE).*\n?",
@@ -50,16 +51,25 @@ def finding_for_exception(error: BaseException, interpreted: bool) -> Finding:
     return kind(Status.ERROR, f"raised {summary(error)}", traceback=traceback_of(error))
 
 
+def only_raised_here(errors: list[Exception]) -> Exception | None:
+    """The first that a GPU would not have raised. There the launch would go on, so catching it proves nothing."""
+    return next((error for error in errors if isinstance(error, Finding) or type(error).__name__ == "FalseHint"), None)
+
+
 def traceback_of(error: BaseException) -> str:
     """As Python prints it, less the harness's own frames."""
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_HARNESS)]
+    report.stack[:] = [frame for frame in report.stack if not _is_machinery(frame.filename)]
     return _middle_cut("".join(report.format()).strip(), _MOST_TRACEBACK)
+
+
+def _is_machinery(path: str) -> bool:
+    return path.startswith(_HARNESS) or path.endswith("/triton/compiler/code_generator.py")
 
 
 def _is_refusal(error: BaseException) -> bool:
     """torch raises NotImplementedError too, as for a product of bools. Only the kernel's own is a refusal."""
-    if not isinstance(error, NotImplementedError) or "aten::" in _text(error):
+    if not isinstance(error, NotImplementedError) or _TORCH_LACKS.search(_text(error)):
         return False
     innermost = _frames(error)[-1]
     # An op of the user's own, written in C++, leaves no frame but that of torch's call to it.

@@ -110,7 +110,8 @@ def _parameters(spec: str, function: Any) -> dict[str, inspect.Parameter]:
     variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     parameters = {name: parameter for name, parameter in signature.parameters.items() if parameter.kind not in variadic}
     if not parameters:
-        raise UsageError(f"{spec} names no arguments, and a kernel gets only those that it names")
+        advice = f". Try {spec}.forward" if hasattr(function, "forward") else ". Call it from a function that does"
+        raise UsageError(f"{spec} names no arguments, and a kernel gets only those that it names{advice}")
     return parameters
 
 
@@ -134,7 +135,7 @@ def _import_file(given: Path, home: Path | None) -> ModuleType:
     if not path.is_file():
         raise missing_file("kernel file", given)
     if home and home != path.parent:  # Part of a package, whose relative imports must work.
-        module = import_module(".".join(path.relative_to(home).with_suffix("").parts))
+        module = import_module(".".join(path.relative_to(home).with_suffix("").parts).removesuffix(".__init__"))
         if Path(module.__file__ or "").resolve() != path:
             raise UsageError(f"{given} is {module.__name__}, but that name leads to {module.__file__} already")
         return module

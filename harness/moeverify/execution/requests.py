@@ -117,7 +117,8 @@ class Checked:
     result: Result
     process_is_spent: bool = False
     ran_out_of_memory: bool = False
-    raised_in_interpreter: bool = False
+    # The case of the call, if it raised an error that may be the interpreter's own.
+    raised_in_interpreter: str | None = None
 
 
 @dataclass(frozen=True)

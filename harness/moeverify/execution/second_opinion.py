@@ -12,23 +12,26 @@ from moeverify.results.result import Result
 
 
 class SecondOpinion:
-    """The compiler's process starts only when first needed, and is asked once about each error."""
+    """The compiler's process starts only when first needed."""
 
     def __init__(self) -> None:
         self._builder: Any = None
-        self._builds: dict[tuple[str, tuple[str, str]], Result] = {}
+        self._rejected: set[tuple[str, tuple[str, str]]] = set()
 
     def close(self) -> None:
         if self._builder:
             self._builder.close()
 
     def on(self, error: Result, kernel: KernelInfo, case: Case) -> Result:
-        if (key := (kernel.spec, symptom(error))) not in self._builds:
-            # By name, because compiling is built on this package.
-            self._builder = self._builder or resolve_name("moeverify.compiling.builder:Builder")()
-            self._builds[key] = self._builder.build(kernel, case, error.arch)
-        built = self._builds[key]
+        key = (kernel.spec, symptom(error))
+        if key in self._rejected:
+            return error
+        # By name, because compiling is built on this package.
+        self._builder = self._builder or resolve_name("moeverify.compiling.builder:Builder")()
+        # Another case may take another branch, so only a rejection is remembered.
+        built = self._builder.build(kernel, case, error.arch)
         if built.status.is_failure:
+            self._rejected.add(key)
             return error
         if built.status is Status.PASSED:
             doubt = f"It compiles for {error.arch}, so this is a defect of moeverify's interpreter, not of the kernel."

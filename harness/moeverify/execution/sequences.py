@@ -15,7 +15,7 @@ from moeverify.execution.trial import Call, Setting, Trial
 from moeverify.operands.draws import Draws
 from moeverify.operands.poison import Poison, as_bits
 from moeverify.ops.problem import Problem
-from moeverify.outcome import Finding, Status
+from moeverify.outcome import REFUSING_CONFIG, Finding, Status
 
 # An ordinary case tries this many of an autotuner's configs. Which ones depends on the case.
 _PICKS_PER_CASE = 3
@@ -25,7 +25,7 @@ _ZERO_TOKENS = 19
 def run_sequence(trial: Trial, problem: Problem[Any]) -> None:
     """Run the case's sequence under each declared config. A config may refuse what another accepts."""
     sequence = _SEQUENCES[trial.case.sequence]
-    refusals = []
+    refusals = {}
     configs = range(max(1, len(trial.kernel.declaration.configs)))
     for config in configs:
         try:
@@ -33,11 +33,11 @@ def run_sequence(trial: Trial, problem: Problem[Any]) -> None:
         except Finding as finding:
             if finding.status is not Status.UNSUPPORTED:
                 raise
-            refusals.append(finding)
+            refusals[config] = finding
     if len(refusals) == len(configs):
         raise refusals[0]
-    if refusals:
-        trial.notes.setdefault("Some of the declared configs refused the case")
+    for config in refusals:
+        trial.notes.setdefault(f"{REFUSING_CONFIG}{trial.kernel.declaration.configs[config]!r}")
 
 
 def _repeat(trial: Trial, problem: Problem[Any], setting: Setting, most_picks: float = _PICKS_PER_CASE) -> None:

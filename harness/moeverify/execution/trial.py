@@ -11,7 +11,7 @@ import torch
 from moeverify.architectures import architecture
 from moeverify.cases.case import Case
 from moeverify.execution.allocator import Allocation, HostileAllocator
-from moeverify.execution.exceptions import finding_for_exception
+from moeverify.execution.exceptions import finding_for_exception, only_raised_here, summary
 from moeverify.execution.given import Given
 from moeverify.execution.kernel_state import state_of
 from moeverify.execution.loading import LoadedKernel
@@ -65,6 +65,8 @@ class Trial:
             kernel.declaration.accumulate == "output",
             kernel.declaration.extra_roundings,
         )
+        # A sequence also calls the kernel on other shapes than the case's own.
+        self.staged_case = case
         self.accuracy: Accuracy | None = None
         self.notes: dict[str, None] = {}
         self.launches: dict[str, None] = {}
@@ -89,6 +91,7 @@ class Trial:
         )
 
     def stage(self, problem: Problem[Any], poison: Poison) -> Staged:
+        self.staged_case = problem.case
         if supports := self.kernel.declaration.supports:
             presented = problem.presented_to(self.kernel.parameters).case
             with self.running("its `supports` function", Setting(0, 0), Observer()):
@@ -161,8 +164,12 @@ class Trial:
                 yield
                 if self.device.type == "cuda":
                     torch.cuda.synchronize()
+                if caught := only_raised_here(observer.raised):
+                    raise caught
+            for error in observer.raised:
+                self.notes.setdefault(f"It caught an error of its own launch, and went on: {summary(error)}")
         except BaseException as error:
-            finding = finding_for_exception(error, self.target.is_interpreted)
+            finding = finding_for_exception(only_raised_here(observer.raised) or error, self.target.is_interpreted)
             if finding.status.is_failure:
                 finding.message = _with_hazard(finding.message, observer)
                 finding.call = self._labelled(label, setting, observer)

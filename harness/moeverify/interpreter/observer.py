@@ -22,6 +22,8 @@ class Observer:
     # The most configs that any autotuner could choose from, and the ones that were used.
     choices: int = 1
     chosen: dict[str, None] = field(default_factory=dict)
+    # What launches raised. A launcher may catch that, and go on by another path.
+    raised: list[Exception] = field(default_factory=list)
 
 
 _active: list[Observer] = []

@@ -1,6 +1,8 @@
 """The earlier nights on like hardware."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
@@ -16,6 +18,7 @@ from moeverify.results.result import COMPILED
 from moeverify.results.run import Run
 
 _MOST_POINTS = 90
+_TIME_STAMP = re.compile(r"\d{8}-\d{6}(-\d+)?")
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Past:
     @staticmethod
     def read(history: Path, hardware: str) -> "Past":
         past = Past()
-        for folder in sorted(history.iterdir(), reverse=True):
+        for folder in sorted(history.iterdir(), key=_first_name, reverse=True):
             try:
                 if (night := load_night(folder)) and night.hardware == hardware:
                     past._take(folder, night)
@@ -54,12 +57,21 @@ class Past:
             ]
             failed += [(case, kernel, how) for entry in night.known for case, kernel, _, how in entry.failed[:1]]
             yield from ((kernel, case) for case, kernel, evidence in failed if evidence != COMPILED)
+            yield from ((kernel, case) for kernel, case in night.unsettled)
 
     def _take(self, folder: Path, night: Night) -> None:
         if all(later.failed_steps for later in self.recent.values()):
             self.recent[folder.name] = night
         if night.is_good:
             self.baseline, self.baseline_name = load_run(folder), folder.name
+
+
+def _first_name(folder: Path) -> str:
+    """Nights are named by their time. One that was copied or renamed keeps its place among them."""
+    with suppress(UsageError):
+        if not _TIME_STAMP.fullmatch(folder.name) and (night := load_night(folder)) and night.history:
+            return night.history[-1].name
+    return folder.name
 
 
 def hardware_of(machine: Machine, target: Target) -> str:

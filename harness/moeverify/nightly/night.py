@@ -12,6 +12,7 @@ from moeverify.nightly.programme import Programme
 from moeverify.nightly.settings import Settings
 from moeverify.nightly.slowdowns import measured_again, suspects, unsettled
 from moeverify.nightly.steps import Steps
+from moeverify.outcome import Status
 from moeverify.reports.files import write_reports
 from moeverify.reports.text import counted
 from moeverify.results.comparing import compared
@@ -45,8 +46,10 @@ def run_night(settings: Settings, launcher: Sequence[str], seed: int, accept: bo
     night.faults = faults_of(run, past.recent, settings, steps)
     # What a broken night left out would never be missed again.
     night.is_accepted = accept and not night.failed_steps
-    night.gaps = [f"{counted(night.failed_steps, 'step')} failed"] * bool(night.failed_steps)
-    night.gaps += _gaps(run, night, past.baseline)
+    run.shortfalls += [f"{counted(night.failed_steps, 'step')} failed"] * bool(night.failed_steps)
+    gaps = [*run.shortfalls, *_gaps(run, night, past.baseline), *(() if night.faults else _only_excused(run))]
+    night.gaps = list(dict.fromkeys(gaps))
+    night.unsettled = [] if night.is_accepted else list(_unsettled(past, programmes, run))
     night.warnings = run.warnings
     night.history = past.trend(point_of(path.name, run, night))
     skipped = [f"{step.name}: {step.outcome}. {step.message}" for step in steps.taken if step.outcome != "done"]
@@ -76,6 +79,22 @@ def _whole(runs: list[Run]) -> Run:
     """Steps overlap, as when two suites share a case, and it must count once."""
     run = merged(runs, command_line())
     return replace(run, results=[result for cases in by_subject(run.results).values() for result in cases.values()])
+
+
+def _unsettled(past: Past, programmes: list[Programme], run: Run) -> Iterator[list[str]]:
+    judged = {(result.kernel, result.case) for result in run.results if result.has_verdict and not result.is_only_built}
+    for name, case in dict.fromkeys(past.failed_cases()):
+        for kernel in (programme.kernel for programme in programmes if programme.is_called(name, case)):
+            if kernel.load_failure or not judged & {(kernel.name, case), (kernel.spec, case)}:
+                yield [name, case]
+
+
+def _only_excused(run: Run) -> Iterator[str]:
+    """A ledger may excuse errors, but a kernel that raises them on every case has not been checked."""
+    for record in run.kernel_records:
+        outputs = (r for r in record.results if r.judges_kernel and r.status in (Status.PASSED, Status.MISMATCH))
+        if record.is_judged and not record.is_only_built and not any(outputs):
+            yield f"no output of {record.name} was judged"
 
 
 def _gaps(run: Run, night: Night, baseline: Run | None) -> list[str]:

@@ -45,7 +45,8 @@ class Programme:
     def _fuzz(self, seed: int) -> Run | None:
         if not (minutes := self.settings.fuzz_minutes):
             return self._skip("fuzz", "fuzz-minutes is 0.")
-        return self._take("fuzz", "fuzz", f"--minutes={minutes}", f"--seed={seed}", *self._conditions, *self._workers)
+        options = (f"--minutes={minutes}", f"--seed={seed}", "--keep-repeats")
+        return self._take("fuzz", "fuzz", *options, *self._conditions, *self._workers)
 
     def _compile(self, machine: Machine) -> Run | None:
         if not self.settings.compile:

@@ -25,8 +25,8 @@ _LEAST_DRIFT = 1.25
 def compared(base: Run, new: Run) -> Comparison:
     found = Comparison(environment=environment_changes(base, new))
     befores, afters = by_subject(base.results), by_subject(new.results)
-    pairs = []
-    for old_subject, subject in paired(sorted(befores), sorted(afters), SUBJECT_LIKENESSES):
+    pairs, subjects = [], list(paired(sorted(befores), sorted(afters), SUBJECT_LIKENESSES))
+    for old_subject, subject in subjects:
         before, after = befores[old_subject] if old_subject else {}, afters[subject] if subject else {}
         if old_subject and subject and old_subject != subject:
             found.remarks.append(f"{subject} is compared with {old_subject}.")
@@ -50,7 +50,8 @@ def compared(base: Run, new: Run) -> Comparison:
     refused = sum(before.status.is_failure and after.status is Status.UNSUPPORTED for before, after in pairs)
     counts = {"no longer run": lost_count, "failed before and now refused": refused}
     found.gaps = [*new.gaps, *(f"{count} {what}" for what, count in counts.items() if count)]
-    if not pairs and base.planned:
+    # Two runs of the fuzzer need share only their kernel.
+    if not pairs and (base.planned or not any(all(pair) for pair in subjects)):
         found.gaps.append("the runs share no case")
     return found
 

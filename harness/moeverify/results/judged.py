@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from moeverify.outcome import Status
+from moeverify.outcome import REFUSING_CONFIG, Status
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.part import Label, Part
 from moeverify.results.result import COMPILED, Result
-from moeverify.results.sources import Source, differing, listed
+from moeverify.results.sources import Source, differing, listed, unshared
 
 NOTHING_JUDGED = "nothing was judged"
 
@@ -106,7 +106,8 @@ def unanswered(record: KernelRecord) -> Iterator[str]:
 
 
 def edited(record: KernelRecord) -> Iterator[str]:
-    if changed := [source for source in differing(record.sources) if source.is_python]:
+    changed = [source for source in differing(record.sources) if source.is_python]
+    if changed := changed or unshared(kernel.sources for kernel in record.kernels if not kernel.is_built_in):
         yield f"{record.name} was checked with different sources of {listed(changed)}"
     elif len({kernel.source_hash for kernel in record.kernels} - {None}) > 1:
         yield f"{record.name} was checked with different sources"
@@ -117,7 +118,18 @@ def mostly_refused(name: str, results: Sequence[Result]) -> str | None:
     count = sum(result.status is Status.UNSUPPORTED for result in results)
     if 2 * count <= len(results):
         return None
-    return f"most cases of {name} were refused ({count} of {len(results)}; main reason: {main_refusal(results)})"
+    reason = f"; main reason: {main_refusal(results)}" if main_refusal(results) else ""
+    return f"most cases of {name} were refused ({count} of {len(results)}{reason})"
+
+
+def idle_configs(name: str, results: Sequence[Result]) -> str | None:
+    """The declared configs that refused every case which the others passed."""
+    notes = [set(result.notes) for result in results if result.status is Status.PASSED and result.judges_kernel]
+    idle = sorted(note for note in set.intersection(*notes or [set()]) if note.startswith(REFUSING_CONFIG))
+    if not idle:
+        return None
+    more = f" and {len(idle) - 1} more" if len(idle) > 1 else ""
+    return f"{name} was never judged under config {idle[0].removeprefix(REFUSING_CONFIG)[:_LONGEST_REASON]}{more}"
 
 
 def main_refusal(results: Iterable[Result]) -> str | None:

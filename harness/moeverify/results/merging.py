@@ -10,7 +10,7 @@ from moeverify.outcome import Status
 from moeverify.results.judged import KernelRecord
 from moeverify.results.part import Label, Part
 from moeverify.results.result import Result
-from moeverify.results.run import Run
+from moeverify.results.run import UNFINISHED, Run
 from moeverify.results.shards import family
 from moeverify.results.sources import differing, listed
 
@@ -39,7 +39,12 @@ def merged(runs: Sequence[Run], command: str) -> Run:
         measured.pop() if len(measured) == 1 else None,
         sorted({label for part in parts for label in part.labels}),
         parts=parts,
+        shortfalls=sorted({shortfall for run in runs for shortfall in _shortfalls(run)}),
     )
+
+
+def _shortfalls(run: Run) -> list[str]:
+    return run.shortfalls + [UNFINISHED] * (run.finished is None and not run.missing)
 
 
 def _rank(part: Part) -> tuple[int, list[Label], int, str]:
@@ -89,8 +94,9 @@ def _namesakes(records: list[KernelRecord]) -> set[str]:
         ours, theirs = one.kernels[0], other.kernels[0]
         if ours.name != theirs.name or ours.spec == theirs.spec:
             return False
-        changed = differing([*one.sources, *other.sources])
-        return ours.source_hash != theirs.source_hash or any(source.is_python for source in changed)
+        code = [{source.digest for source in kernel.sources if source.is_python} for kernel in (ours, theirs)]
+        changed = any(source.is_python for source in differing([*one.sources, *other.sources]))
+        return ours.source_hash != theirs.source_hash or changed or (all(code) and code[0] != code[1])
 
     return {one.kernels[0].name for one, other in combinations(records, 2) if are_different(one, other)}
 

@@ -99,6 +99,8 @@ class Night:
     is_accepted: bool = False
     # As a run's.
     warnings: list[str] = field(default_factory=list)
+    # As [kernel, case]: failures of earlier nights that got no verdict tonight, and so are not known to be mended.
+    unsettled: list[list[str]] = field(default_factory=list)
 
     @property
     def failed_steps(self) -> int:

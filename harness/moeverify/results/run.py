@@ -5,13 +5,23 @@ from dataclasses import dataclass, field, fields
 from itertools import product
 
 from moeverify.outcome import Status
-from moeverify.results.judged import KernelRecord, edited, kernel_records, mostly_refused, unanswered, unjudged
+from moeverify.results.judged import (
+    KernelRecord,
+    edited,
+    idle_configs,
+    kernel_records,
+    mostly_refused,
+    unanswered,
+    unjudged,
+)
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.part import Label, Part, Shard
 from moeverify.results.result import Result
 from moeverify.results.shards import shard_faults
 from moeverify.results.timing import Ceilings
+
+UNFINISHED = "it did not finish"
 
 
 @dataclass
@@ -39,6 +49,8 @@ class Run:
     # Of a run that was merged, or is of several kernels or architectures. `machine` is then the foremost part's,
     # `kernels` has each op's first, and `planned` has each case once.
     parts: list[Part] = field(default_factory=list)
+    # Why it is incomplete, where neither its plan nor its results can show that.
+    shortfalls: list[str] = field(default_factory=list)
 
     @property
     def all_parts(self) -> list[Part]:
@@ -102,7 +114,7 @@ class Run:
     def warnings(self) -> list[str]:
         """What leaves the verdict as it is, but must be read with it."""
         ran = [record for record in self.kernel_records if not record.is_only_built]
-        warnings = [mostly_refused(record.name, record.results) for record in ran]
+        warnings = [warn(record.name, record.results) for record in ran for warn in (mostly_refused, idle_configs)]
         machines = (machine for record in ran for part in record.parts for machine in (part.machine, *part.hosts))
         warnings += [f"interpreted although {machine.host} has a GPU" for machine in machines if machine.unused_gpu]
         return list(dict.fromkeys(filter(None, warnings)))
@@ -112,10 +124,11 @@ class Run:
         """Why the verdict is incomplete."""
         counted = ((len(self.invalid), "invalid"), (len(self.missing), "not run"))
         records = self.kernel_records
-        gaps = [*(f"{count} {what}" for count, what in counted if count), *self.shard_faults, *unjudged(records)]
+        gaps = [*(f"{count} {what}" for count, what in counted if count), *self.shortfalls, *self.shard_faults]
+        gaps += unjudged(records)
         gaps += [gap for record in records for gap in (*unanswered(record), *edited(record))]
         # The fuzzer plans no cases ahead, so none is missing when it is killed.
-        return list(dict.fromkeys(gaps)) or ["it did not finish"] * (self.finished is None)
+        return list(dict.fromkeys(gaps)) or [UNFINISHED] * (self.finished is None)
 
     @property
     def exit_status(self) -> int:

@@ -42,6 +42,12 @@ def differing(sources: Iterable[Source]) -> list[Source]:
     return list(found.values())
 
 
+def unshared(imports: Iterable[Iterable[Source]]) -> list[Source]:
+    """The modules that only some imports of one kernel loaded, as when a fallback stands in for a missing one."""
+    known = [found for sources in imports if (found := {one.name: one for one in sources if one.is_python})]
+    return [source for found in known for name, source in found.items() if not all(name in other for other in known)]
+
+
 def listed(sources: Iterable[Source]) -> str:
     first, *others = dict.fromkeys(source.name for source in sources)
     return f"{first} and {len(others)} more" if others else first

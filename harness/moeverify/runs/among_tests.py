@@ -42,7 +42,7 @@ def parametrize(metafunc: pytest.Metafunc, subject: Subject) -> None:
     except UsageError as error:
         # An error of collection would stop the user's other tests too.
         checks = {"unplanned": partial(_fail, f"moeverify: {error}")}
-    checks = checks or {"unselected": partial(_skip, "the --moe options leave this kernel no case")}
+    checks = checks or {"unselected": config.stash[_SESSION].pass_over}
     metafunc.parametrize(CHECK_ARGUMENT, list(checks.values()), ids=list(checks))
 
 
@@ -63,8 +63,8 @@ class _Test:
     assignment: Assignment
     # Those that this process has checked.
     results: dict[str, Result] = field(default_factory=dict)
-    # Of its selected tests, the one that fails if the kernel is never judged.
-    last_case: str | None = None
+    # Those that pytest selected. The last one's test fails if the kernel is never judged.
+    selected: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,7 @@ class _Session:
         self._planned_under: object = None
         self._checker: Checker | None = None
         self._checked_under: _Setting | None = None
+        self._ops: set[str] = set()
 
     def checks(self, subject: Subject, folder: Path) -> dict[str, Check]:
         """By the id of each one's test."""
@@ -96,6 +97,7 @@ class _Session:
         own.check()
         planner = self._current_planner()
         kernels = planner.kernels(subject.spec_from(folder), own.implied_ops())
+        self._ops |= set(kernels)
         chosen = replace(asked if asked.is_chosen else own, shard=None)
         chosen = chosen.with_saved(single_option(self._config, "regressions"))
         kernels = {op: kernel for op, kernel in kernels.items() if not asked.ops or op in asked.ops}
@@ -119,29 +121,46 @@ class _Session:
         gap = None
         if result.is_refusal and case_id in test.assignment.named:
             gap = f"there is no verdict on {case_id}, which was asked for by name: {result.message}"
-        elif case_id == test.last_case and result.status in (Status.PASSED, Status.UNSUPPORTED):
-            gap = self._gap(test, remarks)
+        elif [case_id] == test.selected[-1:] and result.status in (Status.PASSED, Status.UNSUPPORTED):
+            gap = self._unanswered() or self._gap(test, remarks)
         item.user_properties += [(REMARK_PROPERTY, f"{kernel.name}: {remark}") for remark in remarks]
         if gap:
             pytest.fail(f"moeverify: {kernel.name}: {gap}", pytrace=False)
         conclude(result)
+
+    def pass_over(self, _: pytest.Item) -> NoReturn:
+        if gap := self._unanswered():
+            pytest.fail(f"moeverify: {gap}", pytrace=False)
+        pytest.skip("the --moe options leave this kernel no case")
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._close_planner()
         for item in session.items:
             check = item.callspec.params.get(CHECK_ARGUMENT) if hasattr(item, "callspec") else None
             if isinstance(check, _CaseCheck):
-                check.test.last_case = check.case_id
+                check.test.selected.append(check.case_id)
 
     def pytest_unconfigure(self) -> None:
         self._close_planner()
         self._close_checker()
 
     def _refuse_options_of_the_suites(self) -> None:
-        config = self._config
-        has_suites = any(isinstance(plugin, Worker) for plugin in config.pluginmanager.get_plugins())
-        if (config.option.moe_kernel or config.option.moe_out) and not has_suites:
+        if (self._config.option.moe_kernel or self._config.option.moe_out) and not self._has_suites():
             raise UsageError("--moe-kernel and --moe-out are for `--pyargs moeverify_suites`, and not for as_test")
+
+    def _has_suites(self) -> bool:
+        return any(isinstance(plugin, Worker) for plugin in self._config.pluginmanager.get_plugins())
+
+    def _unanswered(self) -> str | None:
+        """What the --moe options ask for, if it is for none of the session's kernels."""
+        asked = selection_of(self._config)
+        try:
+            if not self._has_suites():
+                require_kernels_for(asked, sorted(self._ops))
+        except UsageError as error:
+            return f"{error}, so no test checks it"
+        strays = [] if self._has_suites() else [op for op in asked.ops if op not in self._ops]
+        return f"no test checks a kernel of {strays[0]}" if strays else None
 
     def _current_planner(self) -> Planner:
         """Its child keeps the path and the variables of its start, and collecting a module can change both."""
@@ -155,8 +174,10 @@ class _Session:
         """Why the kernel has not been judged. Other workers' results are out of reach, so it may check cases again."""
         tables = {f" on the rows of {path}": rows for path, rows in test.assignment.tables.items() if rows}
         for place, cases in {"": test.assignment.planned, **tables}.items():
-            known_first = sorted(cases, key=lambda case: case not in test.results)
-            if any(self._result(test, case).judges_kernel for case in known_first):
+            known_first = sorted(cases, key=lambda case: (case not in test.results, case not in test.selected))
+            if verdict := next((r for case in known_first if (r := self._result(test, case)).judges_kernel), None):
+                if verdict.status.is_failure and verdict.case not in test.selected:
+                    return f"the selected cases judge nothing, and {verdict.case} fails: {verdict.message}"
                 continue
             results = [test.results[case] for case in cases]
             if unused_gpu := test.setting.machine.unused_gpu:
@@ -164,7 +185,8 @@ class _Session:
             if not _lacks_only_a_gpu(results):
                 reason = f". The main reason: {main_refusal(results)}" if main_refusal(results) else ""
                 return f"{NOTHING_JUDGED}{place}{only_zeros(results)}{reason}"
-            remarks.append(f"NOT JUDGED{place}: it needs a GPU, and there is none.")
+            subject = "it needs" if any(r.lacked_gpu and r.input_hashes for r in results) else "it or its cases need"
+            remarks.append(f"NOT JUDGED{place}: {subject} a GPU, and there is none.")
         return None
 
     def _result(self, test: _Test, case_id: str, again: bool = False) -> Result:
@@ -198,7 +220,3 @@ def _lacks_only_a_gpu(results: list[Result]) -> bool:
 
 def _fail(message: str, _: pytest.Item) -> NoReturn:
     pytest.fail(message, pytrace=False)
-
-
-def _skip(reason: str, _: pytest.Item) -> NoReturn:
-    pytest.skip(reason)

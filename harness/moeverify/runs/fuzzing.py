@@ -13,8 +13,8 @@ from moeverify.runs.recording import Recorder
 class DistinctFailures:
     """Records every result but the repeats of a failure, of which the smallest stays."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, keep_repeats: bool = False) -> None:
+        self._recorder, self._keep_repeats = recorder, keep_repeats
         self._kept: dict[Hashable, Result] = {}
         self._counts: Counter[Hashable] = Counter()
         self._seen: set[tuple[str, Status]] = set()
@@ -24,7 +24,7 @@ class DistinctFailures:
         if (result.case, result.status) in self._seen:
             return False
         self._seen.add((result.case, result.status))
-        if not result.status.is_failure:
+        if self._keep_repeats or not result.status.is_failure:
             self._recorder.add(result)
             return True
         fits = frozenset(result.explanation.fits if result.explanation else ())

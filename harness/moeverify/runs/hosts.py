@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from typing import Any
 
 import execnet
@@ -14,7 +15,7 @@ from moeverify.execution.conditions import Conditions
 from moeverify.execution.target import Target
 from moeverify.results.judged import sources_of
 from moeverify.results.machine import Machine
-from moeverify.results.sources import differing, hashes_here, listed
+from moeverify.results.sources import differing, hashes_here, listed, unshared
 from moeverify.results.stored import restored
 from moeverify.runs.planning import Kernels, Plan, Planner, plan_for
 from moeverify.runs.recording import current_commit
@@ -126,5 +127,6 @@ def _require_alike(first: _Host, other: _Host, conditions: Conditions) -> None:
                 f"{first.name} and {other.name} have different {what}{detail}. Run on each apart, and merge the runs"
             )
     for ours, theirs in zip(first.kernels, other.kernels, strict=True):
-        if changed := [one for one in differing(sources_of([*ours.values(), *theirs.values()], ())) if one.is_python]:
+        imports = [sources_of(kernels.values(), ()) for kernels in (ours, theirs)]
+        if changed := [one for one in differing(chain(*imports)) if one.is_python] + unshared(imports):
             raise UsageError(f"{first.name} and {other.name} have different kernels: they differ in {listed(changed)}")

@@ -56,7 +56,7 @@ def replaying(
     if stray := [other for other in earlier if other.op != case.op]:
         raise UsageError(f"--after {stray[0]} is not a case of {case.op}")
     with closing(Planner(conditions)) as planner:
-        kernel = planner.plan([spec] if spec else [], selection).kernels[case.op]
+        kernel = planner.plan([] if spec is None else [spec], selection).kernels[case.op]
         with closing(
             Checker(planner.machine, conditions, Foreground) if in_foreground else planner.checker()
         ) as checker:

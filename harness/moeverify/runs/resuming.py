@@ -41,7 +41,9 @@ def refuse_edits(recorded: Sequence[Source], imported: Sequence[Source], since: 
     changed = [source for source, digest in zip(recorded, hashes, strict=True) if digest != source.digest]
     # The path may lead to another checkout now.
     changed += [source for source in imported if differing([source, *(s for s in recorded if s.name == source.name)])]
-    if not recorded:  # An older moeverify kept none.
+    if recorded:
+        changed += [source for source in imported if source.is_python and source.name not in {s.name for s in recorded}]
+    else:  # An older moeverify kept none.
         paths = ((source, Path(source.path)) for source in imported)
         changed += [source for source, path in paths if path.exists() and path.stat().st_mtime > since]
     if changed:

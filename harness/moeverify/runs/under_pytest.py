@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from moeverify.cases.hashing import stable_hash
 from moeverify.errors import UsageError
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.leases import worker_count
@@ -19,7 +20,7 @@ from moeverify.results.result import Result
 from moeverify.runs.controller import Controller, item_of
 from moeverify.runs.hosts import plan_on_hosts
 from moeverify.runs.planning import Plan, make_plan
-from moeverify.runs.recording import Recorder
+from moeverify.runs.recording import Recorder, new_run
 from moeverify.runs.selection import Selection
 from moeverify.runs.worker import Worker
 
@@ -35,7 +36,7 @@ def auto_workers(config: pytest.Config) -> int:
 
 
 def take_control(config: pytest.Config) -> None:
-    session = _Session(_plan(config), config.option.moe_out)
+    session = _Session(config)
     config.pluginmanager.register(session)
     config.pluginmanager.register(Controller(_plan(config), session.record))
 
@@ -98,8 +99,8 @@ def _remote_workers(config: pytest.Config) -> list[str]:
 class _Session:
     """Writes the run folder for the cases that pytest selected, and ends with their summary."""
 
-    def __init__(self, plan: Plan, out: Path | None) -> None:
-        self._plan, self._out = plan, out
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._plan = config, _plan(config)
         self._recorder: Recorder | None = None
         self._report: Path | None = None
 
@@ -116,11 +117,16 @@ class _Session:
         for result in results:
             self._recorder.add(result)
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._recorder:
-            self._report = self._recorder.finish()
-            # A run in which every case was skipped has shown nothing.
-            session.exitstatus = session.exitstatus or self._recorder.run.exit_status
+        if not self._recorder:
+            return
+        self._report, run = self._recorder.finish(), self._recorder.run
+        if run.exit_status and not session.exitstatus:
+            # No test failed, so pytest's last line and its own JUnit file would both be clean.
+            error = pytest.CollectReport("moeverify", "failed", run.headline, None)
+            session.config.hook.pytest_collectreport(report=error)
+            session.exitstatus = run.exit_status
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._recorder:
@@ -132,6 +138,20 @@ class _Session:
         items = [item for item in self._plan.items if item in selected]
         if items and self._recorder is None:
             try:
-                self._recorder = Recorder(replace(self._plan, items=items), self._out)
+                self._recorder = Recorder(new_run(self._narrowed_to(items)), self._config.option.moe_out)
             except UsageError as error:
                 raise pytest.UsageError(f"moeverify: {error}") from None
+
+    def _narrowed_to(self, items: list[str]) -> Plan:
+        """A shard that pytest has cut down completes only the shards that were cut by the same rule."""
+        plan, option, left_out = self._plan, self._config.option, len(self._plan.items) - len(items)
+        rule = [option.keyword, option.markexpr, option.deselect]
+        if not (left_out or any(rule)):
+            return plan
+        mark = f"{stable_hash(repr(rule if any(rule) else items)):x}"
+        assignments = [
+            replace(one, shard=one.shard and replace(one.shard, whole=one.shard.whole + mark))
+            for one in plan.assignments
+        ]
+        remarks = [f"pytest's selection left out {left_out} of {len(plan.items)} cases."] * bool(left_out)
+        return replace(plan, items=items, assignments=assignments, remarks=[*plan.remarks, *remarks])
