@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moeverify.errors import UsageError
+from moeverify.execution.op_inference import ops_for_tensors
 from moeverify.operands.arguments import Arguments
 from moeverify.operands.placement import Geometry
 from moeverify.operands.poison import as_bits
@@ -51,7 +52,7 @@ class Given:
 def op_of(values: Mapping[str, Any], op: str | None) -> str:
     if op is not None:
         return case_type(op).op
-    fitting = [name for name in op_names() if case_type(name).is_called_with(_axes(values))]
+    fitting = ops_for_tensors(_axes(values))
     if len(fitting) != 1:
         raise UsageError(f"the arguments do not tell the op; name one of {', '.join(op_names())}")
     return fitting[0]

@@ -13,11 +13,12 @@ from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker, describe_kernel, survey_machine
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.leases import pinning
+from moeverify.execution.op_inference import ops_for_signature, withheld_routing
 from moeverify.execution.requests import WarmUp
 from moeverify.execution.sandbox import Sandbox
 from moeverify.execution.target import Target
 from moeverify.ops import case_type, op_names, op_of, parse_case
-from moeverify.results.kernel_info import ROUTING, KernelInfo, known_parameters
+from moeverify.results.kernel_info import KernelInfo, known_parameters
 from moeverify.results.machine import Machine
 from moeverify.results.part import Label, Shard
 from moeverify.results.stored import restored
@@ -195,8 +196,7 @@ def _inferred_op(kernel: KernelInfo, asked: Sequence[str]) -> str:
     if kernel.op is not None:
         case_type(kernel.op)
         return kernel.op
-    fits = {op: _fit(set(kernel.parameters), op) for op in op_names()}
-    best = [op for op in fits if fits[op] == max(fits.values())]
+    best = ops_for_signature(kernel.parameters, kernel.required)
     if len(best) > 1:
         raise UsageError(
             f"say with --op whether {kernel.name} is {' or '.join(best)}: its signature fits them alike. "
@@ -205,21 +205,9 @@ def _inferred_op(kernel: KernelInfo, asked: Sequence[str]) -> str:
     return best[0]
 
 
-def _fit(parameters: set[str], op: str) -> tuple[int, int]:
-    """How many of the parameters the op offers. Routing is common to most, so its own operands break a tie."""
-    operands = set(case_type(op).operands)
-    offered = set(known_parameters(op)) - _withheld_routing(op)
-    return len(parameters & offered), len(operands) * (operands <= parameters)
-
-
 def _check_routing(kernel: KernelInfo, op: str) -> None:
     """A kernel that makes the sorted arrays must not be handed them."""
     for name in kernel.parameters:
-        if name in _withheld_routing(op):
-            offered = [known for known in dict.fromkeys(known_parameters(op)) if known not in _withheld_routing(op)]
+        if name in withheld_routing(op):
+            offered = [known for known in dict.fromkeys(known_parameters(op)) if known not in withheld_routing(op)]
             raise UsageError(f"{kernel.name} names `{name}`, which is no argument of {op}. Known: {', '.join(offered)}")
-
-
-def _withheld_routing(op: str) -> set[str]:
-    offered = case_type(op).routing_arguments
-    return set() if offered is None else set(ROUTING) - set(offered)
