@@ -1,10 +1,10 @@
 import itertools
+import math
 from functools import cache
 
 import pytest
 
 from moeverify.cases.case import PROPERTIES
-from moeverify.cases.pairwise import levels_of, nearest_holding, pairs_in
 from moeverify.ops import case_type, op_names
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.runs.catalogue import suite_cases
@@ -23,13 +23,33 @@ def values(op, name):
     return {getattr(case, name) for case in standard(op)}
 
 
+def cannot_meet(op, pair):
+    """Stated here, because the suite's own search would excuse every pair that it had failed to place."""
+    one_route = 1 in (pair.get("top_k"), pair.get("E"))
+    has_betas = pair.get("situ_beta", 4.0) != 4.0 or pair.get("situ_linear_beta", 25.0) != 25.0
+    has_no_gated_sum = False in (pair.get("doweight"), pair.get("reduce"))
+    has_limit = pair.get("swiglu_limit") is not None
+    return (
+        pair.get("top_k", 1) > pair.get("E", math.inf)
+        or pair.get("inter_dim_pad", 0) >= pair.get("I", math.inf)
+        or (one_route and (pair.get("grad_per_route") or pair.get("input_per_route")))
+        # Only situv2 has betas, and it has no limit.
+        or (has_betas and (has_limit or pair.get("activation", "situv2") != "situv2"))
+        or (has_limit and pair.get("activation") == "situv2")
+        # Stage 2's routes cancel by their gates, in a token's sum.
+        or (op == "stage2" and pair.get("data") == "cancel" and (one_route or has_no_gated_sum))
+        or pair == {"out_mode": "atomic", "reduce": False}
+    )
+
+
 def test_every_pair_of_levels_that_can_meet_does(op):
-    levels = levels_of(case_type(op))
+    levels = {name: domain.levels for name, domain in case_type(op).domains().items() if domain.levels}
     contiguous = [case for case in standard(op) if case.layout == "contiguous"]
-    covered = set().union(*(pairs_in(case, list(levels)) for case in contiguous))
+    assert len(levels) > 1
     for first, second in itertools.combinations(levels, 2):
-        for pair in itertools.product(((first, a) for a in levels[first]), ((second, b) for b in levels[second])):
-            assert frozenset(pair) in covered or nearest_holding(case_type(op)(), dict(pair), levels) is None, pair
+        met = {(getattr(case, first), getattr(case, second)) for case in contiguous}
+        for a, b in itertools.product(levels[first], levels[second]):
+            assert ((a, b) in met) != bool(cannot_meet(op, {first: a, second: b})), {first: a, second: b}
 
 
 def test_the_boundaries_are_there(op):
@@ -39,7 +59,7 @@ def test_the_boundaries_are_there(op):
     assert values(op, "T") >= {0, 1, 16, 17, 129}
     assert values(op, "sequence") == set(domains["sequence"].choices)
     assert sum(case.layout == "far" for case in standard(op)) == len(case_type(op).operands)
-    if len(case_type(op).dimensions()) < 2 or case_type(op).lacks:  # The rest is for a product on sorted routes.
+    if op not in ("dgrad", "stage1", "stage2", "wgrad"):  # The rest is for a product on sorted routes.
         return
     assert values(op, "T") >= {0, 1, 15, 16, 17, 127, 128, 129}
     assert values(op, "E") >= {1, 513, 896}

@@ -10,7 +10,7 @@ import moeverify_references as ref
 from moeverify.architectures import ARCHITECTURES, IEEE
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.target import Target
-from moeverify.ops import case_type, op_names, parse_case
+from moeverify.ops import op_names, parse_case
 from moeverify.ops.problem import draw_problem
 from moeverify.results.machine import Machine
 from moeverify.runs.catalogue import suite_cases
@@ -28,8 +28,9 @@ CPU = torch.device("cpu")
 STRICT = Numerics(IEEE, tf32=False)
 LOOSEST = Numerics(ARCHITECTURES["gfx950"].accumulator, tf32=True)
 INTERPRETER = Target.on(Machine("", 1, 1 << 34, [], {}), None, Conditions())
-# The ops that are one product on sorted routes. Each has a reference of its own name.
-PRODUCTS = [op for op in op_names() if len(case_type(op).dimensions()) > 1 and not case_type(op).lacks]
+# The ops that are one product on sorted routes, with their references. The others are in tests/ops.
+PRODUCTS = {"dgrad": ref.dgrad, "stage1": ref.stage1, "stage2": ref.stage2, "wgrad": ref.wgrad}
+OTHER_OPS = ("align", "moe", "quantize", "reduce", "sort")
 
 
 def draw(case):
@@ -39,7 +40,7 @@ def draw(case):
 def reference(problem, **changes):
     case, routes = problem.case, problem.routes
     arguments = {**problem.arguments(), "topk_ids": routes.topk_ids, "topk_weights": routes.topk_weights, **changes}
-    function = getattr(ref, case.op)
+    function = PRODUCTS[case.op]
     offered = {**arguments, "num_experts": case.E}
     arguments = {name: offered[name] for name in inspect.signature(function).parameters if name in offered}
     if case.op == "stage2":
@@ -62,6 +63,10 @@ def stored(problem, values):
 def verdict(problem, output, numerics=STRICT, statistics=False):
     correlated = problem.correlated_elements(numerics) if statistics else None
     return judge(output, problem.output_form(()), problem.expected(numerics), correlated)
+
+
+def test_no_op_is_overlooked():
+    assert sorted([*PRODUCTS, *OTHER_OPS]) == sorted(op_names())
 
 
 @pytest.mark.parametrize("op", PRODUCTS)
