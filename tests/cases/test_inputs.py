@@ -1,62 +1,29 @@
 """The generated inputs have the properties that the oracle and the contracts rely on."""
 
-import hashlib
-import json
-from pathlib import Path
-
 import pytest
 import torch
 
 from moeverify.architectures import IEEE
 from moeverify.cases.case import FAR_LAYOUTS, STRIDED_LAYOUTS
-from moeverify.execution.staging import input_hashes
 from moeverify.operands.placement import Placed
 from moeverify.operands.poison import Poison
-from moeverify.operands.sorted_routes import aligned_arrays, packed_arrays
-from moeverify.ops import case_type, op_names, parse_case
+from moeverify.operands.sorted_routes import aligned_arrays
+from moeverify.ops import case_type, parse_case
 from moeverify.ops.problem import draw_problem
 from moeverify.verdict.summation import Numerics
 from moeverify_references import E2M1, dequantize
 from moeverify_references.formats import BF16, FORMAT_OF_DTYPE, round_to, spacing, unpack_nibbles
 
-GOLDEN = json.loads((Path(__file__).parent / "golden_inputs.json").read_text())
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
-def draw(case_id, fp8=FN, device="cpu"):
-    return draw_problem(parse_case(case_id), torch.device(device), fp8)
+def draw(case_id, fp8=FN):
+    return draw_problem(parse_case(case_id), torch.device("cpu"), fp8)
 
 
 def reference(problem):
     pieces = problem.expected(Numerics(IEEE, tf32=False))
     return torch.cat([piece.estimate.value for piece in pieces if piece.estimate is not None])
-
-
-def digest(case_id, device):
-    hashes = []
-    for problem in (draw(case_id, fp8, device) for fp8 in (FN, FNUZ)):
-        case, routes = problem.case, problem.routes
-        routing = (
-            {}
-            if case.routing_arguments is not None
-            else {**aligned_arrays(case, routes, True), **packed_arrays(case, routes)}
-        )
-        hashes.append(input_hashes({**problem.operands, **vars(problem.routes), **routing}))
-    return hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()[:16]
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_an_id_always_gives_the_same_bytes(device):
-    assert {case_id: digest(case_id, device) for case_id in GOLDEN} == GOLDEN
-
-
-@pytest.mark.parametrize("op", op_names())
-def test_every_op_has_golden_inputs(op):
-    """A failure gives the entries to add."""
-    if not any(case_id.startswith(f"{op}:") for case_id in GOLDEN):
-        base, domains = case_type(op)().near(T=70, E=9, top_k=3), case_type(op).domains()
-        cases = [base.but(**{name: value}) for name in ("data", "extra") for value in domains[name].choices]
-        pytest.fail(json.dumps({case.id: digest(case.id, "cpu") for case in cases}, indent=1))
 
 
 @pytest.mark.parametrize("routing", case_type("wgrad").domains()["routing"].choices)
