@@ -42,7 +42,7 @@ def test_an_adapter_is_right_or_refuses(moeverify, stand_in, name):
     cases = [part for case in CASES[name] for part in ("--case", case)]
     spec = f"moeverify_kernels.aiter_triton:{name}"
     done = moeverify("run", "--kernel", spec, *cases, "-n", 1, "--out", "out", PYTHONPATH=str(stand_in))
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == (0 if set(CASES[name].values()) == {"passed"} else 2), done.stdout + done.stderr
     results = {result["case"]: result for result in moeverify.results()}
     for case, outcome in CASES[name].items():
         result = results[parse_case(case).id]

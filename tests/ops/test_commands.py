@@ -9,7 +9,7 @@ from moeverify.errors import UsageError
 from moeverify.ops import parse_case
 from moeverify.results.grouping import groups_of
 from moeverify.results.kernel_info import KernelInfo
-from moeverify.runs.planning import _op_of
+from moeverify.runs.planning import _inferred_op
 from moeverify_suites.scorecard import SPECIMENS
 
 
@@ -36,7 +36,7 @@ def test_an_id_has_only_the_fields_that_its_op_has():
     ],
 )
 def test_a_signature_tells_the_op(op, parameters):
-    assert _op_of(KernelInfo("kernel", parameters.split()), ()) == op
+    assert _inferred_op(KernelInfo("kernel", parameters.split()), ()) == op
 
 
 def test_a_kernel_is_never_handed_the_layout_that_it_should_make(moeverify, subject):

@@ -159,18 +159,18 @@ def test_a_kernel_that_cannot_list_its_candidates_fails_its_shapes(contests, tmp
 
 def test_a_journal_resumes_only_the_same_tuning_and_only_whole_verdicts(tmp_path):
     steps = [Step(CHECK, (entrant(str(number)),)) for number in range(3)]
-    journal = Journal(tmp_path, False, {"kernels": 1})
+    journal = Journal(tmp_path, False, {"cases": 1})
     for step, status in zip(steps, (Status.CRASHED, Status.INVALID, Status.PASSED), strict=True):
         journal.add(step, [result_of(step.entrants[0], status)])
     journal.close()
     path = tmp_path / "steps.jsonl"
     path.write_text(path.read_text()[:-20])
-    for resume, setting, cause in ((False, 1, "already holds a tuning"), (True, 2, "had other kernels")):
+    for resume, setting, cause in ((False, 1, "already holds a tuning"), (True, 2, "had other cases")):
         with pytest.raises(UsageError, match=cause):
-            Journal(tmp_path, resume, {"kernels": setting})
-    resumed = Journal(tmp_path, True, {"kernels": 1})
+            Journal(tmp_path, resume, {"cases": setting})
+    resumed = Journal(tmp_path, True, {"cases": 1})
     resumed.close()
     assert resumed.done == {steps[0]: journal.done[steps[0]]}
     path.write_text(f"{{\n{path.read_text()}")
     with pytest.raises(UsageError, match="line 1, is damaged"):
-        Journal(tmp_path, True, {"kernels": 1})
+        Journal(tmp_path, True, {"cases": 1})
