@@ -15,6 +15,8 @@ _FLOAT64_EXPONENT_MASK = 0x7FF << 52
 
 @dataclass(frozen=True)
 class FloatFormat:
+    """A code that would lie beyond `largest` is Inf or NaN, as in IEEE 754."""
+
     name: str
     exponent_bits: int
     mantissa_bits: int
@@ -43,6 +45,7 @@ class FloatFormat:
 E2M1 = FloatFormat("e2m1", 2, 1, bias=1, largest=6.0)
 E4M3FN = FloatFormat("e4m3fn", 4, 3, bias=7, largest=448.0, nan_codes=(0x7F, 0xFF))
 E4M3FNUZ = FloatFormat("e4m3fnuz", 4, 3, bias=8, largest=240.0, nan_codes=(0x80,))
+E5M2 = FloatFormat("e5m2", 5, 2, bias=15, largest=57344.0, nan_codes=(0x7F, 0x7E, 0x7D, 0xFF, 0xFE, 0xFD))
 FP16 = FloatFormat("fp16", 5, 10, bias=15, largest=65504.0)
 BF16 = FloatFormat("bf16", 8, 7, bias=127, largest=(2 - 2.0**-7) * 2.0**127)
 FP32 = FloatFormat("fp32", 8, 23, bias=127, largest=(2 - 2.0**-23) * 2.0**127)
@@ -136,4 +139,6 @@ def _value_of(code: int, fmt: FloatFormat) -> float:
     exponent, mantissa = divmod(code % fmt.sign_bit, 1 << fmt.mantissa_bits)
     significand = mantissa / (1 << fmt.mantissa_bits) + (exponent > 0)
     magnitude = math.ldexp(significand, max(exponent, 1) - fmt.bias)
+    if magnitude > fmt.largest:
+        magnitude = math.nan if mantissa else math.inf
     return -magnitude if code & fmt.sign_bit else magnitude

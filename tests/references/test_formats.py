@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from moeverify_references import (
     encode,
     quantize,
 )
-from moeverify_references.formats import BF16, FP16, pack_nibbles, round_to, unpack_nibbles
+from moeverify_references.formats import BF16, E5M2, FP16, pack_nibbles, round_to, unpack_nibbles
 from moeverify_references.mx import scale_codes
 
 TWINS = [
@@ -103,3 +105,11 @@ def test_quantising_twice_loses_nothing_more(fmt):
 def test_a_ragged_block_is_refused():
     with pytest.raises(ValueError, match="multiple of 32, not 40"):
         quantize(torch.ones(40), E2M1)
+
+
+def test_a_format_with_infinities_decodes_them():
+    codes = torch.arange(256, dtype=torch.uint8)
+    values = codes.view(torch.float8_e5m2).double()
+    for fmt in (E5M2, replace(E5M2, nan_codes=())):
+        torch.testing.assert_close(decode(codes, fmt), values, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(encode(values, E5M2)[values.isfinite()], codes[values.isfinite()])
