@@ -40,6 +40,7 @@ class Declaration:
     layouts: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
     note: str = ""
     prepare: Callable[..., Any] | None = None
+    operand_formats: Sequence[Sequence[str]] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.op, str | None):
@@ -52,7 +53,7 @@ class Declaration:
             raise UsageError("supports must be a function from a case to a bool")
         if self.prepare is not None and not callable(self.prepare):
             raise UsageError("prepare must be a function from the kernel's arguments to (launch, finish)")
-        for name in ("accepts", "configs"):
+        for name in ("accepts", "configs", "operand_formats"):
             if not isinstance(getattr(self, name), list | tuple):
                 raise UsageError(f"{name} must be a list, not {getattr(self, name)!r}")
         if not (callable(self.candidates) or isinstance(self.candidates, list | tuple)):
@@ -60,6 +61,9 @@ class Declaration:
         for name in self.accepts:
             if name not in OPT_INS:
                 raise unknown("entry of accepts", str(name), OPT_INS)
+        for pair in self.operand_formats:
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
+                raise UsageError(f"an entry of operand_formats must be a pair of formats, not {pair!r}")
         if not isinstance(self.layouts, Mapping) or not all(
             isinstance(v, str | list | tuple) for v in self.layouts.values()
         ):

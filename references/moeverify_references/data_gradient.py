@@ -1,7 +1,5 @@
 """The gating-weighted data gradient."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -21,16 +19,9 @@ def dgrad(
     With `input_per_route` nothing is summed: dX is [T * top_k, K], with zeros for dropped routes.
     """
     dx = grad.new_zeros((topk_ids.numel() if input_per_route else len(topk_ids), weight.shape[2]), dtype=torch.float64)
-    for routes, gates, grad_rows, matrix in dgrad_operands(grad, weight, topk_ids, topk_weights, grad_per_route):
-        dx.index_add_(0, routes if input_per_route else routes // topk_ids.shape[1], gates * grad_rows @ matrix)
-    return dx
-
-
-def dgrad_operands(
-    grad: Tensor, weight: Tensor, topk_ids: Tensor, topk_weights: Tensor | None, grad_per_route: bool
-) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """For each expert with routes: (flat route ids [R], gates [R, 1], grad rows [R, N], its weights [N, K])."""
     gates = (torch.ones_like(topk_ids) if topk_weights is None else topk_weights).double().reshape(-1, 1)
     for expert, routes in routes_by_expert(topk_ids, len(weight)):
-        rows = routes if grad_per_route else routes // topk_ids.shape[1]
-        yield routes, gates[routes], grad[rows].double(), weight[expert].double()
+        tokens = routes // topk_ids.shape[1]
+        grad_rows = grad[routes if grad_per_route else tokens].double()
+        dx.index_add_(0, routes if input_per_route else tokens, gates[routes] * grad_rows @ weight[expert].double())
+    return dx

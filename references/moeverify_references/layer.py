@@ -1,5 +1,7 @@
 """The whole A8W4 layer, from unquantised input."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -30,19 +32,38 @@ def moe(
     """out = stage2(MXFP8(stage1(MXFP8(x)))), as float64 [T, D]. With `fp8_dtype` None, no activation is quantised."""
     if inter_dim_pad % BLOCK:
         raise ValueError(f"the padding must be a multiple of {BLOCK}, not {inter_dim_pad}")
-    activate = Activation(activation, swiglu_limit, situ_beta, situ_linear_beta)
-    inter_dim = w1.shape[1] // 2
-    width = inter_dim - inter_dim_pad
-    out = x.new_zeros((len(x), w2.shape[1]), dtype=torch.float64)
-    for expert, routes in routes_by_expert(topk_ids, len(w1)):
+    width = w1.shape[1] // 2 - inter_dim_pad
+
+    def weights(expert: int) -> tuple[Tensor, Tensor]:
+        return dequantize(w1[expert], w1_scale[expert], E2M1), dequantize(w2[expert], w2_scale[expert], E2M1)[:, :width]
+
+    activate, shape = Activation(activation, swiglu_limit, situ_beta, situ_linear_beta), (len(w1), w2.shape[1])
+    return layer(x, weights, shape, topk_ids, topk_weights, activate, (bias1, bias2), doweight_stage1, fp8_dtype)
+
+
+def layer(
+    x: Tensor,
+    weights: Callable[[int], tuple[Tensor, Tensor]],
+    shape: tuple[int, int],
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    activate: Activation,
+    biases: tuple[Tensor | None, Tensor | None],
+    doweight_stage1: bool,
+    fp8_dtype: torch.dtype | None,
+) -> Tensor:
+    """For weights in any format. `weights` gives an expert's in float64, W2 without its padding. `shape` is (E, D)."""
+    out = x.new_zeros((len(x), shape[1]), dtype=torch.float64)
+    for expert, routes in routes_by_expert(topk_ids, shape[0]):
         tokens, gates = routes // topk_ids.shape[1], topk_weights.flatten()[routes, None]
-        z = _through_mxfp8(x[tokens], fp8_dtype) @ dequantize(w1[expert], w1_scale[expert], E2M1).T
+        (w1, w2), (bias1, bias2) = weights(expert), biases
+        z = _through_mxfp8(x[tokens], fp8_dtype) @ w1.T
         if doweight_stage1:
             z = z * gates
         if bias1 is not None:
             z = z + bias1[expert]
-        h = activate(z[:, :width], z[:, inter_dim : inter_dim + width])
-        y = _through_mxfp8(h, fp8_dtype) @ dequantize(w2[expert], w2_scale[expert], E2M1)[:, :width].T
+        g, u = (half[:, : w2.shape[1]] for half in z.chunk(2, dim=1))
+        y = _through_mxfp8(activate(g, u), fp8_dtype) @ w2.T
         if bias2 is not None:
             y = y + bias2[expert]
         out.index_add_(0, tokens, y if doweight_stage1 else y * gates)

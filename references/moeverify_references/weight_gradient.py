@@ -1,7 +1,5 @@
 """The gating-weighted weight gradient."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -19,27 +17,10 @@ def wgrad(
 ) -> Tensor:
     """dW[e] = sum over the routes r of e of gate[r] * outer(grad[r], input[r]), as float64 [E, N, K]."""
     dw = grad.new_zeros((num_experts, grad.shape[1], input.shape[1]), dtype=torch.float64)
-    for expert, gates, grad_rows, input_rows in wgrad_operands(
-        grad, input, topk_ids, num_experts, topk_weights, grad_per_route, input_per_route
-    ):
-        dw[expert] = (gates * grad_rows).T @ input_rows
-    return dw
-
-
-def wgrad_operands(
-    grad: Tensor,
-    input: Tensor,
-    topk_ids: Tensor,
-    num_experts: int,
-    topk_weights: Tensor | None,
-    grad_per_route: bool,
-    input_per_route: bool,
-) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
-    """For each expert with routes: (expert, gates [R, 1], grad rows [R, N], input rows [R, K])."""
-    gates = torch.ones_like(topk_ids) if topk_weights is None else topk_weights
-    gates = gates.double().reshape(-1, 1)
+    gates = (torch.ones_like(topk_ids) if topk_weights is None else topk_weights).double().reshape(-1, 1)
     for expert, routes in routes_by_expert(topk_ids, num_experts):
         tokens = routes // topk_ids.shape[1]
         grad_rows = grad[routes if grad_per_route else tokens].double()
         input_rows = input[routes if input_per_route else tokens].double()
-        yield expert, gates[routes], grad_rows, input_rows
+        dw[expert] = (gates[routes] * grad_rows).T @ input_rows
+    return dw

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from moeverify.cases.layers import Layer
-from moeverify.ops import case_type, op_names, parse_case
+from moeverify.ops import op_named, op_names, parse_case
 
 LAYERS = {
     "DeepSeek-V4": Layer(model_dim=7168, inter_dim=512, experts=384, top_k=6),
@@ -33,4 +33,4 @@ def bench_case_ids() -> Iterator[str]:
 
 
 def _production_case_ids() -> Iterator[str]:
-    return (f"{op}:{shape}" for op in op_names() for shape in case_type(op).production_shapes)
+    return (f"{op}:{shape}" for op in op_names() for shape in op_named(op).production_shapes)

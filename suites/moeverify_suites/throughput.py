@@ -15,7 +15,7 @@ from moeverify.execution.checker import Checker
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.requests import Request
 from moeverify.execution.target import GIB
-from moeverify.ops import parse_case
+from moeverify.ops import op_named, parse_case
 from moeverify.outcome import Status
 from moeverify.runs.catalogue import suite_cases
 from moeverify.runs.planning import Planner
@@ -42,7 +42,7 @@ def peak_bytes(_: PeakBytes) -> int:
 def _seconds(checker: Checker, case_ids: list[str]) -> float:
     """The median of the passes after the first."""
     cases = [parse_case(case_id) for case_id in case_ids]
-    kernel = checker.describe(cases[0].built_in())
+    kernel = checker.describe(op_named(cases[0].op).built_in)
     passes = []
     for _ in range(1 + _PASSES):
         began = time.monotonic()

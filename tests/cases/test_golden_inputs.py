@@ -20,7 +20,7 @@ from moeverify.execution.loading import LoadedKernel
 from moeverify.execution.sequences import run_sequence
 from moeverify.execution.target import Target
 from moeverify.execution.trial import Trial
-from moeverify.operands.poison import Poison
+from moeverify.memory import Poison
 from moeverify.ops import op_names, parse_case
 from moeverify.outcome import Finding
 

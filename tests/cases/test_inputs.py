@@ -5,11 +5,11 @@ import torch
 
 from moeverify.architectures import IEEE
 from moeverify.cases.case import FAR_LAYOUTS, STRIDED_LAYOUTS
-from moeverify.operands.placement import Placed
-from moeverify.operands.poison import Poison
-from moeverify.operands.sorted_routes import aligned_arrays
+from moeverify.memory import Placed, Poison
 from moeverify.ops import case_type, parse_case
 from moeverify.ops.problem import draw_problem
+from moeverify.routing import ALIGNED
+from moeverify.routing.blocked import AlignedRows
 from moeverify.verdict.summation import Numerics
 from moeverify_references import E2M1, dequantize
 from moeverify_references.formats import BF16, FORMAT_OF_DTYPE, round_to, spacing, unpack_nibbles
@@ -54,7 +54,7 @@ def test_routings_live_up_to_their_names():
 @pytest.mark.parametrize(("sentinel", "value"), [("equal", 66), ("above", 67), ("max", 2**31 - 1)])
 def test_the_aligned_layout_is_hostile_but_true(sentinel, value):
     problem = draw(f"wgrad:routing=offrank,order=shuffled,block_size_m=16,sentinel={sentinel}")
-    ids, experts, total = aligned_arrays(problem.case, problem.routes, knows_total=True).values()
+    ids, experts, total = AlignedRows.build(problem.case, problem.routes, ALIGNED.arguments).values()
     used, flat = ids[:total], problem.routes.topk_ids.flatten()
     real = used < 66
     assert set(used[~real].tolist()) == {value}
@@ -62,7 +62,7 @@ def test_the_aligned_layout_is_hostile_but_true(sentinel, value):
     assert torch.equal(flat[used[real]], experts[: total // 16].repeat_interleave(16)[real])
     assert experts[0] == experts[total // 16 - 1] == -1
     assert (ids[total:] < 66).all()
-    assert (aligned_arrays(problem.case, problem.routes, knows_total=False)["sorted_token_ids"][total:] == value).all()
+    assert (AlignedRows.build(problem.case, problem.routes, ())["sorted_token_ids"][total:] == value).all()
 
 
 @pytest.mark.parametrize(

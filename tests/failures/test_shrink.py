@@ -17,7 +17,7 @@ from moeverify.execution.replay import Replay
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
 from moeverify.results.result import Result
-from moeverify.shrinking.search import Search
+from moeverify.shrinking.search import CaseSearch
 from moeverify.shrinking.shrink import Shrunk, first_failure, shrink
 from moeverify.shrinking.trials import Rate
 from moeverify_suites.scorecard import SPECIMENS
@@ -56,7 +56,7 @@ def shrunk(machine, subject):
 )
 def test_the_search_finds_where_a_fault_begins(fails, smallest):
     start = parse_case("wgrad:T=8192,E=384,top_k=6,N=7168,K=2050,dtype=fp16,routing=skewed,layout=odd,seed=5")
-    search = Search(start, fails, lambda case: None)
+    search = CaseSearch(start, fails, lambda case: None)
     search.run()
     assert search.best == parse_case(f"wgrad:{smallest or 'T=1,E=1,N=1,K=1,layout=odd,strided=input'},data=exact")
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moeverify.execution.lanes import kernel_lane
-from moeverify.operands.poison import Poison
+from moeverify.memory import Poison
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding
 from moeverify_kernels import aiter_opus, aiter_triton

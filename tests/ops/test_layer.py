@@ -8,13 +8,13 @@ import torch
 import moeverify
 import moeverify_references as ref
 from moeverify.architectures import ASSUMED, IEEE
+from moeverify.formats.quantizer import Quantizer
 from moeverify.ops import parse_case
 from moeverify.ops.moe import problem as layer
-from moeverify.ops.moe.requantizing import requantized
 from moeverify.ops.problem import draw_problem
 from moeverify.runs.catalogue import suite_cases
-from moeverify.verdict.allowed import BY_CONTRACT
 from moeverify.verdict.estimate import Estimate
+from moeverify.verdict.requantized import requantized
 from moeverify.verdict.summation import Numerics
 from moeverify_references.formats import BF16, round_to
 from moeverify_suites.scorecard import SPECIMENS
@@ -123,7 +123,7 @@ def test_any_value_in_an_interval_requantises_within_its_reach(fmt, width):
     value, binades = torch.randn((2, 512, 64), generator=generator, dtype=torch.float64)
     value = value * 2.0 ** (binades * 6).round()
     radius = value.abs() * width
-    found = requantized(Estimate.exactly(value).widened(radius), fmt, BY_CONTRACT)
+    found = requantized(Estimate.exactly(value).widened(radius), Quantizer(fmt, 32))
     centre = ref.dequantize(found.codes, found.scales, fmt)
     for turn in range(12):
         moved = value + radius * (4 * torch.rand(value.shape, generator=generator) - 2).clamp(-1, 1)

@@ -11,12 +11,13 @@ from moeverify.architectures import IEEE
 from moeverify.errors import UsageError
 from moeverify.ops import parse_case
 from moeverify.ops.problem import draw_problem
-from moeverify.ops.stage2.route_out import maybe_in_route_out
+from moeverify.ops.stage2.problem import ROUTE_OUT
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.runs.catalogue import suite_cases
 from moeverify.runs.selection import Selection
 from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.output import Output
+from moeverify.verdict.requantized import maybe_requantized
 from moeverify.verdict.summation import Numerics
 from moeverify_kernels import moe_stage2
 from moeverify_kernels.opus_plans import STAGE1_PLANS, STAGE2_PLANS, opus_plan
@@ -120,7 +121,7 @@ def test_the_hull_holds_whatever_lies_in_the_intervals():
     torch.manual_seed(0)
     value = torch.randn(400, 16, dtype=torch.float64) * 2.0 ** torch.randint(-22, 1, (400, 16))
     radius = value.abs() * torch.rand(400, 1) ** 4 * 2
-    hull = maybe_in_route_out(Estimate.exactly(value).widened(radius).maybe_rounded(BF16))
+    hull = maybe_requantized(Estimate.exactly(value).widened(radius).maybe_rounded(BF16), ROUTE_OUT)
     for _ in range(30):
         stored = decode_route_out(encode_route_out(value + radius * torch.randint(-2, 3, value.shape) / 2))
         assert ((hull.low <= stored) & (stored <= hull.high)).all()

@@ -8,19 +8,19 @@ import torch
 
 import moeverify_references as ref
 from moeverify.bundles import reproduce
-from moeverify.operands.routes import Routes
+from moeverify.formats.quantizer import Quantizer
 from moeverify.ops import parse_case
-from moeverify.ops.arrays import Arrays
-from moeverify.ops.moe.requantizing import requantized
-from moeverify.ops.moe.steps import judge_input
+from moeverify.ops.moe.problem import judge_input
 from moeverify.ops.problem import draw_problem
 from moeverify.ops.quantize.problem import QuantizeProblem
-from moeverify.verdict.allowed import BY_CONTRACT
-from moeverify.verdict.dense import in_full
+from moeverify.ops.stage2.problem import ROUTE_OUT
+from moeverify.routing.routes import Routes
+from moeverify.verdict.allowed import in_full
 from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.expectation import Piece
 from moeverify.verdict.judge import judge
-from moeverify.verdict.output import Output, OutputForm
+from moeverify.verdict.output import Arrays, Output, OutputForm
+from moeverify.verdict.requantized import requantized
 from moeverify_references.formats import FORMAT_OF_DTYPE, pack_nibbles
 from moeverify_references.mx import exact_scale_codes, in_blocks, scale_codes
 from moeverify_references.route_out import encode_route_out, split_route_out
@@ -147,7 +147,7 @@ def test_stage_1_and_the_layer_may_follow_either_reading(fp8, reading):
     assert judge_input(h, routes, right).complaint is None
     assert judge_input(h, routes, mixed).complaint
 
-    found = requantized(Estimate.exactly(h), fmt, BY_CONTRACT)
+    found = requantized(Estimate.exactly(h), Quantizer(fmt, 32))
     reference = ref.dequantize(found.codes, found.scales, fmt)
     is_within = [
         (ref.dequantize(o.values, scales, fmt) - reference).abs() <= found.likely_reach for o in (right, mixed)
@@ -170,6 +170,6 @@ def test_route_out_passes_with_and_without_its_floor():
     groups = routes.unflatten(-1, (-1, 8))
     unfloored = torch.where(groups.abs().amax(-1) < 2.0**-119, 0, floored)
     finer = ref.encode(groups / ref.decode_e8m0(unfloored)[..., None], ref.E4M3FN).flatten(-2)
-    assert verdicts(routes, Output(codes.view(FN), floored)) == (None, None)
-    assert verdicts(routes, Output(finer.view(FN), unfloored)) == (None, None)
-    assert all(verdicts(routes, Output(finer.view(FN), floored)))
+    assert verdicts(routes, Output(codes.view(FN), floored, ROUTE_OUT)) == (None, None)
+    assert verdicts(routes, Output(finer.view(FN), unfloored, ROUTE_OUT)) == (None, None)
+    assert all(verdicts(routes, Output(finer.view(FN), floored, ROUTE_OUT)))

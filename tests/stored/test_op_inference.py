@@ -4,6 +4,7 @@
 """
 
 import sys
+from dataclasses import replace
 from inspect import Parameter, Signature
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from moeverify.execution.given import op_of
 from moeverify.execution.loading import LoadedKernel
 from moeverify.execution.target import Target
 from moeverify.execution.trial import Trial
-from moeverify.operands.poison import Poison
+from moeverify.memory import Poison
 from moeverify.results.kernel_info import KernelInfo, known_parameters
 from moeverify.runs.planning import kernels_by_op
 
@@ -47,10 +48,12 @@ LATER_OPS = {
 }
 OP_SOURCE = """
 from moeverify.cases.case import Case
+from moeverify.ops import Op
 
-class CASE(Case):
-    op = {!r}
-    operands, other_arguments = {!r}
+class Later(Case):
+    op, operands = {!r}, {!r}
+
+OP = Op(Later, "none", other_arguments={!r})
 """
 
 
@@ -59,7 +62,7 @@ def add_ops(tmp_path, monkeypatch):
     def add(*names):
         for name in names:
             (tmp_path / name).mkdir()
-            (tmp_path / name / "__init__.py").write_text(OP_SOURCE.format(name, LATER_OPS[name]))
+            (tmp_path / name / "__init__.py").write_text(OP_SOURCE.format(name, *LATER_OPS[name]))
         monkeypatch.setattr(ops, "__path__", [*ops.__path__, str(tmp_path)])
         ops.op_names.cache_clear()
         assert set(names) <= set(ops.op_names())
@@ -72,7 +75,8 @@ def add_ops(tmp_path, monkeypatch):
 
 
 def add_arguments(monkeypatch, op, *names):
-    monkeypatch.setattr(ops.case_type(op), "other_arguments", (*ops.case_type(op).other_arguments, *names))
+    usual = ops.op_named(op)
+    monkeypatch.setattr(f"moeverify.ops.{op}.OP", replace(usual, other_arguments=(*usual.other_arguments, *names)))
 
 
 def op_of_signature(names):

@@ -101,7 +101,7 @@ def test_each_case_passes_the_reference_but_not_zeros_nor_an_ignored_option(op):
 )
 def test_small_pieces_cover_the_output_once_with_the_references_values(case_id, monkeypatch):
     monkeypatch.setattr(expectation, "PIECE_ELEMENTS", 300)
-    monkeypatch.setattr("moeverify.ops.token_sums._BAND_ELEMENTS", 700)
+    monkeypatch.setattr("moeverify.product.token_sums._BAND_ELEMENTS", 700)
     problem = draw(case_id)
     expected = reference(problem).flatten(0, -2)
     values, visits = torch.zeros_like(expected), torch.zeros_like(expected)

@@ -16,13 +16,12 @@ from torch import Tensor
 from moeverify.bundles.judging import arch_of
 from moeverify.declaration import Declaration
 from moeverify.errors import UsageError, unknown
-from moeverify.execution.captures import Capture
+from moeverify.execution.captures import CapturedCall
 from moeverify.execution.given import op_of
 from moeverify.execution.loading import LoadedKernel
 from moeverify.execution.staging import input_hashes
 from moeverify.execution.survey import versions
-from moeverify.operands.placement import Geometry
-from moeverify.operands.poison import as_bits
+from moeverify.memory import Geometry, as_bits
 from moeverify.outcome import Finding
 from moeverify.results.bundle import CAPTURED, Manifest, write_bundle
 
@@ -71,7 +70,7 @@ class _Saved:
         kept |= {name: _on_host(tensor) for name, tensor in tensors.items()}
         declared: Declaration = kernel.declaration
         geometries = {name: Geometry.of(tensor) for name, tensor in tensors.items()}
-        self._capture = Capture(op_of(kept, declared.op), kept, geometries, [])
+        self._capture = CapturedCall(op_of(kept, declared.op), kept, geometries, [])
         case = None
         with suppress(UsageError, Finding):  # `repro` will say what is wrong with them.
             case = self._capture.given().problem.case.id

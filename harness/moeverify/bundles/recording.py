@@ -4,14 +4,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from moeverify import interpreter
 from moeverify.architectures import architecture
-from moeverify.bundles.packing import HashInputs, Record
 from moeverify.cases.case import GPU_SEQUENCES
 from moeverify.execution.captures import as_safetensors, dtype_name
 from moeverify.execution.checking import new_trial
@@ -21,11 +20,15 @@ from moeverify.execution.staging import Staged, input_hashes
 from moeverify.execution.target import Target
 from moeverify.execution.trial import Call, Setting, Trial
 from moeverify.interpreter.observer import Observer, observing
-from moeverify.operands.poison import Poison, as_bits
+from moeverify.memory import Poison, as_bits
 from moeverify.ops import parse_case
 from moeverify.ops.problem import Problem
-from moeverify.verdict.dense import in_full
+from moeverify.verdict.allowed import in_full
 from moeverify.verdict.output import Output, OutputForm
+
+# The script imports this module where only torch is installed, and packing needs more.
+if TYPE_CHECKING:
+    from moeverify.bundles.packing import HashInputs, Record
 
 Calls = list[dict[str, Any]]
 
@@ -103,10 +106,10 @@ class _Rehearsal(Trial):
         if zeros.scales is not None:  # Either permitted scale may be chosen.
             other = in_full(replace(zeros, scales=zeros.scales + 254), form, self.expected(problem))
             dense |= {"low": dense["low"].minimum(other["low"]), "high": dense["high"].maximum(other["high"])}
-        return {name: tensor.reshape(form.returned_shape) for name, tensor in dense.items()}
+        return {name: form.as_returned(tensor) for name, tensor in dense.items()}
 
 
-def write_recording(request: Record) -> Calls:
+def write_recording(request: "Record") -> Calls:
     recording = _Recording()
     for case_id in request.case_ids:
         recording.add(new_trial(request.spec, case_id, request.target, request.capture))
@@ -114,7 +117,7 @@ def write_recording(request: Record) -> Calls:
     return recording.calls
 
 
-def hash_inputs(request: HashInputs) -> dict[str, str]:
+def hash_inputs(request: "HashInputs") -> dict[str, str]:
     trial = new_trial(request.spec, request.case_id, request.target, request.capture)
     return input_hashes(trial.arguments(trial.draw(), Poison.NAN))
 

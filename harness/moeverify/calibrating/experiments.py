@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moeverify.architectures import FP32_FRACTION_BITS
-from moeverify.operands.draws import Draws
+from moeverify.cases.draws import Draws
 from moeverify.results.calibration import Measurement
 from moeverify_references.formats import power_of_two
 from moeverify_references.mx import BLOCK

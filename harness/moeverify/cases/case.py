@@ -1,8 +1,10 @@
 """A case: a frozen value whose id holds all that decides its inputs and calls."""
 
+import hashlib
 import math
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from enum import Enum, auto
 from functools import cache, cached_property
 from typing import Any, ClassVar, Self, cast
 
@@ -23,7 +25,6 @@ GPU_SEQUENCES = ("stream", "graph")
 FRESH_PROCESS_SEQUENCES = ("cold", "grow", "graph")
 # How the sorted arrays that a kernel is given are made hostile.
 SORTED_FIELDS = ("sentinel", "tail", "order")
-PLAIN_ROUTING = ("topk_ids", "topk_weights", "top_k", "num_experts", "block_size_m")
 
 _ROUTINGS = ("uniform", "skewed", "hot", "single", "empty", "balanced", "dropped")
 
@@ -37,6 +38,37 @@ class Cost:
     scratch_bytes: int
     # Matrix steps with 64 x 64 tiles, which is what the interpreter's time follows.
     steps: int
+
+
+class Role(Enum):
+    INPUT = auto()
+    RETURNED = auto()
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor that a kernel is given or returns, in logical order. Scales come with it, as its format says.
+
+    The leading axes say whose the rows are: "token" alone, "token" and "slot" for a row per route, or "expert".
+    """
+
+    name: str
+    axes: Mapping[str, int]
+    format: str
+    role: Role = Role.INPUT
+    # Whether the tensor has all axes but the last counted as one.
+    is_matrix: bool = False
+    # How many elements at the end of each row are never read.
+    padding: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *outer, width = self.axes.values()
+        return (math.prod(outer), width) if self.is_matrix else (*outer, width)
+
+    @property
+    def used_width(self) -> int:
+        return self.shape[-1] - self.padding
 
 
 def data_families(*more: str) -> Choice:
@@ -59,20 +91,20 @@ def strided_operands(*names: str) -> Choice:
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
+    """Each op has a subclass, which adds its sizes and options and may narrow the shared fields below.
+
+    A field is written as `name: type = Domain(...).field(default)`. A case that breaks a rule cannot be made.
+    """
+
     op: ClassVar[str]
-    # The tensors that the op computes on, and the other arguments that are not fields or routing.
+    # The tensors that the op computes on, in its own formats.
     operands: ClassVar[tuple[str, ...]]
-    other_arguments: ClassVar[tuple[str, ...]]
-    # The fields below that mean nothing to the op. They keep their defaults, and no id can hold them.
+    # The shared fields that mean nothing to the op. They keep their defaults, and no id can hold them.
     lacks: ClassVar[tuple[str, ...]] = ()
-    # The routing arguments that a kernel may name, if not all of them.
-    routing_arguments: ClassVar[tuple[str, ...] | None] = None
     # Whether the result is judged by intervals, and not compared exactly.
     has_bounds: ClassVar[bool] = True
     # The fields that choose how a kernel is launched. A table's row sets only those that the kernel can be told.
     launch_fields: ClassVar[tuple[str, ...]] = ()
-    # For an op that is no step of a `Layer`: the sizes, as in an id, at which it is timed, compiled and run nightly.
-    production_shapes: ClassVar[tuple[str, ...]] = ()
 
     T: int = Size(least=0, most=(1 << 24) - 2, levels=(1, 19, 150), edges=(0, 1, 2, *around(16, 32, 64, 128))).field(33)
     E: int = Size(most=1 << 16, levels=(1, 3, 8, 21), edges=(1, 2, 7, *around(64), 129, 257, 513, 896)).field(4)
@@ -101,54 +133,7 @@ class Case:
         if self.sequence in ("linear", "zero_padded", "permuted") and not self.is_exact:
             raise UsageError(f"sequence={self.sequence} needs data={' or '.join(EXACT_DATA)}")
 
-    def cost(self) -> Cost:
-        raise NotImplementedError
-
-    @classmethod
-    def of(cls, **values: Any) -> Self:
-        """Fields that are left out take the values that the others imply, or else their defaults."""
-        return cls(**{**cls.implied_by(values), **values})
-
-    @classmethod
-    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields that a plan among these values decides."""
-        return {}
-
-    @classmethod
-    def built_in(cls) -> str:
-        """The name of the op's kernel in moeverify_kernels."""
-        return f"moe_{cls.op}"
-
-    def is_meaningful(self) -> bool:
-        """False if a field is set that can have no effect, so that a pass would claim too much."""
-        return self.strided == "all" or self.layout != "contiguous"
-
-    def forms_for(self, parameters: Collection[str]) -> list[Self]:
-        """What a suite should run in this case's place on a kernel with these parameters."""
-        return [self]
-
-    def obstacle_for(self, parameters: Collection[str]) -> str | None:
-        """Why such a kernel cannot be given this very case, besides the options that it does not name."""
-        return None
-
-    def tuning_variants(self, parameters: Collection[str]) -> list[Self]:
-        """The other ways to launch this case, for the tuner to choose among."""
-        return []
-
-    @classmethod
-    def caveats_for(cls, parameters: Collection[str]) -> list[str]:
-        """What such a kernel cannot do, besides the options that it does not name."""
-        return []
-
-    @classmethod
-    def is_called_with(cls, axes: Mapping[str, int]) -> bool:
-        """Whether tensors of these names, with so many axes each, are this op's operands."""
-        return all(name in axes for name in cls.operands)
-
-    @classmethod
-    def special_cases(cls) -> Iterable[Self]:
-        """Cases of this op that no grid would produce, the ones that only fit a GPU included."""
-        raise NotImplementedError
+    # The fields.
 
     @classmethod
     def domains(cls) -> dict[str, Domain]:
@@ -160,47 +145,15 @@ class Case:
         return [name for name, domain in cls.domains().items() if domain.option]
 
     @classmethod
-    def has_mx_operands(cls) -> bool:
-        return any(name.endswith("_scale") for name in cls.operands)
-
-    @classmethod
     def dimensions(cls) -> list[str]:
         """The op's own sizes, without T, E and top_k."""
         own = [name for name in cls.domains() if name not in Case.domains()]
         return [name for name in own if isinstance(cls.domains()[name], Size)]
 
-    @property
-    def is_exact(self) -> bool:
-        return self.data in EXACT_DATA
+    def is_default(self, name: str) -> bool:
+        return bool(getattr(self, name) == getattr(type(self), name))
 
-    @property
-    def has_one_answer(self) -> bool:
-        """Whether every permitted path gives the same bits."""
-        return self.is_exact
-
-    @property
-    def chances(self) -> int:
-        """About how many elements of the output have each their own chance of being told from zero."""
-        return math.prod(getattr(self, name) for name in self.dimensions())
-
-    @property
-    def can_repeat(self) -> bool:
-        """False if the case itself asks for sums whose order is left to chance."""
-        return True
-
-    @property
-    def by_sorted_row(self) -> tuple[str, ...]:
-        """The operands that a kernel gets with one row for each sorted row."""
-        return ()
-
-    @property
-    def routes(self) -> int:
-        return self.T * self.top_k
-
-    @property
-    def sorted_blocks(self) -> int:
-        """An upper limit on the number of sort blocks in use."""
-        return min(self.routes, self.E + self.routes // self.block_size_m)
+    # The id.
 
     @cached_property
     def id(self) -> str:
@@ -213,19 +166,6 @@ class Case:
 
     def __str__(self) -> str:
         return self.id
-
-    def is_default(self, name: str) -> bool:
-        return bool(getattr(self, name) == getattr(type(self), name))
-
-    def but(self, **changes: Any) -> Self:
-        return replace(self, **{**self.implied_by(changes), **changes})
-
-    def near(self, **changes: Any) -> Self:
-        """With those of the changes that this op has a field and a value for."""
-        return self.but(**{name: value for name, value in changes.items() if self.domains()[name].allows(value)})
-
-    def with_defaults(self, names: Collection[str]) -> Self:
-        return self.but(**{name: getattr(type(self), name) for name in names})
 
     @classmethod
     def from_fields(cls, text: str) -> Self:
@@ -249,16 +189,131 @@ class Case:
             values["top_k"] = max(1, min(cls.top_k, values.get("E", cls.E)))
         return cls.of(**values)
 
+    # Making cases.
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        """Fields that are left out take the values that the others imply, or else their defaults."""
+        return cls(**{**cls.implied_by(values), **values})
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, **{**self.implied_by(changes), **changes})
+
+    def near(self, **changes: Any) -> Self:
+        """With those of the changes that this op has a field and a value for."""
+        return self.but(**{name: value for name, value in changes.items() if self.domains()[name].allows(value)})
+
+    def with_defaults(self, names: Collection[str]) -> Self:
+        """Those of the fields that this op has are set back."""
+        return self.but(**{name: getattr(type(self), name) for name in names if hasattr(self, name)})
+
+    # What follows from the shared fields.
+
+    @property
+    def is_exact(self) -> bool:
+        return self.data in EXACT_DATA
+
+    @property
+    def routes(self) -> int:
+        return self.T * self.top_k
+
+    @property
+    def sorted_blocks(self) -> int:
+        """An upper limit on the number of sort blocks in use."""
+        return min(self.routes, self.E + self.routes // self.block_size_m)
+
+    # What each op says of its cases.
+
+    def cost(self) -> Cost:
+        raise NotImplementedError
+
+    @classmethod
+    def special_cases(cls) -> Iterable[Self]:
+        """Cases of this op that no grid would produce, the ones that only fit a GPU included."""
+        raise NotImplementedError
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        """The operands, and then the result. An op that only rearranges the routing has none."""
+        return ()
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        """Those of the two operands that the op multiplies, if it does."""
+        return ()
+
+    @classmethod
+    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields that a plan among these values decides."""
+        return {}
+
+    def is_meaningful(self) -> bool:
+        """False if a field is set that can have no effect, so that a pass would claim too much."""
+        return self.strided == "all" or self.layout != "contiguous"
+
+    @property
+    def has_one_answer(self) -> bool:
+        """Whether every permitted path gives the same bits."""
+        return self.is_exact
+
+    @property
+    def can_repeat(self) -> bool:
+        """False if the case itself asks for sums whose order is left to chance."""
+        return True
+
+    @property
+    def chances(self) -> int:
+        """About how many elements of the output have each their own chance of being told from zero."""
+        return math.prod(getattr(self, name) for name in self.dimensions())
+
+    @property
+    def by_sorted_row(self) -> tuple[str, ...]:
+        """The operands that a kernel gets with one row for each sorted row."""
+        return ()
+
+    # What each op says of a kernel with these parameters, besides the options that it does not name.
+
+    def fitted_to(self, parameters: Collection[str]) -> list[Self]:
+        """What a suite should run in this case's place."""
+        return [self]
+
+    def obstacle_for(self, parameters: Collection[str]) -> str | None:
+        """Why the kernel cannot be given this very case."""
+        return None
+
+    @classmethod
+    def caveats_for(cls, parameters: Collection[str]) -> list[str]:
+        """What the kernel cannot do."""
+        return []
+
+    def tuning_variants(self, parameters: Collection[str]) -> list[Self]:
+        """The other ways to launch this case, for the tuner to choose among."""
+        return []
+
 
 @cache
 def _domains(case_type: type[Case]) -> dict[str, Domain]:
     """In the order of an id: the sizes, the op's own fields, then the ones that all ops share."""
-    shared = {field.name for field in fields(Case)}
     found: dict[str, Domain] = {field.name: field.metadata[DOMAIN] for field in fields(case_type)}
-    found |= {name: found[name].pinned(getattr(case_type, name)) for name in case_type.lacks}
-    order = sorted(found, key=lambda name: 0 if isinstance(found[name], Size) else 1 + (name in shared))
-    return {name: found[name] for name in order}
+    found = {name: domain for name, domain in found.items() if domain.can_vary}
+    for name in case_type.lacks:
+        found[name] = found[name].pinned(getattr(case_type, name))
+    shared = {field.name for field in fields(Case)}
+    sizes = [name for name in found if isinstance(found[name], Size)]
+    own = [name for name in found if name not in shared]
+    return {name: found[name] for name in (*sizes, *own, *found)}
+
+
+def with_other_levels(name: str, levels: tuple[int, ...], edges: tuple[int, ...]) -> Any:
+    """A shared field, for an op that has less need to vary it."""
+    return replace(Case.domains()[name], levels=levels, edges=edges).field(getattr(Case, name))
 
 
 def tiles(size: int) -> int:
     return -(-size // 64)
+
+
+def stable_hash(*parts: object) -> int:
+    """Unlike `hash`, it is the same in every process."""
+    digest = hashlib.blake2b(":".join(map(str, parts)).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little")

@@ -24,6 +24,11 @@ class Domain:
     option: bool = False
     always_printed: bool = False
 
+    @property
+    def can_vary(self) -> bool:
+        """If not, the field is left out of ids, suites and reports."""
+        return True
+
     def allows(self, value: Any) -> bool:
         try:
             self.check("", value)
@@ -82,6 +87,10 @@ class Size(Integer):
 class Choice(Domain):
     choices: tuple[Any, ...]
 
+    @property
+    def can_vary(self) -> bool:
+        return len(self.choices) > 1
+
     def parse(self, name: str, text: str) -> Any:
         return {str(choice): choice for choice in self.choices}.get(text.lower(), text)
 
@@ -91,7 +100,7 @@ class Choice(Domain):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flag(Choice):
+class Boolean(Choice):
     choices: tuple[Any, ...] = (False, True)
     levels: tuple[Any, ...] = (False, True)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from moeverify.cases.case import EXACT_DATA, PROPERTIES, STRIDED_LAYOUTS, Case
 from moeverify.cases.domains import Size
-from moeverify.cases.pairwise import meaningful
+from moeverify.cases.grids import meaningful
 
 _MOST_RANDOM_SIZE = {"T": 300, "E": 40, "top_k": 8}
 _MOST_RANDOM_DIMENSION = 320
@@ -40,7 +40,8 @@ def cases(draw: st.DrawFn, case_type: type[Case], most_steps: int) -> Case:
 def properties_of(case_type: type[Case]) -> list[str]:
     """The names that `property_cases` takes for this op."""
     domains = case_type.domains()
-    return ["constant"] * domains["data"].allows("constant") + list(filter(domains["sequence"].allows, PROPERTIES))
+    sequences = list(filter(domains["sequence"].allows, PROPERTIES))
+    return ["constant", *sequences] if domains["data"].allows("constant") else sequences
 
 
 @st.composite

@@ -33,7 +33,7 @@ def bundle(
 
     Exit status: 1 if the case failed, 0 if it passed, 2 if there is no verdict and so no bundle.
     """
-    from moeverify.cases.hashing import stable_hash
+    from moeverify.cases.case import stable_hash
     from moeverify.execution.conditions import Conditions
     from moeverify.outcome import Status
     from moeverify.reports.failures import result_lines

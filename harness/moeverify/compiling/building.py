@@ -25,8 +25,9 @@ from moeverify.execution.target import Target
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
 from moeverify.results.build import Build, Flag
-from moeverify.results.kernel_info import ROUTING, KernelInfo
+from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.result import Result
+from moeverify.routing import ROUTING
 
 
 def warm_up(_: WarmUpCompiler) -> None:

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from moeverify.architectures import Architecture
 from moeverify.cases.case import Case
+from moeverify.cases.draws import Draws
 from moeverify.compiling.blanks import Blanks, blank
 from moeverify.execution.loading import LoadedKernel
 from moeverify.execution.staging import Staged, arguments_for
-from moeverify.operands.draws import Draws
-from moeverify.operands.poison import Poison
-from moeverify.operands.routes import draw_routes
-from moeverify.ops.problem import problem_type
+from moeverify.memory import Poison
+from moeverify.ops.problem import problem_from
+from moeverify.routing.routes import draw_routes
 
 _MOST_DRAWN_ELEMENTS = 1 << 16
 _CPU = torch.device("cpu")
@@ -29,7 +29,7 @@ def staged_arguments(kernel: LoadedKernel, case: Case, architecture: Architectur
     # A launch is specialised on no value, and the other families of data choose elements by theirs.
     plain, draws = case.near(data="normal", sequence="repeat"), _Sparing(case.seed, _CPU, routing.drawn)
     with Blanks():  # type: ignore[no-untyped-call]
-        problem = problem_type(case.op).draw(plain, draws, getattr(torch, architecture.fp8))
+        problem = problem_from(draws, plain, getattr(torch, architecture.fp8))
         arguments = Staged(case, arguments_for(kernel, problem, Poison.JUNK), Poison.JUNK, {}).arguments
         return problem.presented_to(kernel.parameters).case.near(data=case.data, sequence=case.sequence), arguments
 

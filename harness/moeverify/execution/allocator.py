@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from moeverify.execution.resizing import make_resizable
 from moeverify.interpreter.observer import Observer
-from moeverify.operands.poison import Poison, guard_bytes, window
+from moeverify.memory import Poison, guard_bytes, window
 
 _aten = torch.ops.aten
 _UNINITIALISED = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moeverify.execution.given import Given
-from moeverify.operands.placement import Geometry
+from moeverify.memory import Geometry
 from moeverify.results.bundle import CAPTURED, Bundle
 
 _OUTPUT = "returned."
@@ -17,7 +17,7 @@ _MOST_SPAN = 1 << 38
 
 
 @dataclass(frozen=True)
-class Capture:
+class CapturedCall:
     op: str | None
     arguments: dict[str, Any]
     geometries: dict[str, Geometry]
@@ -41,7 +41,7 @@ class Capture:
         return described, as_safetensors(tensors)
 
 
-def read_capture(bundle: Bundle, device: str) -> Capture:
+def read_capture(bundle: Bundle, device: str) -> CapturedCall:
     from safetensors import SafetensorError
     from safetensors.torch import load
 
@@ -54,7 +54,7 @@ def read_capture(bundle: Bundle, device: str) -> Capture:
         geometries = {name: _geometry(tensors[name], **found) for name, found in described["geometries"].items()}
         scalars = {name: tuple(v) if isinstance(v, list) else v for name, v in described["scalars"].items()}
         op = None if described["op"] is None else str(described["op"])
-        return Capture(op, {**scalars, **tensors}, geometries, output)
+        return CapturedCall(op, {**scalars, **tensors}, geometries, output)
     except torch.OutOfMemoryError:
         raise
     except (SafetensorError, KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:

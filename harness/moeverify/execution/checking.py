@@ -37,7 +37,7 @@ from moeverify.execution.source_watch import loaded_sources
 from moeverify.execution.target import GIB, Target
 from moeverify.execution.trial import Trial
 from moeverify.interpreter.observer import Observer
-from moeverify.operands.poison import Poison
+from moeverify.memory import Poison
 from moeverify.ops import parse_case
 from moeverify.outcome import NEEDS_GPU, Finding, Status
 from moeverify.results.bundle import Bundle

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from moeverify.errors import UsageError
 from moeverify.execution.op_inference import ops_for_tensors
-from moeverify.operands.arguments import Arguments
-from moeverify.operands.placement import Geometry
-from moeverify.operands.poison import as_bits
+from moeverify.memory import Geometry, as_bits
 from moeverify.ops import case_type, op_names
+from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import varied
 from moeverify.ops.problem import Problem, problem_type
+from moeverify.routing import FORMS
 
 _ROWS_AT_ONCE = 1 << 12
 
@@ -29,7 +29,8 @@ class Given:
     def of(values: Mapping[str, Any], op: str | None, geometries: Mapping[str, Geometry] | None = None) -> "Given":
         arguments = Arguments(values)
         problem = problem_type(op_of(values, op)).of_arguments(arguments)
-        if any(_has_equal_rows(problem.operands[name]) for name in problem.token_operands if "scale" not in name):
+        rows = (operand.values for operand in problem.inputs if "token" in operand.slot.axes)
+        if problem.case.has_bounds and any(map(_has_equal_rows, rows)):
             problem = varied(problem, is_random=False)
         return Given(arguments, problem, geometries or {})
 
@@ -38,7 +39,8 @@ class Given:
         if self.problem.presented_to(parameters) is not self.problem:
             return derived
         own = {name: value for name, value in self.arguments.values.items() if name in parameters}
-        if not own.keys() & {"sorted_token_ids", "sorted_ids"}:  # Derived arrays have a block size of their own.
+        # Derived arrays have a block size of their own.
+        if not any(form.arguments[0] in own for form in FORMS):
             own.pop("block_size_m", None)
         return {**derived, **own}
 
@@ -52,14 +54,10 @@ class Given:
 def op_of(values: Mapping[str, Any], op: str | None) -> str:
     if op is not None:
         return case_type(op).op
-    fitting = ops_for_tensors(_axes(values))
+    fitting = ops_for_tensors({name: value.dim() for name, value in values.items() if isinstance(value, Tensor)})
     if len(fitting) != 1:
         raise UsageError(f"the arguments do not tell the op; name one of {', '.join(op_names())}")
     return fitting[0]
-
-
-def _axes(values: Mapping[str, Any]) -> dict[str, int]:
-    return {name: value.dim() for name, value in values.items() if isinstance(value, Tensor)}
 
 
 def _has_equal_rows(operand: Tensor) -> bool:

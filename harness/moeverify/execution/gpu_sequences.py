@@ -7,7 +7,7 @@ import torch
 from moeverify.execution.exceptions import summary
 from moeverify.execution.staging import Staged, arguments_for
 from moeverify.execution.trial import Call, Setting, Trial
-from moeverify.operands.poison import Poison
+from moeverify.memory import Poison
 from moeverify.ops.problem import Problem
 from moeverify.outcome import Finding, Status
 from moeverify.verdict.output import Output
@@ -85,10 +85,10 @@ def graph(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
             trial.process_is_spent, returned = True, _NOT_CAPTURED
     if returned is _NOT_CAPTURED:
         return
-    output = problem.output_form(trial.kernel.parameters).read(returned)
 
     def replay(on: Problem[Any], label: str) -> None:
         _replay(trial, captured, staged, on, setting, label)
+        output = on.output_form(trial.kernel.parameters).read(returned)
         trial.judge(Call(label, output, first.observer, set(), setting), on)
 
     replay(trial.draw(seed=case.seed ^ 1), "graph replay with other routing")

@@ -16,7 +16,7 @@ from moeverify.execution.sampling import Launch, Stopwatch
 from moeverify.execution.staging import Staged
 from moeverify.execution.trial import Call, Setting, Trial
 from moeverify.interpreter.observer import Observer
-from moeverify.operands.poison import Poison, as_bits
+from moeverify.memory import Poison, as_bits
 from moeverify.ops.problem import Problem
 from moeverify.outcome import Finding, Status
 from moeverify.results.timing import EAGER, GRAPH

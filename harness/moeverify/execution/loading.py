@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from moeverify.cases.hashing import stable_hash
+from moeverify.cases.case import stable_hash
 from moeverify.declaration import Declaration
 from moeverify.errors import UsageError, did_you_mean, missing_file, unknown
 from moeverify.execution.source_watch import loaded_sources
@@ -52,6 +52,7 @@ class LoadedKernel:
             has_supports=declared.supports is not None,
             source_hash=self.source and hash_of_file(self.source),
             sources=loaded_sources(),
+            operand_formats=[list(pair) for pair in declared.operand_formats],
         )
 
     def under(self, config: object) -> "LoadedKernel":

@@ -5,11 +5,13 @@ therefore first put to the first release's ops, with the argument names that the
 where that release would have refused.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass
 
-from moeverify.ops import case_type, op_names
-from moeverify.results.kernel_info import ROUTING, known_parameters
+from moeverify.cases.case import Case
+from moeverify.ops import case_type, op_named, op_names
+from moeverify.results.kernel_info import known_parameters
+from moeverify.routing import ROUTING
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,15 @@ def ops_for_signature(parameters: Collection[str], required: Collection[str]) ->
 def ops_for_tensors(axes: Mapping[str, int]) -> list[str]:
     """The ops whose operands are tensors of these names, with so many axes each. There may be none, or several."""
     released = [op for op in _RELEASED if _was_called_with(op, axes)]
-    return released if len(released) == 1 else [op for op in op_names() if case_type(op).is_called_with(axes)]
+    if len(released) == 1:
+        return released
+    fitting = [op for op in op_names() if _has_operands_of(case_type(op), axes.keys())]
+    # The stages differ only in the shapes of their operands.
+    return [op for op in fitting if _has_ranks_of(case_type(op)(), axes)] if len(fitting) > 1 else fitting
 
 
 def withheld_routing(op: str) -> set[str]:
-    offered = case_type(op).routing_arguments
-    return set() if offered is None else set(ROUTING) - set(offered)
+    return set(ROUTING) - set(op_named(op).routing_arguments)
 
 
 def _best_fits(parameters: Collection[str], names: Mapping[str, _Names]) -> list[str]:
@@ -81,6 +86,16 @@ def _best_fits(parameters: Collection[str], names: Mapping[str, _Names]) -> list
 
 def _names_today(op: str) -> _Names:
     return _Names(frozenset(case_type(op).operands), frozenset(known_parameters(op)) - withheld_routing(op))
+
+
+def _has_operands_of(kind: type[Case], tensors: Set[str]) -> bool:
+    """An op that is compared exactly prepares the others' arguments, so it fits only if there are no more."""
+    others = tensors - {*kind.operands, *kind.options()}
+    return tensors >= set(kind.operands) and (kind.has_bounds or not others)
+
+
+def _has_ranks_of(case: Case, axes: Mapping[str, int]) -> bool:
+    return all(axes[slot.name] == len(slot.shape) for slot in case.slots[:1])
 
 
 def _was_called_with(op: str, axes: Mapping[str, int]) -> bool:

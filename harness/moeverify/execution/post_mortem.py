@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from moeverify.cases.case import FAR_LAYOUTS
+from moeverify.execution.staging import by_sorted_row
 from moeverify.execution.trial import Call, Trial
 from moeverify.explaining.explain import explain
-from moeverify.operands.poison import Poison
-from moeverify.ops.arrays import Arrays
+from moeverify.memory import Poison
 from moeverify.ops.hypothesis import Scene, varied
 from moeverify.ops.problem import Problem
 from moeverify.outcome import Finding
 from moeverify.results.explanation import Explanation
-from moeverify.verdict.dense import in_full
-from moeverify.verdict.output import Output
+from moeverify.verdict.allowed import in_full
+from moeverify.verdict.output import Arrays, Output
 
 
 def post_mortem(trial: Trial, causes: Iterable[str]) -> Explanation | None:
@@ -77,5 +77,5 @@ def _nans(output: Output) -> Tensor:
 def _views(trial: Trial, problem: Problem[Any], poison: Poison) -> dict[str, Tensor]:
     if trial.case.layout in FAR_LAYOUTS:
         return {}
-    reordered = {*trial.preshuffled, *trial.case.by_sorted_row}
+    reordered = {*trial.preshuffled, *by_sorted_row(trial.kernel, problem)}
     return {name: view for name, view in trial.stage(problem, poison).views().items() if name not in reordered}

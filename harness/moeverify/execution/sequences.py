@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from moeverify.cases.case import SORT_BLOCKS
-from moeverify.cases.hashing import stable_hash
+from moeverify.cases.case import SORT_BLOCKS, stable_hash
+from moeverify.cases.draws import Draws
 from moeverify.execution.gpu_sequences import graph, stream
 from moeverify.execution.staging import arguments_for
 from moeverify.execution.trial import Call, Setting, Trial
-from moeverify.operands.draws import Draws
-from moeverify.operands.poison import Poison, as_bits
+from moeverify.memory import Poison, as_bits
 from moeverify.ops.problem import Problem
 from moeverify.outcome import REFUSING_CONFIG, Finding, Status
 
@@ -60,11 +59,12 @@ def _refill(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
     staged = trial.stage(problem, Poison.NAN)
     first = trial.call(problem, staged, setting, "first call")
     trial.judge(first, problem)
-    kept = first.output.map(torch.clone)
+    returned = first.sorted_output or first.output
+    kept = returned.map(torch.clone)
     other = trial.draw(seed=trial.case.seed ^ 1)
     staged.refill(arguments_for(trial.kernel, other, Poison.NAN))
     trial.judge(trial.call(other, staged, setting, "second call, on the same buffers refilled", hostile=False), other)
-    if not first.output.has_bits_of(kept):
+    if not returned.has_bits_of(kept):
         raise Finding(Status.MEMORY, "the second call overwrote what the first had returned")
 
 
@@ -91,7 +91,9 @@ def _permuted(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
 def _zero_padded(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
     trial.run(problem, Poison.NAN, setting, "first call")
     tokens = trial.case.T
-    padded = problem.of_tokens(torch.arange(tokens + _ZERO_TOKENS * bool(tokens), device=trial.device) % max(1, tokens))
+    padded = problem.of_tokens(
+        torch.arange(tokens + _ZERO_TOKENS if tokens else 0, device=trial.device) % max(1, tokens)
+    )
     name = problem.token_operands[0]
     as_bits(padded.operands[name])[len(problem.operands[name]) :] = 0
     call = _variant(trial, padded, setting, "call with all-zero tokens appended")

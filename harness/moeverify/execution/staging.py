@@ -7,17 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moeverify.cases.case import FAR_LAYOUTS, STRIDED_LAYOUTS, Case
-from moeverify.cases.hashing import stable_hash
+from moeverify.cases.case import FAR_LAYOUTS, STRIDED_LAYOUTS, Case, Role, stable_hash
 from moeverify.errors import UsageError
 from moeverify.execution.loading import LoadedKernel
-from moeverify.operands.placement import Geometry, Placed
-from moeverify.operands.poison import Poison, as_bits
-from moeverify.operands.preshuffling import by_sorted_row, preshuffled
-from moeverify.operands.sorted_routes import aligned_arrays, packed_arrays
-from moeverify.operands.sorted_rows import SortedRows
+from moeverify.formats import FORMATS
+from moeverify.formats.layouts import preshuffled
+from moeverify.memory import Geometry, Placed, Poison, as_bits
 from moeverify.ops.problem import Problem
-from moeverify.results.kernel_info import ALIGNED_LAYOUT, PACKED_LAYOUT
+from moeverify.routing import forms_named
+from moeverify.routing.sorted_rows import read_sorted_rows, rows_type
 
 _MOST_HASHED_BYTES = 1 << 24
 
@@ -26,6 +24,8 @@ def arguments_for(kernel: LoadedKernel, problem: Problem[Any], poison: Poison) -
     named = kernel.parameters
     problem = problem.presented_to(named)
     case, routes = problem.case, problem.routes
+    unread = {name: mask for name, mask in problem.unread().items() if mask.any()}
+    problem = problem.with_tensors({name: poison.over(problem.operands[name], unread[name]) for name in unread})
     arguments = {
         "topk_ids": routes.topk_ids,
         "topk_weights": routes.topk_weights,
@@ -36,25 +36,25 @@ def arguments_for(kernel: LoadedKernel, problem: Problem[Any], poison: Poison) -
     }
     if not problem.uses_gates and "topk_weights" in named and named["topk_weights"].default is None:
         arguments["topk_weights"] = None
-    if named.keys() & ALIGNED_LAYOUT:
-        arguments |= aligned_arrays(case, routes, knows_total="num_tokens_post_padded" in named)
-    if named.keys() & PACKED_LAYOUT:
-        arguments |= packed_arrays(case, routes)
-    for name, mask in problem.unread().items():
-        if mask.any():
-            operand = arguments[name]
-            arguments[name] = as_bits(operand).masked_fill(mask, poison.bits(operand.dtype)).view(operand.dtype)
-    arguments |= _in_storage_order(arguments, case, kernel, poison)
+    for form in forms_named(named):
+        arguments |= rows_type(form).build(case, routes, named)
+    for name in by_sorted_row(kernel, problem):
+        if (order := read_sorted_rows(arguments, case, routes)) is None:
+            raise UsageError("operands by sorted row need a kernel that names the sorted ids and their blocks' experts")
+        arguments[name] = order.sort(problem.by_token(name), case.top_k, poison.bits(arguments[name].dtype))
+    for name, steps in kernel.declaration.steps.items():
+        if (tensor := arguments.get(name)) is not None:
+            holds_scales = name in _scale_names(case)
+            arguments[name] = preshuffled(name, tensor, steps, holds_scales, poison)
     return {name: value for name, value in arguments.items() if name in named}
 
 
-def _in_storage_order(arguments: dict[str, Any], case: Case, kernel: LoadedKernel, poison: Poison) -> dict[str, Tensor]:
-    declared = {name: steps for name, steps in kernel.declaration.steps.items() if arguments.get(name) is not None}
-    order = SortedRows.of(arguments, case.T, case.top_k, case.block_size_m) if declared or case.by_sorted_row else None
-    if order is None and (case.by_sorted_row or any("tiled" in steps for steps in declared.values())):
-        raise UsageError("operands by sorted row need a kernel that names the sorted ids and their blocks' experts")
-    by_row = {name: by_sorted_row(arguments[name], order, case.top_k, poison) for name in case.by_sorted_row if order}
-    return by_row | {name: preshuffled(name, declared[name], arguments, order, case.top_k, poison) for name in declared}
+def by_sorted_row(kernel: LoadedKernel, problem: Problem[Any]) -> list[str]:
+    """The operands that have a row for each sorted row, because the routing form, the case or a layout says so."""
+    if any(form.sorts_rows for form in forms_named(kernel.parameters)):
+        return problem.token_operands
+    tiled = [name for name, steps in kernel.declaration.steps.items() if "tiled" in steps]
+    return [name for name in problem.token_operands if name in (*problem.case.by_sorted_row, *tiled)]
 
 
 def input_hashes(arguments: dict[str, Any]) -> dict[str, str]:
@@ -100,10 +100,15 @@ def _variety(case: Case, name: str) -> int:
     return (case.operands.index(name) if name in case.operands else stable_hash(name)) % 4
 
 
+def _scale_names(case: Case) -> list[str]:
+    inputs = (slot for slot in case.slots if slot.role is Role.INPUT)
+    return [name for slot in inputs for name in FORMATS[slot.format].names(slot.name)[1:]]
+
+
 def _layout_of(case: Case, name: str) -> str:
-    may_be_strided = (
-        case.operands if case.layout in FAR_LAYOUTS else (*case.operands, "bias", "topk_ids", "topk_weights")
-    )
+    may_be_strided = case.operands
+    if case.layout not in FAR_LAYOUTS:
+        may_be_strided += (*_scale_names(case), "bias", "topk_ids", "topk_weights")
     if name != case.strided and (case.strided != "all" or name not in may_be_strided):
         return "contiguous"
     if case.layout == "mixed":

@@ -18,7 +18,7 @@ from moeverify.execution.target import Target
 from moeverify.execution.timer import BASELINE, Entrant, MeasureCeilings, Pace, Race, Raced
 from moeverify.execution.trial import Trial
 from moeverify.execution.work import Work
-from moeverify.operands.poison import Poison
+from moeverify.memory import Poison
 from moeverify.ops import parse_case
 from moeverify.ops.problem import Problem
 from moeverify.outcome import Finding

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from moeverify.architectures import architecture
 from moeverify.cases.case import Case
@@ -19,13 +20,12 @@ from moeverify.execution.phases import Phase, users_code
 from moeverify.execution.staging import Staged, arguments_for, input_hashes
 from moeverify.execution.target import Target
 from moeverify.interpreter.observer import Observer, observing
-from moeverify.operands.placement import Geometry
-from moeverify.operands.poison import Poison
-from moeverify.operands.sorted_rows import SortedRows
+from moeverify.memory import Geometry, Poison
 from moeverify.ops.problem import Problem, draw_problem
 from moeverify.outcome import Accuracy, Finding, Status
+from moeverify.routing.sorted_rows import SortedRows, read_sorted_rows
 from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece
-from moeverify.verdict.output import Output
+from moeverify.verdict.output import Arrays, Output
 from moeverify.verdict.peers import PeerMetrics, paired_with_reference
 from moeverify.verdict.summation import Numerics
 
@@ -47,6 +47,8 @@ class Call:
     setting: Setting
     # None if staging the problem and calling the kernel would not give this output again.
     poison: Poison | None = None
+    # The kernel's own tensors, if `output` is a copy of them in logical order.
+    sorted_output: Output | None = None
 
     def with_output(self, change: Callable[[Output], Output]) -> "Call":
         return replace(self, output=change(self.output), poison=None)
@@ -115,8 +117,8 @@ class Trial:
         return self.given.in_place_of(arguments, as_given) if self.given else arguments
 
     def sorted_rows(self, problem: Problem[Any]) -> SortedRows | None:
-        case, arguments = problem.presented_to(self.kernel.parameters).case, self.arguments(problem, Poison.NAN)
-        return SortedRows.of(arguments, case.T, case.top_k, arguments.get("block_size_m", case.block_size_m))
+        presented = problem.presented_to(self.kernel.parameters)
+        return read_sorted_rows(self.arguments(problem, Poison.NAN), presented.case, presented.routes)
 
     def call(
         self,
@@ -128,19 +130,22 @@ class Trial:
         on_return: Callable[[Output], Output] = lambda output: output,
     ) -> Call:
         """Without `hostile`, the kernel allocates as in production. `on_return` runs before synchronising."""
-        observer = self.observer(staged, setting)
+        observer, form = self.observer(staged, setting), problem.output_form(self.kernel.parameters)
         self._latest = None
         allocator = HostileAllocator(self.device, staged.poison, observer, self._allocations)
         with self.running(label, setting, observer):
             with allocator if hostile else nullcontext():
                 returned = self.invoke(staged, setting)
-            output = on_return(problem.output_form(self.kernel.parameters).read(returned))
+            output = on_return(form.read(returned))
+            sorted_output = (
+                Arrays.of({str(n): t.detach() for n, t in enumerate(tree_leaves(returned))}) if form.order else None
+            )
         label, self._latest = self._labelled(label, setting, observer), (output, problem)
         if damage := staged.damage() or allocator.stray_write():
             raise Finding(Status.MEMORY, _with_hazard(damage, observer), label)
         self._allocations = allocator.held
         self.called_settings.setdefault(setting)
-        return Call(label, output, observer, allocator.arena_sizes, setting, staged.poison)
+        return Call(label, output, observer, allocator.arena_sizes, setting, staged.poison, sorted_output)
 
     def run(self, problem: Problem[Any], poison: Poison, setting: Setting, label: str) -> Call:
         """Stage, call and judge."""

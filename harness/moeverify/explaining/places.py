@@ -7,30 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moeverify.explaining.units import by_unit, rows_per_unit, unit_of_routes
-from moeverify.explaining.wrongness import Wrongness
+from moeverify.explaining.error_map import ErrorMap, by_unit, rows_per_unit, unit_of_routes
 from moeverify.ops.hypothesis import Scene
 
 _MOST_RANGES = 8
 _TILES = (1024, 512, 256, 128, 64, 32, 16)
 
 
-def places(scene: Scene[Any], wrongness: Wrongness) -> dict[str, str]:
-    if not wrongness.wrong:
+def places(scene: Scene[Any], errors: ErrorMap) -> dict[str, str]:
+    if not errors.wrong:
         return {}
-    found = dict(_by_route(scene, wrongness))
+    found = dict(_by_route(scene, errors))
     form, axes = scene.form, list(scene.form.axes)
     if rows_per_unit(form) > 1 or "expert" in axes:
-        within = (
-            rows.reshape(-1, rows_per_unit(form)).any(0) for rows in (wrongness.wrong_rows, wrongness.judged_rows)
-        )
+        within = (rows.reshape(-1, rows_per_unit(form)).any(0) for rows in (errors.wrong_rows, errors.judged_rows))
         found[axes[1]] = _in_tiles(*within)
-    return found | {axes[-1]: _in_tiles(wrongness.wrong_columns, wrongness.judged_columns)}
+    return found | {axes[-1]: _in_tiles(errors.wrong_columns, errors.judged_columns)}
 
 
-def _by_route(scene: Scene[Any], wrongness: Wrongness) -> Iterator[tuple[str, str]]:
+def _by_route(scene: Scene[Any], errors: ErrorMap) -> Iterator[tuple[str, str]]:
     problem, form = scene.problem, scene.form
-    wrong_units = by_unit(wrongness.wrong_rows, form)
+    wrong_units = by_unit(errors.wrong_rows, form)
     live, unit = problem.routes.live.flatten(), unit_of_routes(problem.routes, form).flatten()
     flat = torch.arange(len(live), device=form.device)
     labels = {
@@ -39,7 +36,8 @@ def _by_route(scene: Scene[Any], wrongness: Wrongness) -> Iterator[tuple[str, st
         "slot": flat % problem.case.top_k,
     }
     if scene.sorted_rows:
-        labels["sorted block"] = scene.sorted_rows.row_of_route(len(live)) // scene.sorted_rows.block
+        name = "sorted block" if scene.sorted_rows.block > 1 else "sorted row"
+        labels[name] = scene.sorted_rows.row_of_route(len(live)) // scene.sorted_rows.block
     if "slot" in form.axes:  # Each route has a row of its own.
         yield from ((name, _among(label[live & wrong_units], label[live])) for name, label in labels.items())
         return
@@ -49,8 +47,8 @@ def _by_route(scene: Scene[Any], wrongness: Wrongness) -> Iterator[tuple[str, st
     remark = "" if (wrong_units & ~idle).any() else "; none of them has a route"
     yield own_axis, _among(units[wrong_units], units) + remark
     del labels[own_axis]
-    assert wrongness.sample is not None
-    worst = int(wrongness.sample.row[0]) // rows_per_unit(form)
+    assert errors.sample is not None
+    worst = int(errors.sample.row[0]) // rows_per_unit(form)
     if (blamed := problem.misweighted_routes(scene.output, worst)) is not None:
         among = live & (unit == worst)
         for name, label in labels.items():
@@ -77,7 +75,7 @@ def _in_tiles(wrong: Tensor, judged: Tensor) -> str:
     for tile in (tile for tile in _TILES if tile < size):
         tiles = (index[wrong] // tile).unique()
         if torch.equal(torch.isin(index // tile, tiles) & judged, wrong):
-            partial = ", the last and partial one" * (tiles.tolist() == [size // tile])
+            partial = ", the last and partial one" if tiles.tolist() == [size // tile] else ""
             return f"{text}; tile {_ranges(tiles.tolist())} of width {tile}{partial}"
     return text
 

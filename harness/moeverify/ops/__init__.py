@@ -1,15 +1,51 @@
 """The operations. Each is a subpackage, found by name, so that adding one changes nothing else.
 
-Its `__init__` defines `CASE`, a subclass of Case, without importing torch. Its `problem` module defines
-`PROBLEM`, a subclass of Problem.
+An op has two halves. Its `__init__` defines `OP` and its `Case`, with the fields and the slots, and does not import
+torch. Its `problem` module defines `PROBLEM`, which draws a case's tensors, gives the expected values and lists the
+faults peculiar to the op. Begin with `problem.Problem`, and then read `dgrad`. A subpackage whose name begins with an
+underscore holds what a family of ops shares.
 """
 
 import pkgutil
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from importlib import import_module
 
-from moeverify.cases.case import Case
+from moeverify.cases.case import Case, Role
 from moeverify.errors import UsageError, unknown
+from moeverify.formats import FORMATS
+from moeverify.product import ProductCase, in_every_format
+from moeverify.routing import ROUTING
+
+
+@dataclass(frozen=True)
+class Op:
+    case_type: type[Case]
+    # Its kernel in moeverify_kernels.
+    built_in: str
+    # What a kernel may name besides the operands, the options and the routing.
+    other_arguments: tuple[str, ...] = ()
+    routing_arguments: tuple[str, ...] = ROUTING
+    # If it is no step of a `Layer`: the sizes, as in an id, at which it is timed, compiled and run nightly.
+    production_shapes: tuple[str, ...] = ()
+
+    @cached_property
+    def operand_arguments(self) -> list[str]:
+        """The names of its operands and their scales, in any format that a case may ask for."""
+        inputs = (slot for case in self._in_every_format() for slot in case.slots if slot.role is Role.INPUT)
+        names = (name for slot in inputs for name in FORMATS[slot.format].names(slot.name))
+        return list(dict.fromkeys([*self.case_type.operands, *names]))
+
+    @property
+    def format_pairs(self) -> list[tuple[str, ...]]:
+        return [case.formats for case in self._in_every_format()]
+
+    def _in_every_format(self) -> list[Case]:
+        if not issubclass(self.case_type, ProductCase):
+            return []
+        dtype = self.case_type.domains().get("dtype")
+        bases = [self.case_type().but(dtype=name) for name in dtype.levels] if dtype else [self.case_type()]
+        return [case for base in bases for case in in_every_format(base)]
 
 
 @cache
@@ -18,11 +54,15 @@ def op_names() -> tuple[str, ...]:
     return tuple(sorted(module.name for module in found if module.ispkg and not module.name.startswith("_")))
 
 
-def case_type(op: str) -> type[Case]:
-    if op not in op_names():
-        raise unknown("op", op, op_names())
-    found: type[Case] = import_module(f"{__name__}.{op}").CASE
+def op_named(name: str) -> Op:
+    if name not in op_names():
+        raise unknown("op", name, op_names())
+    found: Op = import_module(f"{__name__}.{name}").OP
     return found
+
+
+def case_type(op: str) -> type[Case]:
+    return op_named(op).case_type
 
 
 def op_of(case_id: str) -> str:

@@ -8,20 +8,18 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from moeverify.causes import Cause
 from moeverify.errors import UsageError
-from moeverify.operands.poison import Poison, as_bits
-from moeverify.ops.arrays import Array, ArraysForm, tensors_of
+from moeverify.memory import Poison, as_bits
 from moeverify.ops.problem import CaseType, Expected, Problem
 from moeverify.outcome import Accuracy
 from moeverify.verdict.expectation import Piece
-from moeverify.verdict.judge import Verdict
-from moeverify.verdict.output import Output, OutputForm
+from moeverify.verdict.judge import Judgement
+from moeverify.verdict.output import Array, ArraysForm, Output, OutputForm, tensors_of
 from moeverify.verdict.summation import Numerics
 
 
 @dataclass(frozen=True)
-class Compared:
+class Differences:
     """Failures are grouped and shrunk by the complaint's first line, which should differ only in its numbers."""
 
     elements: int
@@ -30,22 +28,16 @@ class Compared:
 
 
 class ExactProblem(Problem[CaseType]):
-    token_operands = ()
-
     @abstractmethod
     def arrays(self) -> Sequence[Array]:
         """What a kernel must return."""
 
     @abstractmethod
-    def compared(self, returned: Sequence[Tensor]) -> Compared: ...
+    def compared(self, returned: Sequence[Tensor]) -> Differences: ...
 
     @abstractmethod
     def reference(self) -> Sequence[Tensor]:
         """In the order of `arrays`."""
-
-    def mistakes(self) -> Iterator[tuple[Cause, str, Self]]:
-        """The op's own faults, each with the problem to which its output would be the right answer."""
-        return iter(())
 
     def accepts(self, returned: Sequence[Tensor]) -> bool:
         return self.compared(returned).complaint is None
@@ -59,12 +51,12 @@ class ExactProblem(Problem[CaseType]):
             bits[:] = torch.where(bits == Poison.JUNK.bits(array.dtype), as_bits(reference), bits)
         return self.accepts(mended) and not self.accepts(returned)
 
-    def output_form(self, parameters: Collection[str]) -> OutputForm:
+    def logical_form(self, parameters: Collection[str]) -> OutputForm:
         return ArraysForm({}, self.device, None, arrays=self.arrays())
 
-    def judge(self, output: Output, form: OutputForm, expected: Expected, numerics: Numerics) -> Verdict:
+    def judge(self, output: Output, form: OutputForm, expected: Expected, numerics: Numerics) -> Judgement:
         found = self.compared(tensors_of(output))
-        return Verdict(Accuracy(found.elements, found.wrong, 0.0, 0.0, 0.0, 0.0), found.complaint, blind=False)
+        return Judgement(Accuracy(found.elements, found.wrong, 0.0, 0.0, 0.0, 0.0), found.complaint, blind=False)
 
     def differing_elements(self, first: Output, second: Output, expected: Expected) -> int:
         """Both have equalled the reference."""

@@ -1,28 +1,36 @@
-"""A guess at what a kernel does wrong, stated as another problem to which its output would be the right answer."""
+"""A guess at what a kernel does wrong, stated as another problem to which its output would be the right answer.
 
-from collections.abc import Callable, Iterator
+So the oracle that judges a kernel also tests each guess. The functions here make such problems from the true one.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partialmethod
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from moeverify.causes import Cause
-from moeverify.operands.sorted_rows import SortedRows
+from moeverify.formats.operand import Operand
+from moeverify.formats.quantizer import Quantizer
 from moeverify.ops.problem import Problem
-from moeverify.verdict.allowed import BY_CONTRACT, Storing
+from moeverify.product.narrowing import DECLARE_ACCUMULATION, MOST_TERMS_IN_ANY_ORDER
+from moeverify.product.token_sums import Addends, summed_narrowly
+from moeverify.routing.sorted_rows import SortedRows
 from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.expectation import Piece
 from moeverify.verdict.output import Output, OutputForm
 from moeverify.verdict.summation import Numerics
+from moeverify_references.formats import FloatFormat
 
 ProblemType = TypeVar("ProblemType", bound=Problem[Any])
 
 TILES = (16, 32, 64, 128, 256, 512, 1024)
 
 
-class Standing(Enum):
+class Strength(Enum):
     ORDINARY = auto()
     # This case cannot establish it, but it still keeps another from being named.
     UNPROVEN = auto()
@@ -37,8 +45,9 @@ class Hypothesis:
     cause: Cause
     description: str
     problem: Problem[Any]
-    storing: Storing = BY_CONTRACT
-    standing: Standing = Standing.ORDINARY
+    # If the result is stored otherwise than the output's form says.
+    quantizer: Quantizer | None = None
+    strength: Strength = Strength.ORDINARY
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ def inexact(problem: ProblemType) -> ProblemType:
 
 
 def with_operands(problem: ProblemType, **operands: Tensor) -> ProblemType:
-    return inexact(replace(problem, operands={**problem.operands, **operands}))
+    return inexact(problem.with_tensors(operands))
 
 
 def with_ids(problem: ProblemType, topk_ids: Tensor) -> ProblemType:
@@ -99,8 +108,32 @@ def with_zero_gates_applied(problem: ProblemType) -> ProblemType:
 
 def with_fields(problem: ProblemType, **changes: Any) -> ProblemType:
     """It is never launched, so neither a sequence nor a plan may forbid the change."""
-    unplanned = problem.case.with_defaults({"plan"} & problem.case.domains().keys())
+    unplanned = problem.case.with_defaults(["plan"])
     return replace(problem, case=unplanned.but(sequence="repeat", **changes))
+
+
+def misread(problem: Problem[Any], operand: Operand) -> Iterator[Hypothesis]:
+    """The typical faults of an operand's format."""
+    for fault in operand.misreadings():
+        changed = problem.with_tensors(fault.operand.tensors)
+        yield Hypothesis(fault.cause, fault.words, changed if fault.keeps_quantum else inexact(changed))
+
+
+def narrow_token_sums(
+    problem: ProblemType, fmt: FloatFormat, addends_of: Callable[[ProblemType, Numerics], Iterable[Addends]]
+) -> Iterator[Hypothesis]:
+    """The hypotheses that a token's routes are added in `fmt`. `addends_of` gives them whole and unrounded."""
+
+    def expected(self: ProblemType, order: str, numerics: Numerics) -> Iterator[Piece]:
+        return summed_narrowly(self.contributing, self.result.shape[-1], addends_of(self, numerics), order, fmt)
+
+    orders = ["order of slot", "order of expert"]
+    if problem.case.top_k <= MOST_TERMS_IN_ANY_ORDER:
+        orders.append("any order")
+    # Two rounded routes are added with one rounding, which is permitted.
+    for order in orders if problem.case.top_k > 2 else ():
+        words = f"a token's routes are added in {fmt.name}, in {order}. {DECLARE_ACCUMULATION}"
+        yield Hypothesis(Cause.NARROW_ACCUMULATION, words, varied(problem, expected=partialmethod(expected, order)))
 
 
 def tails(size: int, step: int = 1) -> dict[int, str]:
@@ -114,7 +147,7 @@ def tails(size: int, step: int = 1) -> dict[int, str]:
 
 def without_tail(kept: int, description: str, problem: Problem[Any]) -> Hypothesis:
     """With no whole tile left the output is all zeros, as it is for many other faults."""
-    return Hypothesis(Cause.K_TAIL, description, problem, standing=Standing.ORDINARY if kept else Standing.HINT)
+    return Hypothesis(Cause.K_TAIL, description, problem, strength=Strength.ORDINARY if kept else Strength.HINT)
 
 
 def expert_maps(problem: Problem[Any]) -> Iterator[tuple[str, Tensor]]:

@@ -9,10 +9,11 @@ from moeverify.cases.case import SORTED_FIELDS, Case
 from moeverify.cases.domains import Choice, Size
 from moeverify.ops import case_type
 from moeverify.outcome import Status
+from moeverify.product import OWN_FORMAT
 from moeverify.reports.report import Report
 from moeverify.reports.summary import grouped
 from moeverify.reports.table import Table
-from moeverify.results.kernel_info import ALIGNED_LAYOUT, PACKED_LAYOUT, KernelInfo
+from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.part import Label
 from moeverify.results.result import Result
 
@@ -111,12 +112,14 @@ def _values(
 
 def _obstacle(kind: type[Case], name: str, value: object, kernel: KernelInfo) -> str:
     shapes_the_layout = name in (*SORTED_FIELDS, "block_size_m") and name not in kind.options()
-    if shapes_the_layout and not {name, *ALIGNED_LAYOUT, *PACKED_LAYOUT} & set(kernel.parameters):
+    if shapes_the_layout and not (name in kernel.parameters or kernel.takes_blocks):
         return "the kernel takes no sorted layout"
     if name in kernel.unnamed_options(kind.op) and value != getattr(kind, name):
         return "the kernel does not name it"
     if name == "strided" and value not in ("all", *kernel.parameters):
         return "the kernel does not name it"
+    if name == "w_format" and value not in (OWN_FORMAT, *(second for _, second in kernel.operand_formats)):
+        return "the kernel does not declare it"
     if name == "extra" and value not in ("none", *kernel.accepts):
         return "the kernel has not opted in"
     return ""

@@ -7,24 +7,12 @@ from difflib import SequenceMatcher, get_close_matches
 
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError, unknown
-from moeverify.ops import case_type
+from moeverify.ops import case_type, op_named
 from moeverify.outcome import Finding, Status
+from moeverify.product import in_every_format, takes_formats
 from moeverify.results.sources import Source
+from moeverify.routing import GATES, ROUTING, forms_named
 
-ALIGNED_LAYOUT = ("sorted_token_ids", "expert_ids", "num_tokens_post_padded")
-PACKED_LAYOUT = ("sorted_ids", "sorted_weights", "sorted_expert_ids", "num_valid_ids")
-ROUTING = (
-    "topk_ids",
-    "topk_weights",
-    "top_k",
-    "num_experts",
-    "block_size_m",
-    *ALIGNED_LAYOUT,
-    *PACKED_LAYOUT,
-)
-
-_GATES = ("topk_weights", "sorted_weights")
-_MOST_PACKED_SLOTS = 127
 # As difflib measures it: how alike two names are if one is worth a remark, and if it is a slip for the other.
 _RESEMBLANCE, _SLIP = 0.8, 0.9
 
@@ -52,6 +40,7 @@ class KernelInfo:
     sources: list[Source] = field(default_factory=list, compare=False)
     # Whether it goes by its whole spec, because another kernel of its run has the same name.
     has_namesake: bool = False
+    operand_formats: list[list[str]] = field(default_factory=list)
 
     @staticmethod
     def unloadable(spec: str, finding: Finding) -> "KernelInfo":
@@ -81,7 +70,7 @@ class KernelInfo:
             if name not in known:
                 raise UsageError(f"{self.name} requires an {unknown(f'{op} argument', name, known)}")
         for name, meant in self._near_misses(op).items():
-            if _is_misspelling(name, meant) and meant in (*case_type(op).options(), *_GATES):
+            if _is_misspelling(name, meant) and meant in (*case_type(op).options(), *GATES):
                 raise UsageError(
                     f"{self.name} names `{name}`, which is no argument of {op}, so `{meant}` would go untested. "
                     f"Did you mean {meant!r}? If not, call it from a function that does not name `{name}`"
@@ -89,21 +78,29 @@ class KernelInfo:
         if (self.configs or self.has_candidates) and "config" not in self.parameters:
             declared = "configs" if self.configs else "candidates"
             raise UsageError(f"{self.name} declares {declared}, but has no parameter `config`")
+        for pair in self.operand_formats:
+            if tuple(pair) not in (pairs := op_named(op).format_pairs):
+                offered = ", ".join(map(str, pairs)) or "none"
+                raise UsageError(
+                    f"{self.name} declares operand_formats {tuple(pair)}, but those of {op} are: {offered}"
+                )
         if strays := self.layouts.keys() - set(self.parameters):
             raise UsageError(f"{self.name} declares a layout for {min(strays)}, but has no such parameter")
-        aligned, packed = (self._named(layout) for layout in (ALIGNED_LAYOUT, PACKED_LAYOUT))
-        if aligned and packed:
-            raise UsageError(
-                f"{self.name} mixes two routing layouts, with {aligned[0]} and {packed[0]}. Name only "
-                f"({', '.join(ALIGNED_LAYOUT)}) for flat ids, or only ({', '.join(PACKED_LAYOUT)}) for packed ids"
-            )
+        if len(forms := forms_named(self.parameters)) > 1:
+            mixed = " and ".join(next(name for name in form.arguments if name in self.parameters) for form in forms[:2])
+            choices = ", or only ".join(f"({', '.join(form.arguments)}) for {form.name}" for form in forms)
+            raise UsageError(f"{self.name} mixes two routing layouts, with {mixed}. Name only {choices}")
+
+    @property
+    def takes_blocks(self) -> bool:
+        return any(form.is_blocked for form in forms_named(self.parameters))
 
     def unnamed_options(self, op: str) -> list[str]:
         """The fields that must stay at their defaults, because the kernel cannot be told of them."""
         if self.load_failure:
             return []
         options = case_type(op).options()
-        if self._named((*ALIGNED_LAYOUT, *PACKED_LAYOUT)):
+        if self.takes_blocks:
             options.append("block_size_m")
         return [name for name in options if name not in self.parameters]
 
@@ -118,14 +115,16 @@ class KernelInfo:
 
     def fitted(self, cases: Iterable[Case]) -> list[Case]:
         """The nearest cases that this kernel can be given, without those that would test nothing new."""
-        nearest = (
-            form
-            for case in cases
-            if case.extra in ("none", *self.accepts)
-            and (self.load_failure or case.strided in ("all", *self.parameters))
-            for form in ([case] if self.load_failure else case.forms_for(self.parameters))
-        )
-        fitted = (case.with_defaults(self.untold_fields(case)) for case in nearest)
+        fitted = [case for case in cases if case.extra in ("none", *self.accepts)]
+        if not self.load_failure:
+            fitted = [case for case in fitted if case.strided in ("all", *self.parameters)]
+            fitted = [other for case in fitted for other in case.fitted_to(self.parameters)]
+            fitted = [case.with_defaults(self.untold_fields(case)) for case in fitted]
+        for form in forms_named(self.parameters):
+            fitted = list(map(form.fitted, fitted))
+        if self.operand_formats:
+            choices = (other for case in fitted for other in in_every_format(case))
+            fitted = [case for case in choices if takes_formats(self.operand_formats, case)]
         return [case for case in dict.fromkeys(fitted) if case.is_meaningful()]
 
     def obstacle(self, case: Case) -> str | None:
@@ -135,8 +134,11 @@ class KernelInfo:
                 return f"the kernel does not name `{name}`"
         if case.extra not in ("none", *self.accepts):
             return f"the kernel has not opted in to {case.extra}"
-        if case.top_k > _MOST_PACKED_SLOTS and self._named(PACKED_LAYOUT):
-            return f"packed ids hold at most {_MOST_PACKED_SLOTS} slots"
+        if not takes_formats(self.operand_formats, case):
+            return f"the kernel does not take {' with '.join(case.formats)}"
+        for form in forms_named(self.parameters):
+            if obstacle := form.obstacle(case):
+                return obstacle
         return case.obstacle_for(self.parameters)
 
     def caveats(self, op: str) -> list[str]:
@@ -170,9 +172,6 @@ class KernelInfo:
                 misses[name] = nearest[0]
         return misses
 
-    def _named(self, names: tuple[str, ...]) -> list[str]:
-        return [name for name in names if name in self.parameters]
-
 
 def is_built_in(spec: str) -> bool:
     return ":" not in spec
@@ -185,5 +184,5 @@ def _is_misspelling(name: str, meant: str) -> bool:
 
 
 def known_parameters(op: str) -> list[str]:
-    case = case_type(op)
-    return [*case.operands, *case.other_arguments, *case.options(), *ROUTING, "config"]
+    found = op_named(op)
+    return [*found.operand_arguments, *found.other_arguments, *found.case_type.options(), *ROUTING, "config"]

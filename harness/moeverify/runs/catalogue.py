@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 
 from moeverify.cases.case import Case
 from moeverify.errors import unknown
-from moeverify.ops import case_type
+from moeverify.ops import case_type, op_named
 
 DEFAULT_SUITE = "standard"
 
@@ -18,4 +18,4 @@ def suite_cases(suite: str, op: str) -> list[Case]:
 
 
 def built_in_kernel(op: str) -> str:
-    return case_type(op).built_in()
+    return op_named(op).built_in

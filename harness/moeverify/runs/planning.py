@@ -7,8 +7,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from moeverify.cases.case import Case
-from moeverify.cases.hashing import stable_hash
+from moeverify.cases.case import Case, stable_hash
 from moeverify.errors import UsageError
 from moeverify.execution.checker import Checker, describe_kernel, survey_machine
 from moeverify.execution.conditions import Conditions

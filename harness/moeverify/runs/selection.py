@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from moeverify.cases.case import Case
-from moeverify.cases.hashing import stable_hash
+from moeverify.cases.case import Case, stable_hash
 from moeverify.errors import UsageError
 from moeverify.ops import case_type, parse_case
 from moeverify.results.kernel_info import KernelInfo

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from moeverify.cases.hashing import stable_hash
+from moeverify.cases.case import stable_hash
 from moeverify.errors import UsageError
 from moeverify.execution.conditions import Conditions
 from moeverify.execution.leases import worker_count

@@ -103,7 +103,8 @@ class Relevance:
             return
         values = domain.levels or (domain.choices if isinstance(domain, Choice) else ())
         # The other sequences contain the plain one, or differ from it by the luck of an autotuner's picks.
-        tried = [other for other in dict.fromkeys((goal, *values * (name != "sequence"))) if other != value]
+        candidates = (goal,) if name == "sequence" else (goal, *values)
+        tried = [other for other in dict.fromkeys(candidates) if other != value]
         tried = [other for other in tried if other not in FAR_LAYOUTS and (name, other) != ("strided", "all")]
         passed = [other for other in tried if self._passes(name, other)]
         failing = self._failing(name) - ({"all"} if name == "strided" else set())

@@ -42,7 +42,7 @@ def simplest(case: Case, name: str) -> Any:
     return domain.choices[0] if isinstance(domain, Choice) and domain.always_printed else getattr(type(case), name)
 
 
-class Search:
+class CaseSearch:
     """`best` is always a case that `accepts` took, so the search may be cut short at any moment."""
 
     def __init__(self, start: Case, accepts: Callable[[Case], bool], improved: Callable[[Case], None]) -> None:

@@ -10,7 +10,7 @@ from moeverify.execution.replay import Replay
 from moeverify.outcome import Status
 from moeverify.results.result import Result
 from moeverify.shrinking.relevance import Relevance
-from moeverify.shrinking.search import Search, widened
+from moeverify.shrinking.search import CaseSearch, widened
 from moeverify.shrinking.trials import MOST_TRIES, OutOfTime, Rate, Trials
 
 # Shares of the budget. What the search leaves goes to finding the fields that matter.
@@ -58,7 +58,7 @@ def shrink(replay: Replay, shrunk: Shrunk, runs: int, seconds: float, improved: 
             return bool(trials.fails(case)) and trials.is_fair(case) and is_telling(case)
 
         trials.deadline = began + seconds * _FOR_SEARCH
-        while not _searched_and_confirmed(replay, shrunk, trials, Search(shrunk.case, is_better, note), seconds):
+        while not _searched_and_confirmed(replay, shrunk, trials, CaseSearch(shrunk.case, is_better, note), seconds):
             pass
         trials.deadline = began + seconds
         _explain(replay, shrunk, trials)
@@ -82,7 +82,7 @@ def shrink(replay: Replay, shrunk: Shrunk, runs: int, seconds: float, improved: 
         shrunk.trials = trials.count
 
 
-def _searched_and_confirmed(replay: Replay, shrunk: Shrunk, trials: Trials, search: Search, seconds: float) -> bool:
+def _searched_and_confirmed(replay: Replay, shrunk: Shrunk, trials: Trials, search: CaseSearch, seconds: float) -> bool:
     """False if the search was misled, by a kernel's state or by flakiness, and must go again."""
     shrunk.is_complete = False
     with suppress(OutOfTime):

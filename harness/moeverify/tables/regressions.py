@@ -1,7 +1,5 @@
 """The regression file: case ids that every run includes, one to a line."""
 
-import codecs
-import json
 import os
 import re
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ from moeverify.ops import parse_case
 from moeverify.results.versions import refuse_newer
 from moeverify.tables.project import project_folders
 from moeverify.tables.pyproject import settings_in
-from moeverify.tables.text import text_of
+from moeverify.tables.text import encoding_of, text_of
 
 FORMAT_VERSION = 1
 DEFAULT_NAME = "moeverify-regressions.txt"
@@ -70,7 +68,7 @@ def save_regression(path: Path, case: Case, note: str) -> bool:
                 lines.insert(0, _HEADER)
             end = "\r\n" if "\r\n" in text else "\n"
             file.seek(0)
-            encoding = _encoding_after(file.read(4))
+            encoding = encoding_of(file.read(2))
             start = end if text and not text.endswith(("\n", "\r")) else ""
             file.write((start + end.join(lines)).encode(encoding, errors="backslashreplace"))
     except OSError as error:
@@ -79,13 +77,6 @@ def save_regression(path: Path, case: Case, note: str) -> bool:
         if lock.is_file():
             lock.unlink(missing_ok=True)
     return True
-
-
-def _encoding_after(start: bytes) -> str:
-    """Of a file that begins so, in a form that writes no second byte order mark."""
-    name = json.detect_encoding(start).removesuffix("-sig")
-    order = "-le" if start.startswith(codecs.BOM_UTF16_LE) else "-be"
-    return name + order if name in ("utf-16", "utf-32") else name
 
 
 def _nearest() -> tuple[Path, Path | None]:

@@ -5,10 +5,13 @@ from pathlib import PurePath
 
 from moeverify.architectures import architecture
 from moeverify.cases.case import Case
+from moeverify.formats import FORMATS
 from moeverify.results.machine import Gpu
 from moeverify_kernels.tuned import FORMAT_VERSION, SIZE_COLUMNS, Entry, entry_of, key_of
 
 _BUILT_IN = "moeverify_kernels"
+# By the block of the weights' scales.
+_QUANT_TYPES: dict[object, str] = {(1, 32): "QuantType.per_1x32"}
 _TORCH_DTYPES = {"bf16": "torch.bfloat16", "fp16": "torch.float16", "fp32": "torch.float32"}
 
 
@@ -19,6 +22,8 @@ def sizes_of(case: Case) -> list[str]:
 def key_fields(case: Case) -> dict[str, object]:
     """What a kernel can know of a case: not its routing, its data or its layout."""
     own = [name for name in case.domains() if name not in Case.domains()]
+    # Tables that were tuned before a case could choose its format have no such key.
+    own = [name for name in own if name != "w_format" or not case.is_default(name)]
     return {name: getattr(case, name) for name in [*sizes_of(case), "block_size_m", *own]}
 
 
@@ -62,14 +67,16 @@ def are_rivals(entry: Entry, other: Entry) -> bool:
 def _aiter_description(case: Case, options: Mapping[str, str], gpu: Gpu) -> dict[str, str]:
     """The rest of aiter's key, so that the two kinds of table can be joined. No look-up reads it."""
     dtype = _TORCH_DTYPES.get(options.get("dtype", ""), "torch.bfloat16")
-    is_a8w4 = case.has_mx_operands()
+    held = [architecture(gpu.arch).fp8 if FORMATS[name].is_fp8 else FORMATS[name].dtypes[-1] for name in case.formats]
+    a_dtype, w_dtype = [f"torch.{name}" for name in held] or (dtype, dtype)
+    is_quantized = any(FORMATS[name].scale_dtypes for name in case.formats[1:])
     gates_first = "doweight" in options and (options["doweight"] == "1") == ("activation" in options)
     return {
         "act_type": f"ActivationType.{options.get('activation', 'no').capitalize()}",
         "dtype": dtype,
-        "q_dtype_a": f"torch.{architecture(gpu.arch).fp8}" if is_a8w4 else dtype,
-        "q_dtype_w": "torch.float4_e2m1fn_x2" if is_a8w4 else dtype,
-        "q_type": "QuantType.per_1x32" if is_a8w4 else "QuantType.No",
-        "use_g1u1": str(int(is_a8w4)),
+        "q_dtype_a": a_dtype,
+        "q_dtype_w": w_dtype,
+        "q_type": _QUANT_TYPES.get(FORMATS[case.formats[1]].block, "") if is_quantized else "QuantType.No",
+        "use_g1u1": str(int(case.op in ("stage1", "stage2", "moe"))),
         "doweight_stage1": options.get("doweight_stage1", str(int(gates_first))),
     }

@@ -1,40 +1,24 @@
 """The stored values that an estimate allows, once the output's own rounding is applied."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from moeverify.formats.quantizer import Quantizer
 from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.output import Output
-from moeverify_references import decode, decode_e8m0
-from moeverify_references.formats import BF16, FP32, FloatFormat, round_to, spacing
-from moeverify_references.mx import BLOCK, scale_codes
-from moeverify_references.route_out import GROUP, route_scale_codes
+from moeverify.verdict.expectation import Piece
+from moeverify.verdict.output import Output, OutputForm
+from moeverify.verdict.requantized import Requantized
+from moeverify_references import decode
+from moeverify_references.formats import BF16, FP32, spacing
 
 _SUBNORMAL_ROUNDINGS = 4 * FP32.least_normal * FP32.unit_roundoff
 
 
 @dataclass(frozen=True)
-class Storing:
-    """How an fp32 result becomes the output. Only a hypothesis departs from the defaults."""
-
-    rounding: Callable[[Tensor, FloatFormat], Tensor] = round_to
-    # None for the rule of the output's own form.
-    scale_rule: Callable[[Tensor, FloatFormat], Tensor] | None = None
-
-    def scales(self, amax: Tensor, fmt: FloatFormat, block: int = BLOCK) -> Tensor:
-        if self.scale_rule is not None:
-            return self.scale_rule(amax, fmt)
-        return route_scale_codes(amax) if block == GROUP else scale_codes(amax, fmt)
-
-
-BY_CONTRACT = Storing()
-
-
-@dataclass(frozen=True)
-class Comparison:
+class ElementCheck:
     """`actual` must lie in [low, high]. `rounding` is the most that the final rounding can have moved it."""
 
     estimate: Estimate
@@ -65,53 +49,39 @@ class Comparison:
         return (self.error.abs() / (self.estimate.radius + self.rounding)).nan_to_num(0, 0)
 
 
-def compare(estimate: Estimate, part: Output, storing: Storing = BY_CONTRACT) -> Comparison:
-    if part.scales is None:
-        return compare_plain(estimate, part.values, part.format, storing)
-    return compare_mx(estimate, part.values, part.scales, part.format, storing)
-
-
-def compare_plain(estimate: Estimate, values: Tensor, fmt: FloatFormat, storing: Storing = BY_CONTRACT) -> Comparison:
-    actual = values.double()
-    estimate = _maybe_flushed(estimate)
-    low, high = storing.rounding(estimate.low, fmt), storing.rounding(estimate.high, fmt)
+def compare(estimate: Estimate, part: Output, quantizer: Quantizer | None = None) -> ElementCheck:
+    """A hypothesis may give another quantiser than the output's own."""
+    quantizer = quantizer or part.quantizer
+    if part.scales is not None:
+        return _compare_scaled(estimate, part.values, part.scales, quantizer)
+    actual, estimate = part.values.double(), _maybe_flushed(estimate)
+    low, high = quantizer.rounded(estimate.low), quantizer.rounded(estimate.high)
     # By the spacing at zero, a wrong zero would outweigh every other error.
     size = torch.where(actual == 0, estimate.value, actual).nan_to_num(0, 0, 0)
-    return Comparison(estimate, actual, low, high, spacing(size, fmt) / 2)
+    return ElementCheck(estimate, actual, low, high, spacing(size, quantizer.fmt) / 2)
 
 
-def compare_mx(
-    estimate: Estimate, codes: Tensor, scales: Tensor, fmt: FloatFormat, storing: Storing = BY_CONTRACT
-) -> Comparison:
+def _compare_scaled(estimate: Estimate, codes: Tensor, scales: Tensor, quantizer: Quantizer) -> ElementCheck:
     """The scale must be the rule's for some permitted block maximum, and the elements rounded under it."""
     estimate = _maybe_flushed(estimate.maybe_rounded(BF16))
-    block = codes.shape[-1] // scales.shape[-1]
-    least_amax, most_amax = (
-        torch.unflatten(end, -1, (-1, block)).amax(-1) for end in (estimate.least, estimate.largest)
-    )
-    least_code, most_code = storing.scales(least_amax, fmt, block), storing.scales(most_amax, fmt, block)
-    # Where the rule's quotient may be subnormal, kernels rightly differ: any finite scale will do if the
-    # decoded values are as close as those under the rule's own.
-    free = least_amax < fmt.largest * FP32.least_normal
-    least_allowed, most_allowed = torch.where(free, 0, least_code), torch.where(free, 254, most_code)
-    judged_scales = torch.where(free, most_code, scales.clamp(least_code, most_code))
-
-    def per_element(per_block: Tensor) -> Tensor:
-        return per_block.repeat_interleave(block, dim=-1)
-
-    scale = per_element(decode_e8m0(judged_scales))
-    actual = decode(codes, fmt) * per_element(decode_e8m0(scales))
-    low, high = (storing.rounding(end / scale, fmt) * scale for end in (estimate.low, estimate.high))
-    closeness = spacing(estimate.largest / scale, fmt) / 2 * scale
-    free = per_element(free)
-    return Comparison(
+    found, per_element = Requantized(estimate.low, estimate.high, quantizer), quantizer.per_element
+    # In a free block any finite scale will do, if the decoded values are as close as those under the rule's own.
+    least, most = torch.where(found.is_free, 0, found.least), torch.where(found.is_free, 254, found.most)
+    scale = found.scale(torch.where(found.is_free, found.most, scales.clamp(found.least, found.most)))
+    (low, high), closeness, is_free = found.under(scale), found.closeness(scale), per_element(found.is_free)
+    actual = decode(codes, quantizer.fmt) * found.scale(scales)
+    return ElementCheck(
         estimate,
         actual,
-        torch.where(free, estimate.low - closeness, low),
-        torch.where(free, estimate.high + closeness, high),
-        torch.where(free, closeness, spacing(actual.nan_to_num(0, 0, 0) / scale, fmt) / 2 * scale),
-        (per_element(scales), per_element(least_allowed), per_element(most_allowed)),
+        torch.where(is_free, estimate.low - closeness, low),
+        torch.where(is_free, estimate.high + closeness, high),
+        torch.where(is_free, closeness, spacing(actual.nan_to_num(0, 0, 0) / scale, quantizer.fmt) / 2 * scale),
+        (per_element(scales), per_element(least), per_element(most)),
     )
+
+
+def allowed_in_words(low: float, high: float) -> str:
+    return f"only {low:.9g}" if low == high else f"{low:.9g} to {high:.9g}"
 
 
 def _maybe_flushed(estimate: Estimate) -> Estimate:
@@ -124,3 +94,26 @@ def _maybe_flushed(estimate: Estimate) -> Estimate:
         estimate.drift + torch.where(tiny, estimate.value.abs().clamp(max=FP32.least_normal), 0.0),
         estimate.noise,
     )
+
+
+def in_full(output: Output, form: OutputForm, pieces: Iterable[Piece]) -> dict[str, Tensor]:
+    """An expectation as whole tensors, for a person to look at or a script to compare with.
+
+    They are `expected`, the `low` and `high` ends of what is allowed, and the masks `judged` and `wrong`.
+    For MXFP8 those ends are under the output's own scales, and `least_scale` and `most_scale` are there too.
+    """
+    dense: dict[str, Tensor] = {}
+    dtypes = {"expected": torch.float64, "low": torch.float64, "high": torch.float64}
+    dtypes |= {"judged": torch.bool, "wrong": torch.bool}
+    if output.scales is not None:
+        dtypes |= {"least_scale": torch.uint8, "most_scale": torch.uint8}
+    for name, dtype in dtypes.items():
+        dense[name] = torch.zeros((form.rows, form.width), dtype=dtype, device=form.device)
+    for piece in (part for whole in pieces for part in whole.with_estimates(form.width)):
+        assert piece.estimate is not None
+        found = compare(piece.estimate, output.part(piece.rows, piece.columns))
+        wrong, scale_range = ~found.right, (found.scale_codes or ())[1:]
+        figures = (piece.estimate.value, found.low, found.high, torch.ones_like(wrong), wrong, *scale_range)
+        for tensor, figure in zip(dense.values(), figures, strict=True):
+            tensor[piece.rows, piece.columns] = figure.to(tensor.dtype)
+    return {name: tensor.reshape(*form.axes.values()) for name, tensor in dense.items()}

@@ -59,17 +59,17 @@ class Estimate:
 
     def maybe_rounded(self, fmt: FloatFormat) -> "Estimate":
         """Allow one rounding to nearest even, or none."""
-        rounding = round_to(self.value, fmt) - self.value
+        error = round_to(self.value, fmt) - self.value
+        return self.maybe_stored(round_to(self.low, fmt), round_to(self.high, fmt), error)
+
+    def maybe_stored(self, low: Tensor, high: Tensor, error: Tensor) -> "Estimate":
+        """Allow a rounding that takes the ends to `low` and `high` and moves the value by `error`, or none."""
         # An error that pushes the value over a midpoint can count twice.
-        return Estimate(
-            self.value,
-            torch.minimum(self.low, round_to(self.low, fmt)),
-            torch.maximum(self.high, round_to(self.high, fmt)),
-            2 * self.drift,
-            torch.hypot(2 * self.noise, rounding),
-        )
+        drift, noise = 2 * self.drift, torch.hypot(2 * self.noise, error)
+        return Estimate(self.value, torch.minimum(self.low, low), torch.maximum(self.high, high), drift, noise)
 
     def through(self, nondecreasing: Callable[[Tensor], Tensor]) -> "Estimate":
+        """The ends map to the ends. Drift and noise grow by the steeper of the two secants from the value."""
         value, low, high = nondecreasing(self.value), nondecreasing(self.low), nondecreasing(self.high)
         steepest = torch.maximum(
             _ratio(high - value, self.high - self.value), _ratio(value - low, self.value - self.low)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from moeverify.operands.poison import as_bits
+from moeverify.memory import as_bits
 from moeverify.outcome import Accuracy, Finding, Status
-from moeverify.verdict.allowed import Comparison, compare
+from moeverify.verdict.allowed import ElementCheck, allowed_in_words, compare
 from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.expectation import Piece
 from moeverify.verdict.output import Output, OutputForm
@@ -17,7 +17,9 @@ from moeverify_references.formats import FP32
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
+    """What the oracle says of one output. It passes if there is no complaint."""
+
     accuracy: Accuracy
     complaint: str | None
     # The reference is not zero by design, yet zeros would have passed.
@@ -26,7 +28,7 @@ class Verdict:
     is_zero: bool = False
 
 
-def judge(output: Output, form: OutputForm, pieces: Iterable[Piece], correlated: int | None) -> Verdict:
+def judge(output: Output, form: OutputForm, pieces: Iterable[Piece], correlated: int | None) -> Judgement:
     """`correlated` is how many elements may share one rounding error, or None if the data is not random."""
     tally = _Tally(output, form)
     for piece in pieces:
@@ -106,20 +108,19 @@ class _Tally:
             if float(badness[row, column]) > self.worst[0]:
                 self.worst = (float(badness[row, column]), self._describe(piece, found, row, column))
 
-    def _describe(self, piece: Piece, found: Comparison, row: int, column: int) -> str:
+    def _describe(self, piece: Piece, found: ElementCheck, row: int, column: int) -> str:
         place = self.form.place(int(piece.rows[row]), column + (piece.columns.start or 0))
         actual, value, low, high = (
             float(tensor[row, column]) for tensor in (found.actual, found.estimate.value, found.low, found.high)
         )
-        allowed = f"only {low:.9g}" if low == high else f"{low:.9g} to {high:.9g}"
-        text = f"at ({place}): got {actual:.9g}, reference {value:.9g}, allowed {allowed}"
+        text = f"at ({place}): got {actual:.9g}, reference {value:.9g}, allowed {allowed_in_words(low, high)}"
         if found.scale_codes is not None:
             code, least, most = (int(tensor[row, column]) for tensor in found.scale_codes)
             if not least <= code <= most:
                 text += f"; its scale code is {code}, not {least if least == most else f'{least} to {most}'}"
         return text
 
-    def verdict(self, correlated: int | None) -> Verdict:
+    def verdict(self, correlated: int | None) -> Judgement:
         summary = Moments(*self.sums)
         accuracy = Accuracy(
             elements=self.judged,
@@ -130,7 +131,7 @@ class _Tally:
             relative_l2=math.sqrt(self.squared_error / self.squared_reference) if self.squared_reference else 0.0,
         )
         is_zero = not self.estimated
-        return Verdict(accuracy, self._complaint(accuracy), not is_zero and not self.told_from_zero, is_zero)
+        return Judgement(accuracy, self._complaint(accuracy), not is_zero and not self.told_from_zero, is_zero)
 
     def _complaint(self, accuracy: Accuracy) -> str | None:
         if self.wrong:

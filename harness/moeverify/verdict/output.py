@@ -1,39 +1,50 @@
-"""What a kernel returned."""
+"""What a kernel must return, and what it did."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from moeverify.operands.poison import as_bits
+from moeverify.formats import MX_BLOCK
+from moeverify.formats.mx import SCALE_DTYPES
+from moeverify.formats.quantizer import Quantizer
+from moeverify.memory import as_bits
 from moeverify.outcome import Finding, Status
+from moeverify.routing.sorted_rows import SortedRows
 from moeverify_references.formats import E8M0_NAN, FORMAT_OF_DTYPE, FloatFormat
-from moeverify_references.mx import BLOCK
 
 
 @dataclass(frozen=True)
 class Output:
-    """Plain values, or MXFP8 elements with their scales."""
+    """Plain values, or FP8 elements with their E8M0 scales. Those are MXFP8 unless `scaled_by` says otherwise."""
 
     values: Tensor
     scales: Tensor | None = None
+    scaled_by: Quantizer | None = None
+
+    def __post_init__(self) -> None:
+        if self.scales is not None and self.scales.shape[-1] * self.block != self.values.shape[-1]:
+            raise ValueError(f"its quantiser has a scale for each {self.block} elements, but this output does not")
 
     @property
     def format(self) -> FloatFormat:
         return FORMAT_OF_DTYPE[self.values.dtype]
 
     @property
+    def quantizer(self) -> Quantizer:
+        return self.scaled_by or Quantizer(self.format, None if self.scales is None else MX_BLOCK)
+
+    @property
     def block(self) -> int:
         """How many elements share a scale."""
-        assert self.scales is not None
-        return self.values.shape[-1] // self.scales.shape[-1]
+        return self.quantizer.block or 1
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Output":
         """Apply a change that moves elements without looking at them."""
         values = change(as_bits(self.values)).view(self.values.dtype)
-        return Output(values, None if self.scales is None else change(self.scales))
+        return Output(values, None if self.scales is None else change(self.scales), self.scaled_by)
 
     def part(self, rows: Tensor, columns: slice) -> "Output":
         """Some rows and columns, with all axes but the last counted as one."""
@@ -46,12 +57,12 @@ class Output:
         if self.scales is None:
             return Output(values)
         first = (columns.start or 0) // self.block
-        return Output(values, of(self.scales, slice(first, first + values.shape[1] // self.block)))
+        return replace(self, values=values, scales=of(self.scales, slice(first, first + values.shape[1] // self.block)))
 
     def halved(self) -> "Output":
         if self.scales is None:
             return Output(self.values / 2)
-        return Output(self.values, self.scales - ((self.scales > 0) & (self.scales < E8M0_NAN)).byte())
+        return replace(self, scales=self.scales - ((self.scales > 0) & (self.scales < E8M0_NAN)).byte())
 
     def has_bits_of(self, other: "Output") -> bool:
         if self.values.dtype != other.values.dtype or not torch.equal(as_bits(self.values), as_bits(other.values)):
@@ -59,17 +70,50 @@ class Output:
         return self.scales is None or other.scales is None or torch.equal(self.scales, other.scales)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Arrays(Output):
+    """An output of several tensors, of which `values` is the first."""
+
+    named: dict[str, Tensor]
+
+    @staticmethod
+    def of(named: dict[str, Tensor]) -> "Arrays":
+        return Arrays(next(iter(named.values())), named=named)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Arrays":
+        return Arrays.of({name: change(as_bits(array)).view(array.dtype) for name, array in self.named.items()})
+
+    def halved(self) -> "Arrays":
+        """The first alone."""
+        return Arrays.of({**self.named, next(iter(self.named)): self.values / 2})
+
+    def has_bits_of(self, other: Output) -> bool:
+        return isinstance(other, Arrays) and all(
+            torch.equal(as_bits(array), as_bits(other.named[name])) for name, array in self.named.items()
+        )
+
+
+def tensors_of(output: Output) -> list[Tensor]:
+    assert isinstance(output, Arrays)
+    return list(output.named.values())
+
+
 @dataclass(frozen=True)
 class OutputForm:
-    """`dtype` is for a plain tensor and `mx_dtype` for a pair with scales. None rules that form out."""
+    """`dtype` is for a plain tensor and `mx_dtype` for a pair with scales. None rules that form out.
 
-    axes: dict[str, int]
+    `read` gives an output in logical order, with these axes, however the kernel returns it.
+    """
+
+    axes: Mapping[str, int]
     device: torch.device
     dtype: torch.dtype | None
     mx_dtype: torch.dtype | None = None
-    block: int = field(default=BLOCK, kw_only=True)
-    # Whether a plain tensor comes with all axes but the last counted as one.
+    scaled_by: Quantizer | None = field(default=None, kw_only=True)
+    # Whether the kernel returns it with all axes but the last counted as one.
     is_matrix: bool = field(default=False, kw_only=True)
+    # If the kernel returns a row for each sorted row instead, those rows.
+    order: SortedRows | None = field(default=None, kw_only=True)
 
     @property
     def rows(self) -> int:
@@ -81,8 +125,9 @@ class OutputForm:
         return list(self.axes.values())[-1]
 
     @property
-    def returned_shape(self) -> tuple[int, ...]:
-        return (self.rows, self.width) if self.is_matrix else tuple(self.axes.values())
+    def block(self) -> int:
+        """How many elements of a pair share a scale."""
+        return (self.scaled_by.block if self.scaled_by else None) or MX_BLOCK
 
     def place(self, row: int, column: int) -> str:
         *outer, _ = self.axes.values()
@@ -96,49 +141,90 @@ class OutputForm:
             yield Output(torch.zeros(shape, dtype=self.dtype, device=self.device))
         if self.mx_dtype is not None:
             codes = torch.zeros(shape, dtype=torch.uint8, device=self.device)
-            yield Output(codes.view(self.mx_dtype), codes[..., :: self.block])
+            yield Output(codes.view(self.mx_dtype), codes[..., :: self.block], self.scaled_by)
 
     def read(self, returned: object) -> Output:
         shape = tuple(self.axes.values())
         if self.mx_dtype is not None and isinstance(returned, tuple | list) and len(returned) == 2:
-            values = checked_tensor("values", returned[0], shape, [self.mx_dtype], self.device)
-            scale_shape = (*shape[:-1], shape[-1] // self.block)
-            scales = checked_tensor(
-                "scales", returned[1], scale_shape, (torch.uint8, torch.float8_e8m0fnu), self.device
-            )
-            return Output(values, scales.view(torch.uint8))
+            values = self.tensor(Array("values", shape, (self.mx_dtype,)), returned[0])
+            scales = self.tensor(Array("scales", (*shape[:-1], self.width // self.block), SCALE_DTYPES), returned[1])
+            return Output(values, scales, self.scaled_by)
         if self.dtype is None:
             raise Finding(Status.MISMATCH, f"returned {type(returned).__name__}, not a pair (values, scales)")
-        return Output(checked_tensor("result", returned, self.returned_shape, [self.dtype], self.device).view(shape))
+        return Output(self.tensor(Array("result", shape, (self.dtype,)), returned))
+
+    def tensor(self, array: "Array", returned: object) -> Tensor:
+        """One of the returned tensors, checked and in logical order."""
+        if not (self.order or self.is_matrix):
+            return array.read(returned, self.device)
+        rows = math.prod(array.shape[:-1])
+        matrix = replace(array, shape=(self.order.height if self.order else rows, array.shape[-1]))
+        tensor = matrix.read(returned, self.device)
+        return (self.order.unsort(tensor, rows) if self.order else tensor).view(array.shape)
+
+    def as_returned(self, logical: Tensor) -> Tensor:
+        """The inverse of `tensor`. Sorted rows that hold no route get zeros."""
+        if self.order:
+            return self.order.sort(logical.reshape(self.rows, 1, self.width), 1, 0)
+        return logical.reshape(self.rows, self.width) if self.is_matrix else logical
 
 
-def checked_tensor(
-    name: str,
-    returned: object,
-    shape: tuple[int, ...],
-    dtypes: Sequence[torch.dtype],
-    device: torch.device,
-    may_be_longer: bool = False,
-) -> Tensor:
-    """What a kernel returned, as a plain tensor whose bits are its values. A subclass could answer anything."""
-    with torch._C.DisableTorchFunctionSubclass():
-        if not isinstance(returned, Tensor):
-            problem = f"is {type(returned).__name__}, not a tensor"
-        elif returned.layout != torch.strided or returned.is_nested:
-            problem = f"is {'nested' if returned.is_nested else returned.layout}, not a dense tensor"
-        elif type(returned).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            problem = f"is a {type(returned).__name__}, which does its own arithmetic, not a plain tensor"
-        elif returned.shape != shape and not (may_be_longer and returned.dim() == 1 and len(returned) > shape[0]):
-            problem = f"has shape {tuple(returned.shape)}, not {shape}"
-        elif returned.dtype not in dtypes:
-            problem = f"has dtype {returned.dtype}, not {dtypes[0]}"
-        elif returned.device != device:
-            problem = f"is on {returned.device}, not {device}"
-        elif _reach(returned) > returned.untyped_storage().nbytes():
-            problem = "reaches past the end of its storage, which may have been freed"
+@dataclass(frozen=True, kw_only=True)
+class ArraysForm(OutputForm):
+    """A tuple of `arrays`. If `dtype` is not None, the first may also come alone."""
+
+    arrays: Sequence["Array"]
+
+    def zeros(self) -> Iterator[Output]:
+        """Only an output that is judged by intervals can be taken for zeros."""
+        if self.arrays[0].dtypes == (torch.bfloat16,):
+            yield Output(torch.zeros(self.arrays[0].shape, dtype=torch.bfloat16, device=self.device))
+
+    def read(self, returned: object) -> Output:
+        if not isinstance(returned, tuple | list):
+            if self.dtype is not None:
+                return super().read(returned)
+            found = type(returned).__name__
+        elif len(returned) != len(self.arrays):
+            found = f"{len(returned)} values"
         else:
-            return returned.detach().resolve_neg()
-    raise Finding(Status.MISMATCH, f"the returned {name} {problem}")
+            pairs = zip(self.arrays, returned, strict=True)
+            return Arrays.of({array.name: self.tensor(array, tensor) for array, tensor in pairs})
+        raise Finding(Status.MISMATCH, f"returned {found}, not ({', '.join(array.name for array in self.arrays)})")
+
+
+@dataclass(frozen=True)
+class Array:
+    """One tensor that a kernel must return. Any of `dtypes` will do, and it is read as the first."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+    may_be_longer: bool = False
+
+    def read(self, returned: object, device: torch.device) -> Tensor:
+        """As a plain tensor whose bits are its values. A subclass could answer anything."""
+        with torch._C.DisableTorchFunctionSubclass():
+            if not isinstance(returned, Tensor):
+                problem = f"is {type(returned).__name__}, not a tensor"
+            elif returned.layout != torch.strided or returned.is_nested:
+                problem = f"is {'nested' if returned.is_nested else returned.layout}, not a dense tensor"
+            elif type(returned).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                problem = f"is a {type(returned).__name__}, which does its own arithmetic, not a plain tensor"
+            elif returned.shape != self.shape and not self._is_rightly_longer(returned):
+                problem = f"has shape {tuple(returned.shape)}, not {self.shape}"
+            elif returned.dtype not in self.dtypes:
+                problem = f"has dtype {returned.dtype}, not {self.dtypes[0]}"
+            elif returned.device != device:
+                problem = f"is on {returned.device}, not {device}"
+            elif _reach(returned) > returned.untyped_storage().nbytes():
+                problem = "reaches past the end of its storage, which may have been freed"
+            else:
+                return returned.detach().resolve_neg().view(self.dtypes[0])
+        raise Finding(Status.MISMATCH, f"the returned {self.name} {problem}")
+
+    def _is_rightly_longer(self, returned: Tensor) -> bool:
+        return self.may_be_longer and returned.dim() == 1 and len(returned) > self.shape[0]
 
 
 def _reach(tensor: Tensor) -> int:

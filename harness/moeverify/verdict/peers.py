@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moeverify.formats.quantizer import ROUTE_OUT_RULE
 from moeverify.verdict.expectation import Piece, rows_per_piece
 from moeverify.verdict.output import Output
 from moeverify_references import dequantize, quantize
 from moeverify_references.formats import round_to
-from moeverify_references.route_out import GROUP, decode_route_out, encode_route_out
+from moeverify_references.route_out import decode_route_out, encode_route_out
 
 Pairs = Callable[[], Iterable[tuple[Tensor, Tensor]]]
 
@@ -66,7 +67,7 @@ def paired_with_reference(output: Output, pieces: Iterable[Piece]) -> Iterator[t
         part, value = output.part(piece.rows, piece.columns), piece.estimate.value
         if part.scales is None:
             yield round_to(value, fmt), part.values.double()
-        elif part.block == GROUP:
+        elif part.quantizer.rule == ROUTE_OUT_RULE:
             stored = torch.cat((part.values.view(torch.uint8), part.scales), -1)
             yield decode_route_out(encode_route_out(value)), decode_route_out(stored)
         else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moeverify.verdict.allowed import Comparison
+from moeverify.verdict.allowed import ElementCheck
 
 FALSE_ALARMS_PER_OUTPUT = 1e-9
 
@@ -19,13 +19,13 @@ _ONE_SIDED_MEAN = 0.5
 _DEPENDENCE_MARGIN = 1.25
 
 
-def moments(comparison: Comparison) -> Tensor:
+def moments(found: ElementCheck) -> Tensor:
     """Sums over a piece, in the order of Moments' fields."""
-    estimate = comparison.estimate
-    error = comparison.actual - estimate.value
+    estimate = found.estimate
+    error = found.actual - estimate.value
     counted = (estimate.noise > 0) & error.isfinite()
     # What neither the final rounding nor a systematic error can explain, in predicted deviations.
-    unexplained = (error.abs() - comparison.rounding - estimate.drift).clamp(min=0)
+    unexplained = (error.abs() - found.rounding - estimate.drift).clamp(min=0)
     score = torch.where(counted, unexplained * error.sign() / (_DEPENDENCE_MARGIN * estimate.noise), 0.0)
     outward = score * estimate.value.nan_to_num().sign()
     return torch.stack((counted.sum().double(), score.square().sum(), score.sum(), outward.sum()))

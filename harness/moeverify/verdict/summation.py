@@ -1,22 +1,25 @@
 """How far a permitted summation may be from the exact sum."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from moeverify.architectures import FP32_FRACTION_BITS, Accumulator
+from moeverify.formats import FORMATS
 from moeverify.verdict.estimate import Estimate
 from moeverify_references.formats import FP32, FloatFormat
-from moeverify_references.mx import BLOCK
 
 # A gate, a bias, a scale and the products themselves may each cost one more fp32 rounding.
 _EPILOGUE_ROUNDINGS = 4
 # Sums of whole quanta are exact below 2**24. Two bits are left for how a matrix core aligns its terms.
 _EXACT_BITS = 22
+# No tile sums fewer terms than this before it adds them to the output.
 _LEAST_PARTIAL_SUM = 16
+_FP8_INSTRUCTION_TERMS = 32
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ class Numerics:
     tf32: bool
     accumulates_in_output: bool = False
     extra_roundings: int = 0
+    # After how many terms an FP8 instruction's accumulator is added to an fp32 one. None if there is no such step.
+    promoted_every: int | None = None
+
+    def for_formats(self, names: Iterable[str]) -> "Numerics":
+        """With what the operands' formats permit."""
+        periods = [FORMATS[name].promoted_every or 0 for name in names]
+        return replace(self, promoted_every=max(periods, default=0) or None)
 
     @property
     def is_relaxed(self) -> bool:
@@ -53,9 +63,9 @@ class Sums:
         magnitude, energy = left.abs() @ right.abs(), left.square() @ right.square()
         return Sums(value, magnitude, energy, count, quantum.expand(len(value), quantum.shape[-1]))
 
-    @staticmethod
-    def joined(parts: Sequence["Sums"]) -> "Sums":
-        return Sums(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Sums)))
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
     def times(self, factor: Tensor) -> "Sums":
         """For exact data, each factor must be a power of two."""
@@ -71,6 +81,7 @@ class Sums:
         return torch.where(self.magnitude <= self.quantum * 2.0**bits, 0.0, self.magnitude)
 
     def likely_partial_sum(self) -> Tensor:
+        """Terms of random signs wander about two deviations from their way to the sum."""
         return torch.minimum(self.magnitude, self.value.abs() + 2 * self.energy.sqrt())
 
 
@@ -82,28 +93,36 @@ def summed_in_fp32(sums: Sums, accumulator: Accumulator, terms_are_adjacent: boo
         groups = (sums.count / accumulator.group).ceil() if terms_are_adjacent else sums.count
         # Each term and each group's running sum is cut when aligned, and each group's result is truncated.
         cuts = (sums.count + groups) * 2.0 ** (FP32_FRACTION_BITS + 1 - accumulator.kept_bits) + 2 * groups
+    # n errors of u each compound to less than e**(n u) - 1.
     relative = torch.expm1(torch.maximum(roundings, cuts + _EPILOGUE_ROUNDINGS) * FP32.unit_roundoff)
     magnitude = sums.inexact_magnitude()
+    # A matrix core may flush each subnormal term or partial sum to zero.
     underflow = (magnitude > 0) * roundings * FP32.least_normal
     return Estimate.exactly(sums.value).widened(
         relative * magnitude + underflow,
+        # Cuts all go one way, by half a unit on average. Roundings are uniform, with a variance of a third.
         drift=cuts / 2 * FP32.unit_roundoff * sums.likely_partial_sum() + underflow,
         noise=(roundings / 3).sqrt() * FP32.unit_roundoff * magnitude,
     )
 
 
-def with_fp8_blocks(estimate: Estimate, sums: Sums, accumulator: Accumulator) -> Estimate:
-    """Allow each MX block to be summed by an FP8 instruction that keeps fewer bits than fp32."""
-    if accumulator.fp8_kept_bits >= FP32_FRACTION_BITS:
+def with_fp8_instructions(estimate: Estimate, sums: Sums, numerics: Numerics) -> Estimate:
+    """Allow the terms to be summed by FP8 instructions, which keep fewer bits than fp32, between promotions.
+
+    An instruction cuts its terms and the running sum relative to the largest of them, and then cuts its result.
+    """
+    kept_bits, terms = numerics.accumulator.fp8_kept_bits, _FP8_INSTRUCTION_TERMS
+    if numerics.promoted_every is None or kept_bits >= FP32_FRACTION_BITS:
         return estimate
-    cut, magnitude = 2.0**-accumulator.fp8_kept_bits, sums.inexact_magnitude()
-    # By Cauchy-Schwarz, this is at least the sum over blocks of each one's largest term.
-    largest_terms = torch.minimum(magnitude, (sums.energy * (sums.count / BLOCK).ceil()).sqrt())
-    return estimate.widened(
-        cut * ((BLOCK + 1) * largest_terms + magnitude),
-        drift=2 * cut * sums.value.abs(),
-        noise=cut * math.sqrt(BLOCK / 3) * sums.energy.sqrt(),
-    )
+    cut, magnitude = 2.0**-kept_bits, sums.inexact_magnitude()
+    # By Cauchy-Schwarz, this is at least the sum over instructions of each one's largest term.
+    largest_terms = torch.minimum(magnitude, (sums.energy * (sums.count / terms).ceil()).sqrt())
+    bound, drift = cut * ((terms + 1) * largest_terms + magnitude), 2 * cut * sums.value.abs()
+    # These begin from a running sum that may dwarf their terms. Even exact data is built to fit only one instruction.
+    if chained := math.ceil(numerics.promoted_every / terms) - 1:
+        bound = bound + (terms + 2) * chained * cut * sums.inexact_magnitude(kept_bits)
+        drift = drift + terms * chained * cut * sums.value.abs()
+    return estimate.widened(bound, drift, noise=cut * math.sqrt(terms * (chained + 1) / 3) * sums.energy.sqrt())
 
 
 def with_narrow_roundings(estimate: Estimate, sums: Sums, roundings: Tensor | int, fmt: FloatFormat) -> Estimate:

@@ -4,32 +4,29 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
-from moeverify.cases.case import SORT_BLOCKS, Case, data_families
-from moeverify.cases.domains import Choice, Flag, Size, around, every
+from moeverify.cases.case import SORT_BLOCKS, Role, Slot, data_families
+from moeverify.cases.domains import Boolean, Choice, Size, around, every
+from moeverify.product import ProductCase
+from moeverify.routing import names_gates
 
+PRODUCTION_SHAPES = (
+    "T=4096,E=8,top_k=2,N=7168,K=2048",
+    "T=16384,E=8,top_k=2,N=7168,K=2048",
+    "T=4096,E=64,top_k=6,N=2048,K=7168",
+)
 _WIDTH_EDGES = (1, 8, *around(16, 32, 64, 128, 256))
 
 
-def names_gates(parameters: Collection[str]) -> bool:
-    return "topk_weights" in parameters or "sorted_weights" in parameters
-
-
 @dataclass(frozen=True, kw_only=True)
-class GradientCase(Case):
+class GradientCase(ProductCase):
     """The forward product takes a row of K inputs to N outputs, so an expert's weights are [N, K]."""
-
-    production_shapes = (
-        "T=4096,E=8,top_k=2,N=7168,K=2048",
-        "T=16384,E=8,top_k=2,N=7168,K=2048",
-        "T=4096,E=64,top_k=6,N=2048,K=7168",
-    )
 
     N: int = Size(levels=(24, 64, 200), edges=_WIDTH_EDGES).field(64)
     K: int = Size(levels=(40, 128, 161), edges=_WIDTH_EDGES).field(64)
     dtype: str = every("bf16", "fp16", "fp32", always_printed=True).field("bf16")
-    gated: bool = Flag().field(True)
-    grad_per_route: bool = Flag(option=True).field(False)
-    input_per_route: bool = Flag(option=True).field(False)
+    gated: bool = Boolean().field(True)
+    grad_per_route: bool = Boolean(option=True).field(False)
+    input_per_route: bool = Boolean(option=True).field(False)
     data: str = data_families("cancel").field("normal")
     block_size_m: int = every(*SORT_BLOCKS).field(64)
     extra: str = Choice(choices=("none", "large_ids", "duplicate_ids", "nan_under_zero_gate")).field("none")
@@ -46,10 +43,18 @@ class GradientCase(Case):
     def element_bytes(self) -> int:
         return 4 if self.dtype == "fp32" else 2
 
+    @property
+    def own_formats(self) -> tuple[str, str]:
+        return self.dtype, self.dtype
+
+    def row_slot(self, name: str, axis: str, per_route: bool, format: str, role: Role = Role.INPUT) -> Slot:
+        rows = {"token": self.T, "slot": self.top_k} if per_route else {"token": self.T}
+        return Slot(name, {**rows, axis: getattr(self, axis.upper())}, format, role, is_matrix=True)
+
     def is_meaningful(self) -> bool:
         per_route_is_inert = self.top_k == 1 and (self.grad_per_route or self.input_per_route)
         gates_are_needed = self.extra == "nan_under_zero_gate" or self.strided == "topk_weights"
         return super().is_meaningful() and not per_route_is_inert and (self.gated or not gates_are_needed)
 
-    def forms_for(self, parameters: Collection[str]) -> list[Self]:
+    def fitted_to(self, parameters: Collection[str]) -> list[Self]:
         return [self if names_gates(parameters) else self.but(gated=False)]

@@ -2,50 +2,47 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from moeverify.operands.arguments import Arguments
-from moeverify.operands.draws import Draws
-from moeverify.operands.routes import LEAST_EXACT_GATE, Routes, draw_routes
+from moeverify.cases.case import Slot
+from moeverify.cases.draws import Draws
+from moeverify.causes import Cause
+from moeverify.formats.operand import FLOAT_DTYPES, FloatOperand, float_format_of
+from moeverify.formats.quantizer import truncated
 from moeverify.ops._gradients import GradientCase
-from moeverify.ops._gradients.operands import DTYPES, by_token
+from moeverify.ops.arguments import Arguments
+from moeverify.ops.hypothesis import Hypothesis, Scene, misread, tails, with_fields, with_operands, without_tail
 from moeverify.ops.problem import Problem
+from moeverify.product.experts import row_index
+from moeverify.product.narrowing import NARROWINGS
+from moeverify.routing.routes import LEAST_EXACT_GATE, Routes, draw_routes
 from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.summation import Numerics, Sums, summed_in_fp32
-from moeverify_references.formats import FORMAT_OF_DTYPE, FloatFormat
+from moeverify.verdict.summation import Numerics, Sums, summed_in_fp32, with_fp8_instructions
+from moeverify_references.formats import FORMAT_OF_DTYPE, FloatFormat, power_of_two, round_to
 
 GradientCaseType = TypeVar("GradientCaseType", bound=GradientCase)
 
+# With this many terms of at most 12 quanta, sums nearly always fit bf16's 8 bits.
+_SPARSE_TERMS = 24
+# The expected sum of magnitudes, in quanta, that still leaves fp32 sums exact.
+_DENSE_MAGNITUDE = 1 << 21
 # TF32 keeps 10 fraction bits of each operand, by truncation at worst.
 _TF32_CUT = 2.0**-10
+# Beyond this, a hypothesis would cost more than the case itself.
+MOST_GATHERED_ELEMENTS = 1 << 27
 
 
 @dataclass(frozen=True)
-class Terms:
-    """Sums of gated products, the systematic effect of roundings in gating, and the most that underflow can add."""
+class GatedSums(Sums):
+    """With the systematic effect of the roundings in gating, and the most that underflow can add."""
 
-    sums: Sums
     gate_error: Tensor
     underflow: Tensor
-
-    @staticmethod
-    def joined(parts: "tuple[Terms, ...]") -> "Terms":
-        return Terms(
-            Sums.joined([part.sums for part in parts]),
-            torch.cat([part.gate_error for part in parts]),
-            torch.cat([part.underflow for part in parts]),
-        )
-
-
-def given_grad(arguments: Arguments) -> tuple[Tensor, int, int]:
-    """(grad, T, top_k)."""
-    grad, top_k = arguments.tensor("grad", (None, None), *DTYPES.values()), arguments.top_k()
-    tokens = len(grad) // top_k if arguments.get("grad_per_route") else len(grad)
-    return grad, tokens, top_k
 
 
 class GradientProblem(Problem[GradientCaseType]):
@@ -53,29 +50,46 @@ class GradientProblem(Problem[GradientCaseType]):
 
     @staticmethod
     @abstractmethod
-    def draw_operands(case: GradientCaseType, routes: Routes, draws: Draws) -> tuple[Tensor, Tensor, float]:
-        """(grad, the other operand, a power of two that divides their products or 0). It may change the routes."""
+    def most_terms(case: GradientCaseType, routes: Routes) -> int:
+        """Of any one sum."""
+
+    @staticmethod
+    @abstractmethod
+    def spread_over_binades(case: GradientCaseType, draws: Draws, grad: Tensor, other: Tensor, reach: int) -> None:
+        """Make wide data, with factors of up to 2**reach. Row operands come as [T, 1 or top_k, width]."""
+
+    @staticmethod
+    @abstractmethod
+    def pair_up(routes: Routes, grad: Tensor, other: Tensor) -> None:
+        """Make data whose terms nearly cancel."""
 
     @classmethod
     def draw(cls, case: GradientCaseType, draws: Draws, fp8: torch.dtype) -> Self:
-        routes = draw_routes(case, draws)
+        routes, slots = draw_routes(case, draws), case.slots[:2]
         if not case.gated:
             routes.topk_weights.fill_(1)
-        grad, other, quantum = cls.draw_operands(case, routes, draws)
-        operands = {name: each.to(DTYPES[case.dtype]) for name, each in zip(case.operands, (grad, other), strict=True)}
+        *factors, quantum = _draw_factors(case, draws, cls.most_terms(case, routes), slots[1].shape)
+        grad, other = (_by_token(slot, factor) for slot, factor in zip(slots, factors, strict=True))
+        if case.data == "wide":
+            # A few factors of up to 2**reach leave a product normal.
+            reach = 2 if case.dtype == "fp16" else 40
+            cls.spread_over_binades(case, draws, grad, other, reach)
+            _spread_tokens(case, routes, draws, grad, reach)
+        elif case.data == "cancel":
+            cls.pair_up(routes, grad, other)
+        dtype = FLOAT_DTYPES[case.dtype]
+        operands = {slot.name: factor.to(dtype) for slot, factor in zip(slots, factors, strict=True)}
         if case.extra == "nan_under_zero_gate" and case.gated:
-            for name in cls.token_operands:
-                by_token(case, operands[name])[(routes.topk_weights == 0).all(1)] = torch.nan
+            for slot in (slot for slot in slots if "token" in slot.axes):
+                _by_token(slot, operands[slot.name])[(routes.topk_weights == 0).all(1)] = torch.nan
         return cls(case, routes, operands, torch.full((1,), quantum, dtype=torch.float64, device=draws.device))
 
     @classmethod
-    def of_operands(
-        cls, arguments: Arguments, case_type: type[GradientCaseType], grad: Tensor, other: Tensor, **sizes: int
-    ) -> Self:
-        dtype = next(name for name in DTYPES if DTYPES[name] == grad.dtype)
-        case = arguments.case(case_type, dtype=dtype, gated=arguments.has_gates, **sizes)
-        arguments.tensor("grad", (case.grad_rows, case.N), grad.dtype)
-        operands = dict(zip(case.operands, (grad, other), strict=True))
+    def of_sizes(cls, arguments: Arguments, case_type: type[GradientCaseType], grad: Tensor, **sizes: int) -> Self:
+        top_k, dtype = arguments.top_k(), float_format_of(grad.dtype)
+        tokens = len(grad) // top_k if arguments.get("grad_per_route") else len(grad)
+        case = arguments.case(case_type, T=tokens, top_k=top_k, dtype=dtype, gated=arguments.has_gates, **sizes)
+        operands = arguments.operands(case)
         return cls(case, arguments.routes(case), operands, grad.new_zeros(1, dtype=torch.float64))
 
     @property
@@ -83,39 +97,34 @@ class GradientProblem(Problem[GradientCaseType]):
         return self.case.gated
 
     @property
-    def format(self) -> FloatFormat:
-        return FORMAT_OF_DTYPE[DTYPES[self.case.dtype]]
+    def fmt(self) -> FloatFormat:
+        return FORMAT_OF_DTYPE[FLOAT_DTYPES[self.case.dtype]]
 
     @property
     def gated_quantum(self) -> Tensor:
         return self.quantum * (LEAST_EXACT_GATE if self.case.gated else 1)
 
-    @property
-    def per_route_operands(self) -> list[str]:
-        return [name for name in self.token_operands if getattr(self.case, f"{name}_per_route")]
-
-    def unread(self) -> dict[str, Tensor]:
-        return dict.fromkeys(self.per_route_operands, ~self.routes.live.reshape(-1, 1))
-
     def rows_of(self, name: str, routes: Tensor) -> Tensor:
-        return self.operands[name][routes if name in self.per_route_operands else routes // self.case.top_k]
+        """The float64 rows of an operand that these routes read."""
+        operand = self.operand(name)
+        return operand.decode(row_index(operand.slot, routes, self.case.top_k))
 
     def doubled(self) -> Self:
-        grad, other = self.case.operands
-        return replace(self, operands={grad: self.operands[grad] * -2, other: -self.operands[other]})
+        grad, other = self.inputs
+        return self.with_tensors({"grad": grad.values * -2, **other.times(-self.quantum.new_ones(1, 1)).tensors})
 
-    def accumulated(self, terms: Terms, numerics: Numerics, terms_are_adjacent: bool) -> Estimate:
+    def accumulated(self, sums: GatedSums, numerics: Numerics, terms_are_adjacent: bool) -> Estimate:
         """The fp32 sum, of operands that may have been gated, rounded and cut to TF32."""
-        sums = terms.sums
         estimate = summed_in_fp32(sums, numerics.accumulator, terms_are_adjacent)
+        estimate = with_fp8_instructions(estimate, sums, numerics.for_formats(self.case.formats))
         # Exact data passes through every rounding of an operand unchanged.
         if self.case.is_exact:
             return estimate
-        unit, spread = self.format.unit_roundoff, sums.energy.sqrt()
+        unit, spread = self.fmt.unit_roundoff, sums.energy.sqrt()
         if self.case.gated:
             estimate = estimate.widened(
-                (2 + unit) * unit * sums.magnitude + terms.underflow,
-                drift=terms.gate_error.abs() + terms.underflow,
+                (2 + unit) * unit * sums.magnitude + sums.underflow,
+                drift=sums.gate_error.abs() + sums.underflow,
                 noise=unit * spread / math.sqrt(3),
             )
         # A 16-bit operand fits TF32, unless it has been gated in fp32.
@@ -126,3 +135,72 @@ class GradientProblem(Problem[GradientCaseType]):
                 cut * sums.magnitude, drift=cut / 2 * sums.value.abs(), noise=_TF32_CUT * spread / 2
             )
         return estimate
+
+    def faults(self, scene: Scene[Any]) -> Iterator[Hypothesis]:
+        for operand, axis in zip(reversed(self.inputs), "KN", strict=True):
+            yield from misread(self, operand)
+            for kept, how in tails(operand.slot.shape[-1]).items():
+                words = f"nothing is computed from {axis} = {kept} on, {how}"
+                yield without_tail(kept, words, with_operands(self, **operand.cut(kept).tensors))
+        floats = [operand for operand in self.inputs if isinstance(operand, FloatOperand)]
+        for narrowing in NARROWINGS:
+            if narrowing.fmt != self.fmt:
+                narrowed = with_operands(self, **{operand.slot.name: narrowing(operand.values) for operand in floats})
+                yield Hypothesis(narrowing.cause, f"the operands are {narrowing.words}", narrowed)
+        for name in (operand.slot.name for operand in self.inputs if "slot" in operand.slot.axes):
+            words = f"{name} is indexed by token, though it has a row per route"
+            yield Hypothesis(Cause.OPTION_IGNORED, words, with_fields(self, **{f"{name}_per_route": False}))
+
+    def truncated_gatings(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        """Ways to truncate an operand once it is gated: in words, and their results, with a row for each route."""
+        case, fmt, gates = self.case, self.fmt, self.routes.topk_weights.reshape(-1, 1)
+        is_affordable = case.routes * self.operand(name).slot.shape[-1] <= MOST_GATHERED_ELEMENTS
+        if case.gated and not case.is_exact and is_affordable and isinstance(self.operand(name), FloatOperand):
+            rows = self.rows_of(name, torch.arange(case.routes, device=self.device)).float()
+            factors = {
+                "": gates,
+                ", after the gate is too": truncated(gates, fmt),
+                ", with a rounded gate": round_to(gates, fmt),
+            }
+            for words, factor in factors.items():
+                yield f"the gated {name} is truncated to {fmt.name}{words}", truncated(rows * factor.float(), fmt)
+
+
+def _draw_factors(case: GradientCase, draws: Draws, terms: int, shape: tuple[int, ...]) -> tuple[Tensor, Tensor, float]:
+    """(grad, the other operand, a power of two that divides their products or 0), for sums of up to `terms`."""
+    grad_shape, (_, other) = (case.grad_rows, case.N), case.operands
+    # Keeps a sum of one sign within fp16's range.
+    headroom = 2.0 ** -max(0, terms.bit_length() - 10)
+    match case.data:
+        case "exact":
+            period = min(case.N, math.ceil(terms / _SPARSE_TERMS))
+            phase = draws.integers("phase", 0, period - 1, case.grad_rows)[:, None]
+            kept = torch.arange(case.N, device=draws.device) % period == phase
+            return draws.nonzero("grad", 2, *grad_shape) * kept, draws.nonzero(other, 3, *shape), 1.0
+        case "rounding":
+            most = max(1, min(63, math.isqrt(_DENSE_MAGNITUDE // terms)))
+            grad = draws.nonzero("grad", most, *grad_shape) * 2.0**-4
+            return grad, draws.nonzero(other, most, *shape) * 2.0**-4, 2.0**-8
+        case "constant":
+            grad = torch.full(grad_shape, headroom, device=draws.device)
+            return grad, torch.ones(shape, device=draws.device), headroom
+        case "positive":
+            return draws.bell("grad", *grad_shape).abs() * headroom, draws.bell(other, *shape).abs(), 0.0
+        case _:
+            return draws.bell("grad", *grad_shape), draws.bell(other, *shape), 0.0
+
+
+def _by_token(slot: Slot, tensor: Tensor) -> Tensor:
+    """A row operand as a view of [T, 1 or top_k, width]."""
+    if "token" not in slot.axes:
+        return tensor
+    return torch.unflatten(tensor, 0, (slot.axes["token"], slot.axes.get("slot", 1)))
+
+
+def _spread_tokens(case: GradientCase, routes: Routes, draws: Draws, grad: Tensor, reach: int) -> None:
+    """Move a power of two from each token's grad to its gates, and give some tokens a grad of zeros."""
+    if case.gated:
+        gates = power_of_two(draws.integers("gate exponent", -reach // 2, reach // 8, case.T)).float()[:, None]
+        routes.topk_weights.mul_(gates)
+        grad /= gates[..., None]
+    grad[draws.one_in("zero token", 8, case.T) & ~routes.anchors] = 0

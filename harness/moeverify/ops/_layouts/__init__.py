@@ -1,10 +1,10 @@
 """What the cases of the two routing layouts share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from moeverify.cases.case import PLAIN_ROUTING, Case, Cost, call_sequences, routings
+from moeverify.cases.case import Case, Cost, call_sequences, routings
 
 _ROUTES_PER_STEP = 16
 _EXPERTS_PER_STEP = 32
@@ -12,8 +12,6 @@ _EXPERTS_PER_STEP = 32
 
 @dataclass(frozen=True, kw_only=True)
 class LayoutCase(Case):
-    other_arguments = ()
-    routing_arguments = PLAIN_ROUTING
     has_bounds = False
 
     routing: str = routings().field("uniform")
@@ -29,11 +27,6 @@ class LayoutCase(Case):
             scratch_bytes=8 * self.E * (self.routes // 64 + 1),
             steps=1 + self.routes // _ROUTES_PER_STEP + self.E // _EXPERTS_PER_STEP,
         )
-
-    @classmethod
-    def is_called_with(cls, axes: Mapping[str, int]) -> bool:
-        """The other ops are given routing too, but never alone."""
-        return axes.keys() - set(cls.options()) == set(cls.operands)
 
     @classmethod
     def special_cases(cls) -> Iterator[Self]:

@@ -7,12 +7,12 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor
 
-from moeverify.operands.arguments import Arguments
-from moeverify.operands.routes import Routes
 from moeverify.ops._layouts import LayoutCase
-from moeverify.ops.arrays import Array
-from moeverify.ops.exact import Compared, ExactProblem
+from moeverify.ops.arguments import Arguments
+from moeverify.ops.exact import Differences, ExactProblem
 from moeverify.ops.problem import Baseline
+from moeverify.routing.routes import Routes
+from moeverify.verdict.output import Array
 
 LayoutCaseType = TypeVar("LayoutCaseType", bound=LayoutCase)
 # How many entries break one rule, and the complaint about the first.
@@ -47,7 +47,7 @@ class LayoutProblem(ExactProblem[LayoutCaseType]):
         blocks = -(-length // self.case.block_size_m)
         return Array(ids, (length,), (torch.int32,), True), Array(experts, (blocks,), (torch.int32,), True)
 
-    def compared(self, returned: Sequence[Tensor]) -> Compared:
+    def compared(self, returned: Sequence[Tensor]) -> Differences:
         """The total and the block map come first, because an error in either misplaces all that follows."""
         reference = self.reference()
         total = int(reference[-1][0])
@@ -59,7 +59,7 @@ class LayoutProblem(ExactProblem[LayoutCaseType]):
             wrong_blocks,
             self.breaches(returned, reference, total),
         )
-        return Compared(elements, *next((breach for check in checks for breach in check), (0, None)))
+        return Differences(elements, *next((breach for check in checks for breach in check), (0, None)))
 
     def route(self, entry: int) -> str:
         """An id in words."""

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from moeverify.cases.case import SORT_BLOCKS, SORTED_FIELDS
 from moeverify.cases.domains import Choice, every
+from moeverify.ops import Op
 from moeverify.ops._layouts import LayoutCase
+from moeverify.routing import PLAIN_ROUTING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,4 +19,4 @@ class AlignCase(LayoutCase):
     extra: str = Choice(choices=("none", "large_ids", "duplicate_ids")).field("none")
 
 
-CASE = AlignCase
+OP = Op(AlignCase, "moe_align", routing_arguments=PLAIN_ROUTING)

@@ -6,14 +6,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from moeverify.operands.arguments import Arguments
-from moeverify.operands.draws import Draws
-from moeverify.operands.routes import draw_routes
+from moeverify.cases.draws import Draws
 from moeverify.ops._layouts.problem import Breach, LayoutProblem, first_of
 from moeverify.ops.align import AlignCase
-from moeverify.ops.arrays import Array, tensors_of
+from moeverify.ops.arguments import Arguments
 from moeverify.ops.problem import Expected
-from moeverify.verdict.output import Output
+from moeverify.routing.routes import draw_routes
+from moeverify.verdict.output import Array, Output, tensors_of
 from moeverify_references import align_routes
 
 _IDS = "sorted_token_ids"

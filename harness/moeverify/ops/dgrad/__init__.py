@@ -2,19 +2,29 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
-from moeverify.cases.case import Cost, strided_operands, tiles
-from moeverify.ops._gradients import GradientCase, names_gates
+from moeverify.cases.case import Cost, Role, Slot, strided_operands, tiles
+from moeverify.ops import Op
+from moeverify.ops._gradients import PRODUCTION_SHAPES, GradientCase
+from moeverify.routing import names_gates
 
 
 @dataclass(frozen=True, kw_only=True)
 class DgradCase(GradientCase):
     op = "dgrad"
     operands = ("grad", "weight")
-    other_arguments = ()
 
     strided: str = strided_operands(*operands).field("all")
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        return (
+            self.row_slot("grad", "n", self.grad_per_route, self.dtype),
+            Slot("weight", {"expert": self.E, "n": self.N, "k": self.K}, self.formats[1]),
+            self.row_slot("dx", "k", self.input_per_route, self.dtype, Role.RETURNED),
+        )
 
     @property
     def summed_routes(self) -> int:
@@ -68,4 +78,4 @@ class DgradCase(GradientCase):
         yield cls(T=530_000, E=16, top_k=8, N=32, K=32, data="exact")
 
 
-CASE = DgradCase
+OP = Op(DgradCase, "moe_dgrad", production_shapes=PRODUCTION_SHAPES)

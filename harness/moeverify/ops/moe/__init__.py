@@ -2,13 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
-from moeverify.cases.case import SORTED_FIELDS, Case, Cost, call_sequences, routings, strided_operands
-from moeverify.cases.domains import Choice, Flag, Integer, Size, every
-from moeverify.ops._a8w4 import MX_BLOCK
+from moeverify.cases.case import (
+    SORTED_FIELDS,
+    Cost,
+    Role,
+    Slot,
+    call_sequences,
+    routings,
+    strided_operands,
+    with_other_levels,
+)
+from moeverify.cases.domains import Boolean, Choice, Integer, Size, every
+from moeverify.formats import FORMATS, MX_BLOCK
+from moeverify.ops import Op
 from moeverify.ops.stage1 import Stage1Case
 from moeverify.ops.stage2 import Stage2Case
+from moeverify.product import ProductCase
 
 ACTIVATION_FIELDS = ("activation", "swiglu_limit", "situ_beta", "situ_linear_beta")
 
@@ -17,35 +29,30 @@ _WIDTH = Size(least=32, step=MX_BLOCK, levels=(32, 64, 160), edges=(96, 288, 384
 _SHARED_FIELDS = ("T", "E", "top_k", "D", "I", "inter_dim_pad", "routing", "data", "block_size_m", "extra", "seed")
 
 
-def _fewer(name: str, levels: tuple[int, ...], edges: tuple[int, ...]) -> Any:
-    return replace(Case.domains()[name], levels=levels, edges=edges).field(getattr(Case, name))
-
-
 def _as_in_stage1(name: str) -> Any:
     return Stage1Case.domains()[name].field(getattr(Stage1Case, name))
 
 
 @dataclass(frozen=True, kw_only=True)
-class MoeCase(Case):
+class MoeCase(ProductCase):
     op = "moe"
     operands = ("x", "w1", "w1_scale", "w2", "w2_scale")
-    other_arguments = ("fnuz",)
     lacks = SORTED_FIELDS
 
-    T: int = _fewer("T", levels=(1, 19, 70), edges=(0, 1, 16, 17, 129))
-    E: int = _fewer("E", levels=(1, 3, 8), edges=(1, 65, 896))
-    top_k: int = _fewer("top_k", levels=(1, 2, 6), edges=(1, 3, 16))
+    T: int = with_other_levels("T", levels=(1, 19, 70), edges=(0, 1, 16, 17, 129))
+    E: int = with_other_levels("E", levels=(1, 3, 8), edges=(1, 65, 896))
+    top_k: int = with_other_levels("top_k", levels=(1, 2, 6), edges=(1, 3, 16))
     D: int = _WIDTH.field(64)
     I: int = _WIDTH.field(64)
     activation: str = _as_in_stage1("activation")
     swiglu_limit: float | None = _as_in_stage1("swiglu_limit")
     situ_beta: float = _as_in_stage1("situ_beta")
     situ_linear_beta: float = _as_in_stage1("situ_linear_beta")
-    bias1: bool = Flag(option=True).field(False)
-    bias2: bool = Flag(option=True).field(False)
-    doweight_stage1: bool = Flag(option=True).field(False)
+    bias1: bool = Boolean(option=True).field(False)
+    bias2: bool = Boolean(option=True).field(False)
+    doweight_stage1: bool = Boolean(option=True).field(False)
     inter_dim_pad: int = Integer(most=1 << 20, step=MX_BLOCK, levels=(0, 32), option=True).field(0)
-    intermediates: bool = Flag(option=True).field(True)
+    intermediates: bool = Boolean(option=True).field(True)
     routing: str = routings().field("uniform")
     data: str = every("exact", "rounding", "normal", "wide", always_printed=True).field("normal")
     strided: str = strided_operands(*operands, "bias1", "bias2").field("all")
@@ -58,15 +65,24 @@ class MoeCase(Case):
 
     def stage1(self) -> Stage1Case:
         fields = {name: getattr(self, name) for name in (*_SHARED_FIELDS, *ACTIVATION_FIELDS)}
-        return Stage1Case(**fields, bias=self.bias1, doweight=self.doweight_stage1)
+        return Stage1Case(**fields, w_format=self.w_format, bias=self.bias1, doweight=self.doweight_stage1)
 
     def stage2(self) -> Stage2Case:
         fields = {name: getattr(self, name) for name in _SHARED_FIELDS}
-        return Stage2Case(**fields, bias=self.bias2, doweight=not self.doweight_stage1)
+        return Stage2Case(**fields, w_format=self.w_format, bias=self.bias2, doweight=not self.doweight_stage1)
 
-    @classmethod
-    def built_in(cls) -> str:
-        return "moe_layer"
+    @property
+    def own_formats(self) -> tuple[str, str]:
+        return "mxfp8", "mxfp4"
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        """The stages' weights and biases have their stage's number in their names."""
+        x = Slot("x", {"token": self.T, "d": self.D}, "bf16")
+        of_experts = []
+        for number, stage in (("1", self.stage1()), ("2", self.stage2())):
+            of_experts += [replace(slot, name=slot.name + number) for slot in stage.slots if "expert" in slot.axes]
+        return x, *of_experts, replace(x, name="out", role=Role.RETURNED)
 
     @property
     def has_one_answer(self) -> bool:
@@ -80,7 +96,7 @@ class MoeCase(Case):
     def cost(self) -> Cost:
         first, second = self.stage1().cost(), self.stage2().cost()
         both = Cost(*map(sum, zip(astuple(first), astuple(second), strict=True)))
-        inputs = 2 * self.T * self.D + 3 * self.E * self.D * self.I * 17 // MX_BLOCK
+        inputs = 2 * self.T * self.D + FORMATS[self.formats[1]].nbytes(3 * self.E * self.D * self.I)
         return Cost(both.flops, inputs, second.output_bytes, both.scratch_bytes + 2 * first.output_bytes, both.steps)
 
     @classmethod
@@ -95,4 +111,4 @@ class MoeCase(Case):
         yield cls(T=530_000, E=16, top_k=4, D=32, I=32, data="exact")
 
 
-CASE = MoeCase
+OP = Op(MoeCase, "moe_layer", other_arguments=("fnuz",))

@@ -1,13 +1,15 @@
 """Quantisation to MXFP8 or MXFP4: its cases."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Self
 
-from moeverify.cases.case import SORTED_FIELDS, Case, Cost, call_sequences
+from moeverify.cases.case import SORTED_FIELDS, Case, Cost, Role, Slot, call_sequences
 from moeverify.cases.domains import Choice, Size, every
-from moeverify.ops._a8w4 import MX_BLOCK
+from moeverify.formats import FORMATS, MX_BLOCK
+from moeverify.ops import Op
 
 _DTYPES = ("bf16", "fp16", "fp32")
 _FORMATS = ("mxfp8", "mxfp4")
@@ -21,9 +23,7 @@ _ELEMENTS_PER_STEP = 4096
 class QuantizeCase(Case):
     op = "quantize"
     operands = ("x",)
-    other_arguments = ("fnuz",)
     lacks = ("E", "top_k", "routing", "block_size_m", "strided", *SORTED_FIELDS)
-    routing_arguments = ()
     has_bounds = False
 
     K: int = Size(least=32, step=MX_BLOCK, levels=(32, 160, 544), edges=_EDGES).field(128)
@@ -34,19 +34,20 @@ class QuantizeCase(Case):
     extra: str = Choice(choices=("none", "scale_extremes")).field("none")
     sequence: str = call_sequences().field("repeat")
 
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        axes = {"token": self.T, "k": self.K}
+        return Slot("x", axes, self.dtype), Slot("values", axes, self.mx_format, Role.RETURNED)
+
     def cost(self) -> Cost:
         elements = self.T * self.K
         return Cost(
             flops=elements,
-            operand_bytes=elements * (4 if self.dtype == "fp32" else 2),
-            output_bytes=elements // (2 if self.mx_format == "mxfp4" else 1) + elements // MX_BLOCK,
+            operand_bytes=FORMATS[self.dtype].nbytes(elements),
+            output_bytes=FORMATS[self.mx_format].nbytes(elements),
             scratch_bytes=0,
             steps=1 + self.T * max(self.K, 256) // _ELEMENTS_PER_STEP,
         )
-
-    @classmethod
-    def is_called_with(cls, axes: Mapping[str, int]) -> bool:
-        return axes.keys() == {"x"}
 
     @classmethod
     def special_cases(cls) -> Iterator[Self]:
@@ -61,4 +62,4 @@ class QuantizeCase(Case):
         yield cls(T=8_400_000, K=32, data="rounding")
 
 
-CASE = QuantizeCase
+OP = Op(QuantizeCase, "moe_quantize", other_arguments=("fnuz",), routing_arguments=())

@@ -1,35 +1,31 @@
 """The sum over each token's rows in stage 2's buffer of routes: its cases."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
-from moeverify.cases.case import SORTED_FIELDS, Case, Cost, call_sequences, routings
+from moeverify.cases.case import SORTED_FIELDS, Case, Cost, Role, Slot, call_sequences, routings, with_other_levels
 from moeverify.cases.domains import Choice, Size, around, every
 from moeverify.errors import UsageError
-from moeverify.ops._a8w4.plans import PlanName
-from moeverify.ops.stage2 import check_route_out_width
+from moeverify.ops import Op
+from moeverify.ops._stages import PlanName
+from moeverify.ops.stage2 import check_route_out_width, route_out_slot
 from moeverify_kernels.opus_plans import STAGE2_PLANS, stage2_plan
 
 _PLAN = PlanName(find=stage2_plan)
 _ELEMENTS_PER_STEP = 1024
 
 
-def _fewer(name: str, levels: tuple[int, ...], edges: tuple[int, ...]) -> Any:
-    return replace(Case.domains()[name], levels=levels, edges=edges).field(getattr(Case, name))
-
-
 @dataclass(frozen=True, kw_only=True)
 class ReduceCase(Case):
     op = "reduce"
     operands = ("route_out",)
-    other_arguments = ()
     lacks = ("block_size_m", *SORTED_FIELDS)
-    routing_arguments = ("topk_ids", "top_k", "num_experts")
     launch_fields = ("plan",)
 
     # The experts matter only in which ids count as dropped.
-    E: int = _fewer("E", levels=(8,), edges=(1,))
+    E: int = with_other_levels("E", levels=(8,), edges=(1,))
     D: int = Size(levels=(40, 64, 288), edges=(1, 8, *around(64, 1024), 2056)).field(64)
     out_mode: str = every("bf16", "fp8", option=True).field("bf16")
     plan: str | None = _PLAN.field(None)
@@ -52,6 +48,11 @@ class ReduceCase(Case):
             raise UsageError(f"{values['plan']} adds atomically, so it has no reduce")
         return {"out_mode": mode}
 
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        out = Slot("out", {"token": self.T, "d": self.D}, "bf16", Role.RETURNED)
+        return route_out_slot(self, self.D, self.out_mode), out
+
     def cost(self) -> Cost:
         elements = self.routes * self.D
         operand_bytes = elements * 9 // 8 if self.out_mode == "fp8" else 2 * elements
@@ -73,4 +74,4 @@ class ReduceCase(Case):
         yield cls(T=2_200_000, D=8, data="exact")
 
 
-CASE = ReduceCase
+OP = Op(ReduceCase, "moe_reduce", routing_arguments=("topk_ids", "top_k", "num_experts"))

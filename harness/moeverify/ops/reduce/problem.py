@@ -1,32 +1,32 @@
-"""What a kernel that reduces a buffer of routes gets, and what it may return."""
+"""What a kernel that reduces a buffer of routes gets, what it may return, and what it may be doing wrong."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from moeverify.architectures import IEEE
+from moeverify.cases.draws import BELL_LEVELS, Draws
 from moeverify.errors import UsageError
-from moeverify.operands.arguments import Arguments
-from moeverify.operands.draws import BELL_LEVELS, Draws
-from moeverify.operands.poison import as_bits
-from moeverify.operands.routes import Routes, draw_routes
+from moeverify.formats.operand import EVERYTHING
+from moeverify.memory import as_bits
+from moeverify.ops.arguments import Arguments
+from moeverify.ops.hypothesis import Hypothesis, Scene, misread, narrow_token_sums
 from moeverify.ops.problem import Baseline, Problem
 from moeverify.ops.reduce import ReduceCase
+from moeverify.product.token_sums import Addends, Adding, summed_by_token
+from moeverify.routing.routes import Routes, draw_routes
 from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import Piece, rows_per_piece, zero_pieces
-from moeverify.verdict.output import OutputForm
-from moeverify.verdict.summation import Numerics, Sums, summed_in_fp32, with_narrow_roundings
+from moeverify.verdict.expectation import Piece, rows_per_piece
+from moeverify.verdict.summation import Numerics
 from moeverify_references import E4M3FN, encode
 from moeverify_references.formats import BF16, E8M0_BIAS, power_of_two
-from moeverify_references.route_out import GROUP, decode_route_out
+from moeverify_references.route_out import GROUP
 
 
 class ReduceProblem(Problem[ReduceCase]):
-    token_operands = ("route_out",)
-
     @classmethod
     def draw(cls, case: ReduceCase, draws: Draws, fp8: torch.dtype) -> Self:
         buffer = _in_mxfp8(case, draws) if case.out_mode == "fp8" else _in_bf16(case, draws)
@@ -54,53 +54,36 @@ class ReduceProblem(Problem[ReduceCase]):
     def uses_gates(self) -> bool:
         return False
 
-    def unread(self) -> dict[str, Tensor]:
-        return {"route_out": self._is_dropped()}
-
     def presented_to(self, parameters: Collection[str]) -> Self:
         """A kernel that is not told the ids reads every row, so those of dropped routes hold zeros."""
         if "topk_ids" in parameters or self.routes.live.all():
             return self
         buffer = self.operands["route_out"]
-        zeroed = as_bits(buffer).masked_fill(self._is_dropped(), 0).view(buffer.dtype)
+        zeroed = as_bits(buffer).masked_fill(~self.routes.live.reshape(*buffer.shape[:-1], 1), 0).view(buffer.dtype)
         return replace(self, routes=_all_live(self.case, self.device), operands={"route_out": zeroed})
 
-    def output_form(self, parameters: Collection[str]) -> OutputForm:
-        return OutputForm({"token": self.case.T, "d": self.case.D}, self.device, torch.bfloat16)
-
     def doubled(self) -> Self:
-        buffer = self.operands["route_out"]
-        is_scale = torch.arange(buffer.shape[-1], device=self.device) >= self.case.D
-        return replace(self, operands={"route_out": buffer + is_scale if buffer.dtype == torch.uint8 else buffer * 2})
+        return self.with_tensors(self.operand("route_out").times(self.quantum.new_full((1, 1), 2)).tensors)
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
-        case, served = self.case, self.routes.live.any(1)
-        yield from zero_pieces((~served).nonzero().flatten(), case.D)
-        tokens = served.nonzero().flatten()
-        for some in tokens.split(rows_per_piece(case.top_k * case.D)) if len(tokens) else ():
-            yield Piece(some, self.summed(self._rows_of(some), numerics))
-
-    def summed(self, rows: Tensor, numerics: Numerics) -> Estimate:
-        """Of float64 [tokens, top_k, D]."""
-        count = rows.new_full((1, 1), self.case.top_k)
-        sums = Sums(rows.sum(1), rows.abs().sum(1), rows.square().sum(1), count, self.quantum)
-        roundings = self.case.top_k * numerics.accumulates_in_output + numerics.extra_roundings
-        return with_narrow_roundings(summed_in_fp32(sums, IEEE, terms_are_adjacent=True), sums, roundings, BF16)
+        case = self.case
+        roundings = numerics.extra_roundings + (case.top_k if numerics.accumulates_in_output else 0)
+        adding = Adding(IEEE, case.top_k, roundings, BF16, self.quantum.expand(case.D), routes_are_sums=False)
+        return summed_by_token(self.routes, case.D, self._addends, adding)
 
     def baseline(self) -> Baseline:
         rows = self.operands["route_out"].new_zeros((self.case.T, self.case.top_k, self.case.D), dtype=torch.bfloat16)
         return Baseline("the sum of a bf16 buffer", lambda: rows.sum(1))
 
-    def _is_dropped(self) -> Tensor:
-        return ~self.routes.live.reshape(*self.operands["route_out"].shape[:-1], 1)
+    def faults(self, scene: Scene[Any]) -> Iterator[Hypothesis]:
+        yield from narrow_token_sums(self, BF16, lambda problem, numerics: problem._addends(EVERYTHING))
+        yield from misread(self, self.operand("route_out"))
 
-    def _rows_of(self, tokens: Tensor) -> Tensor:
-        buffer = self.operands["route_out"]
-        if buffer.dtype == torch.uint8:
-            rows = decode_route_out(torch.unflatten(buffer, 0, (self.case.T, self.case.top_k))[tokens])
-        else:
-            rows = buffer[tokens].double()
-        return rows.masked_fill(~self.routes.live[tokens, :, None], 0)
+    def _addends(self, columns: slice) -> Iterator[Addends]:
+        buffer, live = self.operand("route_out"), self.routes.live.flatten().nonzero().flatten()
+        for routes in live.split(rows_per_piece(len(range(self.case.D)[columns]))):
+            rows = buffer.decode(routes, columns)
+            yield Addends(routes, Estimate.exactly(rows), rows.abs(), rows.square())
 
 
 def _all_live(case: ReduceCase, device: torch.device) -> Routes:

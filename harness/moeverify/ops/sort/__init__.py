@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from moeverify.cases.case import SORT_BLOCKS, SORTED_FIELDS
-from moeverify.cases.domains import Choice, Flag, every
+from moeverify.cases.domains import Boolean, Choice, every
 from moeverify.errors import UsageError
+from moeverify.ops import Op
 from moeverify.ops._layouts import LayoutCase
-
-# The slot is the top byte of an int32, and padding has top_k there.
-_MOST_SLOTS = 127
+from moeverify.routing import PACKED, PLAIN_ROUTING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,15 +18,15 @@ class SortCase(LayoutCase):
     operands = ("topk_ids", "topk_weights")
     lacks = ("data", *SORTED_FIELDS)
 
-    expert_mask: bool = Flag(option=True).field(False)
+    expert_mask: bool = Boolean(option=True).field(False)
     block_size_m: int = every(*SORT_BLOCKS, option=True).field(32)
     # aiter's kernel and its reference disagree on a token that names an expert twice.
     extra: str = Choice(choices=("none", "large_ids")).field("none")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.top_k > _MOST_SLOTS:
-            raise UsageError(f"packed ids hold at most {_MOST_SLOTS} slots, not top_k={self.top_k}")
+        if obstacle := PACKED.obstacle(self):
+            raise UsageError(f"{obstacle}, not top_k={self.top_k}")
 
     @classmethod
     def special_cases(cls) -> Iterator[Self]:
@@ -36,4 +35,4 @@ class SortCase(LayoutCase):
             yield cls(T=200, E=experts, top_k=8, expert_mask=True, routing="dropped", block_size_m=16)
 
 
-CASE = SortCase
+OP = Op(SortCase, "moe_sort", routing_arguments=PLAIN_ROUTING)

@@ -7,14 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from moeverify.cases.draws import Draws
 from moeverify.causes import Cause
-from moeverify.operands.arguments import Arguments
-from moeverify.operands.draws import Draws
-from moeverify.operands.routes import Routes, draw_routes
 from moeverify.ops._layouts.problem import Breach, LayoutProblem, first_of
-from moeverify.ops.arrays import Array
-from moeverify.ops.hypothesis import with_ids
+from moeverify.ops.arguments import Arguments
+from moeverify.ops.hypothesis import Hypothesis, Scene, with_ids
 from moeverify.ops.sort import SortCase
+from moeverify.routing.routes import Routes, draw_routes
+from moeverify.verdict.output import Array
 from moeverify_references import sort_routes
 from moeverify_references.routing import SLOT_SHIFT
 
@@ -51,12 +51,12 @@ class SortProblem(LayoutProblem[SortCase]):
         ids, gates, mask = self.routes.topk_ids, self.routes.topk_weights, self.operands.get("expert_mask")
         return sort_routes(ids, gates, self.case.E, self.case.block_size_m, mask)
 
-    def mistakes(self) -> Iterator[tuple[Cause, str, Self]]:
+    def faults(self, scene: Scene[Any]) -> Iterator[Hypothesis]:
         if (mask := self.operands.get("expert_mask")) is not None:
             unmasked, ids = replace(self, operands={}), self.routes.topk_ids
-            yield Cause.OPTION_IGNORED, "expert_mask is ignored", unmasked
+            yield Hypothesis(Cause.OPTION_IGNORED, "expert_mask is ignored", unmasked)
             kept = with_ids(unmasked, ids.masked_fill(mask[ids.clamp(0, self.case.E - 1)] == 0, -1))
-            yield Cause.WRONG_EXPERT, "sorted_expert_ids holds global ids, not local ones", kept
+            yield Hypothesis(Cause.WRONG_EXPERT, "sorted_expert_ids holds global ids, not local ones", kept)
 
     def route_of(self, entry: int) -> tuple[int, int] | None:
         slot, token = divmod(entry, 1 << SLOT_SHIFT)

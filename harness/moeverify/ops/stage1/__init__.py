@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
-from moeverify.cases.case import Cost
-from moeverify.cases.domains import Choice, Flag, Real, Size, every
+from moeverify.cases.case import Cost, Role, Slot
+from moeverify.cases.domains import Boolean, Choice, Real, Size, every
 from moeverify.errors import UsageError
-from moeverify.ops._a8w4 import DEPTH_EDGES, DEPTH_LEVELS, MX_BLOCK, StageCase
-from moeverify.ops._a8w4.plans import PlanName, rounded_up
+from moeverify.formats import MX_BLOCK
+from moeverify.ops import Op
+from moeverify.ops._stages import DEPTH_EDGES, DEPTH_LEVELS, PlanName, StageCase, rounded_up
 from moeverify_kernels.opus_plans import STAGE1_PLANS, stage1_plan
 
 _ACTIVATIONS = ("silu", "gelu", "swiglu", "situv2")
@@ -19,7 +21,6 @@ _PLAN = PlanName(find=stage1_plan)
 @dataclass(frozen=True, kw_only=True)
 class Stage1Case(StageCase):
     op = "stage1"
-    other_arguments = ()
     launch_fields = ("plan", "block_size_m")
 
     D: int = Size(least=32, step=MX_BLOCK, levels=DEPTH_LEVELS, edges=DEPTH_EDGES).field(128)
@@ -30,8 +31,8 @@ class Stage1Case(StageCase):
     )
     situ_beta: float = Real(least=0.01, most=1000, levels=(4.0, 1.5), option=True).field(4.0)
     situ_linear_beta: float = Real(least=0.01, most=1000, levels=(25.0, 3.0), option=True).field(25.0)
-    doweight: bool = Flag(option=True).field(False)
-    requantize: bool = Flag(option=True).field(True)
+    doweight: bool = Boolean(option=True).field(False)
+    requantize: bool = Boolean(option=True).field(True)
     plan: str | None = _PLAN.field(None)
     extra: str = Choice(choices=("none", "large_ids", "duplicate_ids", "scale_extremes")).field("none")
 
@@ -46,10 +47,20 @@ class Stage1Case(StageCase):
             return {}
         return {"block_size_m": _PLAN.plan_of(values["plan"]).sort_block_m, "requantize": True}
 
-    def objections(self) -> list[str]:
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        axes, h_format = {"token": self.T, "slot": self.top_k, "i": self.I}, "mxfp8" if self.requantize else "bf16"
+        h = Slot("h", axes, h_format, Role.RETURNED, padding=self.inter_dim_pad)
+        return *self.input_slots({"token": self.T}, {"gate and up": 2 * self.I}, {"d": self.D}), h
+
+    def objections(self) -> Iterator[str]:
         assert self.plan is not None
-        sizes = stage1_plan(self.plan).objections(self.D, self.I, self.inter_dim_pad, self.E, self.T, self.top_k)
-        return [*sizes, *["it has no gelu"] * (self.activation == "gelu"), *["it applies no gates"] * self.doweight]
+        yield from stage1_plan(self.plan).objections(self.D, self.I, self.inter_dim_pad, self.E, self.T, self.top_k)
+        if self.activation == "gelu":
+            yield "it has no gelu"
+        if self.doweight:
+            yield "it applies no gates"
+        yield from super().objections()
 
     def under_plans(self) -> Iterator[Self]:
         for plan in (plan for plan in STAGE1_PLANS if plan.sort_block_m == self.block_size_m):
@@ -69,10 +80,6 @@ class Stage1Case(StageCase):
 
     def cost(self) -> Cost:
         return self.product_cost(self.T, 2 * self.I, self.D, self.routes * self.I)
-
-    @classmethod
-    def is_called_with(cls, axes: Mapping[str, int]) -> bool:
-        return super().is_called_with(axes) and axes["a"] == 2
 
     @classmethod
     def special_cases(cls) -> Iterator[Self]:
@@ -101,4 +108,4 @@ class Stage1Case(StageCase):
         yield cls(T=530_000, E=16, top_k=4, D=32, I=32, data="exact")
 
 
-CASE = Stage1Case
+OP = Op(Stage1Case, "moe_stage1")

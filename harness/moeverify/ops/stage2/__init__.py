@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
-from moeverify.cases.case import Cost, data_families
-from moeverify.cases.domains import Flag, Size, around, every
+from moeverify.cases.case import Case, Cost, Role, Slot, data_families
+from moeverify.cases.domains import Boolean, Size, around, every
 from moeverify.errors import UsageError
-from moeverify.ops._a8w4 import DEPTH_EDGES, DEPTH_LEVELS, MX_BLOCK, StageCase
-from moeverify.ops._a8w4.plans import PlanName, rounded_up
+from moeverify.formats import FORMATS, MX_BLOCK
+from moeverify.ops import Op
+from moeverify.ops._stages import DEPTH_EDGES, DEPTH_LEVELS, PlanName, StageCase, rounded_up
 from moeverify_kernels.opus_plans import PLANS_BY_NAME, STAGE2_PLANS, Stage2Plan, stage2_plan
 
 _PLAN = PlanName(find=stage2_plan)
@@ -21,18 +23,22 @@ def check_route_out_width(out_mode: str, model_dim: int) -> None:
         raise UsageError(f"out_mode=fp8 needs D to be a multiple of {_ROUTE_GROUP}, not {model_dim}")
 
 
+def route_out_slot(case: Case, model_dim: int, out_mode: str) -> Slot:
+    axes, is_fp8 = {"token": case.T, "slot": case.top_k, "d": model_dim}, out_mode == "fp8"
+    return Slot("route_out", axes, "route_out" if is_fp8 else "bf16", is_matrix=is_fp8)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stage2Case(StageCase):
     op = "stage2"
-    other_arguments = ()
     launch_fields = ("plan", "block_size_m", "out_mode", "sorted_rows", "reduce")
 
     D: int = Size(levels=(40, 64, 288), edges=(1, 16, *around(32, 64, 128, 256))).field(64)
     I: int = Size(least=32, step=MX_BLOCK, levels=DEPTH_LEVELS, edges=DEPTH_EDGES).field(128)
-    doweight: bool = Flag(option=True).field(True)
+    doweight: bool = Boolean(option=True).field(True)
     out_mode: str = every("bf16", "atomic", "fp8", option=True).field("bf16")
-    sorted_rows: bool = Flag(option=True).field(False)
-    reduce: bool = Flag(option=True).field(True)
+    sorted_rows: bool = Boolean(option=True).field(False)
+    reduce: bool = Boolean(option=True).field(True)
     plan: str | None = _PLAN.field(None)
     data: str = data_families("fine", "cancel").field("normal")
 
@@ -50,9 +56,20 @@ class Stage2Case(StageCase):
         assert isinstance(plan, Stage2Plan)
         return {"block_size_m": plan.sort_block_m, "out_mode": plan.out_mode, "sorted_rows": plan.sorted_rows}
 
-    def objections(self) -> list[str]:
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        routes = {"token": self.T, "slot": self.top_k}
+        out = Slot("out", {"token": self.T, "d": self.D}, "bf16", Role.RETURNED)
+        if not self.reduce:
+            out = replace(route_out_slot(self, self.D, self.out_mode), role=Role.RETURNED)
+        return *self.input_slots(routes, {"d": self.D}, {"i": self.I}, self.inter_dim_pad), out
+
+    def objections(self) -> Iterator[str]:
         assert self.plan is not None
-        return [*stage2_plan(self.plan).objections(self.D, self.I, self.inter_dim_pad), *["it has no bias"] * self.bias]
+        yield from stage2_plan(self.plan).objections(self.D, self.I, self.inter_dim_pad)
+        if self.bias:
+            yield "it has no bias"
+        yield from super().objections()
 
     def under_plans(self) -> Iterator[Self]:
         """A plan in another output mode will do, unless the case is about the buffer of routes."""
@@ -79,7 +96,7 @@ class Stage2Case(StageCase):
 
     @property
     def by_sorted_row(self) -> tuple[str, ...]:
-        return ("a", "a_scale") * self.sorted_rows
+        return FORMATS[self.formats[0]].names("a") if self.sorted_rows else ()
 
     def is_meaningful(self) -> bool:
         needs_a_sum = self.data == "cancel" or self.extra == "nan_under_zero_gate"
@@ -88,10 +105,6 @@ class Stage2Case(StageCase):
 
     def cost(self) -> Cost:
         return self.product_cost(self.routes, self.D, self.I, (self.T if self.reduce else self.routes) * self.D)
-
-    @classmethod
-    def is_called_with(cls, axes: Mapping[str, int]) -> bool:
-        return super().is_called_with(axes) and axes["a"] == 3
 
     @classmethod
     def special_cases(cls) -> Iterator[Self]:
@@ -134,4 +147,4 @@ class Stage2Case(StageCase):
             yield case.but(data="rounding", reduce=not plan.reduce_width)
 
 
-CASE = Stage2Case
+OP = Op(Stage2Case, "moe_stage2")

@@ -1,48 +1,58 @@
-"""What a stage 2 kernel gets, and what it may return."""
+"""What a stage 2 kernel gets, what it may return, and what it may be doing wrong."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from moeverify.architectures import IEEE
-from moeverify.operands.arguments import Arguments
-from moeverify.operands.draws import Draws
-from moeverify.operands.poison import Poison, as_bits
-from moeverify.operands.routes import LEAST_EXACT_GATE, Routes, draw_routes
-from moeverify.ops._a8w4.expert_masks import with_local_ids
-from moeverify.ops._a8w4.operands import Recipe, draw_operands
-from moeverify.ops._a8w4.problem import StageProblem, given_operands
+from moeverify.cases.draws import Draws
+from moeverify.causes import Cause
+from moeverify.formats.quantizer import ROUTE_OUT_RULE, Quantizer
+from moeverify.memory import Poison, as_bits
+from moeverify.ops._stages.draws import StageDraws
+from moeverify.ops._stages.problem import StageProblem, given_shapes
+from moeverify.ops.arguments import Arguments
+from moeverify.ops.hypothesis import Hypothesis, Scene, narrow_token_sums, varied, with_fields, with_operands
 from moeverify.ops.stage2 import Stage2Case
-from moeverify.ops.stage2.route_out import RouteOutForm, maybe_in_route_out
-from moeverify.ops.token_sums import Addends, summed_by_token
+from moeverify.product.narrowing import NARROWINGS, Narrowing
+from moeverify.product.token_sums import Addends, Adding, summed_by_token
+from moeverify.routing.routes import LEAST_EXACT_GATE, Routes, draw_routes
 from moeverify.verdict.estimate import Estimate
 from moeverify.verdict.expectation import Piece
-from moeverify.verdict.output import OutputForm
-from moeverify.verdict.summation import Numerics, Sums, summed_in_fp32, with_narrow_roundings
-from moeverify_references.formats import BF16
+from moeverify.verdict.output import Array, Output, OutputForm
+from moeverify.verdict.requantized import maybe_requantized
+from moeverify.verdict.summation import Numerics, Sums, with_narrow_roundings
+from moeverify_references import E4M3FN
+from moeverify_references.formats import BF16, FP32
+from moeverify_references.route_out import GROUP, split_route_out
 
 _WIDE_GATE_FACTORS = (1.0, 1.0, 2.0**-8, 2.0**-18, 2.0**6)
+ROUTE_OUT = Quantizer(E4M3FN, GROUP, ROUTE_OUT_RULE)
+
+
+class RouteOutForm(OutputForm):
+    """One uint8 row for each route, which holds its codes and then its scales."""
+
+    def read(self, returned: object) -> Output:
+        *outer, width = self.axes.values()
+        buffer = Array("route-out", (*outer, width + width // GROUP), (torch.uint8,))
+        codes, scales = split_route_out(self.tensor(buffer, returned))
+        return Output(codes.view(torch.float8_e4m3fn), scales, self.scaled_by)
 
 
 class Stage2Problem(StageProblem[Stage2Case]):
     @classmethod
     def draw(cls, case: Stage2Case, draws: Draws, fp8: torch.dtype) -> Self:
-        recipe = Recipe(
-            rows=(case.T, case.top_k),
-            outputs=case.D,
-            depth=case.I,
-            used_depth=case.I - case.inter_dim_pad,
+        routes = draw_routes(case, draws)
+        operands, quantum = StageDraws(case, routes, draws, fp8).operands(
             sparse_terms=4 if case.top_k <= 4 else 2 if case.top_k <= 8 else 1,
             exact_exponent=-3,
             token_exponents=(0, 0, 20, -20, 60, -60),
             output_exponents=(0, 20, -20),
         )
-        routes = draw_routes(case, draws)
-        operands, quantum = draw_operands(case, recipe, routes, draws, fp8)
         if case.data == "wide":
             routes.topk_weights.mul_(draws.choice("gate factor", _WIDE_GATE_FACTORS, case.T)[:, None])
         if case.data == "cancel":
@@ -53,48 +63,34 @@ class Stage2Problem(StageProblem[Stage2Case]):
 
     @classmethod
     def of_arguments(cls, arguments: Arguments) -> Self:
-        a, w = given_operands(arguments, a_axes=3)
-        arguments = with_local_ids(arguments, len(w))
-        case = arguments.case(Stage2Case, T=len(a), E=len(w), top_k=a.shape[1], D=w.shape[1], I=a.shape[2])
-        return cls.of_operands(arguments, case, a, w)
+        (tokens, top_k, depth), (experts, outputs, _) = given_shapes(arguments, a_axes=3)
+        return cls.of_sizes(arguments, Stage2Case, T=tokens, E=experts, top_k=top_k, D=outputs, I=depth)
 
-    def unread(self) -> dict[str, Tensor]:
-        """Stage 1 writes neither the rows of dropped routes nor the padded columns."""
-        masks = {}
-        for name in self.case.operands:
-            columns = self.operands[name].shape[-1]
-            padded = torch.arange(columns, device=self.device) * self.case.I >= columns * (
-                self.case.I - self.case.inter_dim_pad
-            )
-            masks[name] = padded | ~self.routes.live[..., None] if name in self.token_operands else padded
-        return masks
-
-    def output_form(self, parameters: Collection[str]) -> OutputForm:
-        case = self.case
-        if case.reduce:
-            return OutputForm({"token": case.T, "d": case.D}, self.device, torch.bfloat16)
-        axes = {"token": case.T, "slot": case.top_k, "d": case.D}
-        if case.out_mode == "fp8":
-            return RouteOutForm(axes, self.device, None, torch.float8_e4m3fn)
-        return OutputForm(axes, self.device, torch.bfloat16)
+    def logical_form(self, parameters: Collection[str]) -> OutputForm:
+        if self.result.format != "route_out":
+            return super().logical_form(parameters)
+        fp8 = torch.float8_e4m3fn  # On every architecture.
+        return RouteOutForm(self.result.axes, self.device, None, fp8, scaled_by=ROUTE_OUT, is_matrix=True)
 
     def doubled(self) -> Self:
-        operands = {**self.operands, "w_scale": self.operands["w_scale"] + 1}
-        if self.case.bias:
-            operands["bias"] = operands["bias"] * 2
-        return replace(self, operands=operands)
+        return self.with_outputs_times(torch.full((1,), 2, device=self.device))
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
-        if not self.case.reduce:
-            return self._expected_routes(numerics)
-        addends, reduced = partial(self._addends, numerics), partial(self._reduced, numerics)
-        return summed_by_token(self.contributing, self.case.D, addends, reduced)
-
-    def _expected_routes(self, numerics: Numerics) -> Iterator[Piece]:
-        everything = slice(None)
-        for routes, products in self.route_products(self.routes.topk_ids, everything, self.case.inter_dim_pad):
-            sums = self.with_true_quantum(self.finished(routes, products, everything))
-            yield Piece(routes, self.unrounded_route(routes, products, sums, numerics))
+        case = self.case
+        if not case.reduce:
+            batches = self.route_products(self.routes)
+            return (Piece(routes, self.unrounded_route(routes, raw, sums, numerics)) for routes, raw, sums in batches)
+        # The first atomic addition is to zero, and the last is the output's own rounding.
+        atomics = max(0, case.top_k - 2) if case.out_mode == "atomic" else 0
+        quantum = self.quantum * (LEAST_EXACT_GATE if case.doweight else 1)
+        adding = Adding(
+            IEEE,
+            additions=case.top_k,
+            roundings=case.top_k if numerics.accumulates_in_output else atomics,
+            fmt=BF16,
+            quantum=quantum if case.is_exact else torch.zeros_like(quantum),
+        )
+        return summed_by_token(self.contributing, case.D, partial(self._addends, numerics), adding)
 
     def finished(self, routes: Tensor, products: Sums, outputs: slice) -> Sums:
         return self.gated(routes, self.biased(routes, products, outputs))
@@ -107,36 +103,63 @@ class Stage2Problem(StageProblem[Stage2Case]):
         """What each route adds to its token, unless it is stored in MXFP8."""
         return self.unrounded_route(routes, products, finished, numerics).maybe_rounded(BF16)
 
-    def _addends(self, numerics: Numerics, columns: slice) -> Iterator[Addends]:
-        for routes, products in self.route_products(self.contributing.topk_ids, columns, self.case.inter_dim_pad):
-            sums = self.with_true_quantum(self.finished(routes, products, columns))
-            y = self.route(routes, products, sums, numerics)
-            y = maybe_in_route_out(y) if self.case.out_mode == "fp8" else y
-            yield Addends(routes, y, (y.largest, sums.magnitude))
+    def faults(self, scene: Scene[Any]) -> Iterator[Hypothesis]:
+        yield from super().faults(scene)
+        case = self.case
+        if case.inter_dim_pad:
+            words = f"the last {case.inter_dim_pad} columns, which are padding, are summed too"
+            yield Hypothesis(Cause.PADDING_SUMMED, words, with_fields(self, inter_dim_pad=0))
+        if case.top_k > 1:
+            first = {name: rows[:, :1].expand(rows.shape) for name, rows in self.operand("a").tensors.items()}
+            yield Hypothesis(Cause.WRONG_ROWS, "every route reads its token's first row", with_operands(self, **first))
+        for narrowing in NARROWINGS if case.doweight else ():
+            words = f"each route is {narrowing.words} before its gate is applied"
+            yield Hypothesis(narrowing.cause, words, _narrow_before_gating(self, narrowing))
+        for narrowing in NARROWINGS if case.reduce else ():
+            yield Hypothesis(narrowing.cause, f"each gated route is {narrowing.words}", _narrow_routes(self, narrowing))
+        if case.reduce and case.out_mode == "bf16":
+            yield from narrow_token_sums(self, BF16, _unrounded_routes)
 
-    def _reduced(self, numerics: Numerics, total: Estimate, figures: Sequence[Tensor], columns: slice) -> Estimate:
-        value, (route_magnitude, product_magnitude) = total.value, figures
-        count = value.new_full((1, 1), self.case.top_k)
-        quantum = self.quantum[columns] * (LEAST_EXACT_GATE if self.case.doweight else 1)
-        routes = self.with_true_quantum(Sums(value, route_magnitude, route_magnitude**2, count, quantum))
-        # A kernel may keep one accumulator for all of a token's routes, so exactness depends on every product.
-        adding = summed_in_fp32(replace(routes, magnitude=product_magnitude), IEEE, terms_are_adjacent=True)
-        estimate = total.widened(adding.radius, adding.drift, adding.noise)
-        # The first atomic addition is to zero, and the last is the output's own rounding.
-        atomics = max(0, self.case.top_k - 2) * (self.case.out_mode == "atomic")
-        roundings = self.case.top_k if numerics.accumulates_in_output else atomics
-        return with_narrow_roundings(estimate, routes, roundings, BF16)
+    def _addends(self, numerics: Numerics, columns: slice) -> Iterator[Addends]:
+        for routes, products, sums in self.route_products(self.contributing, columns):
+            y = self.route(routes, products, sums, numerics)
+            y = maybe_requantized(y, ROUTE_OUT) if self.case.out_mode == "fp8" else y
+            # Each route is finished before it is added, so its products decide only whether the sum is exact.
+            yield Addends(routes, y, sums.magnitude, energy=torch.zeros_like(sums.energy))
 
 
 def _make_slots_cancel(routes: Routes, operands: dict[str, Tensor]) -> None:
     """All of a token's routes compute the same row, and each odd slot undoes most of the one before it."""
     for name, operand in operands.items():
         bits = as_bits(operand)
-        bits[:] = (bits[:, :1] if name in Stage2Problem.token_operands else bits[:1]).clone()
+        bits[:] = (bits[:, :1] if name in ("a", "a_scale") else bits[:1]).clone()
     paired = routes.topk_weights.shape[1] // 2 * 2
     undone = routes.topk_weights[:, 0:paired:2] * -0.9375
     odd = routes.topk_weights[:, 1:paired:2]
     odd[:] = torch.where(undone != 0, undone, odd)
+
+
+def _narrow_routes(problem: Stage2Problem, narrowing: Narrowing) -> Stage2Problem:
+    def route(self: Stage2Problem, routes: Tensor, products: Sums, sums: Sums, numerics: Numerics) -> Estimate:
+        return narrowing.of(self.accumulated(routes, products, sums, numerics))
+
+    return varied(problem, route=route)
+
+
+def _narrow_before_gating(problem: Stage2Problem, narrowing: Narrowing) -> Stage2Problem:
+    def route(self: Stage2Problem, routes: Tensor, products: Sums, sums: Sums, numerics: Numerics) -> Estimate:
+        gates = self.routes.gates_of(routes)
+        ungated = self.accumulated(routes, products, sums, numerics) * Estimate.exactly(1 / gates)
+        slack = 0 if self.case.is_exact else FP32.unit_roundoff
+        y = narrowing.of(ungated.widened(slack * ungated.largest)) * Estimate.exactly(gates)
+        return y.widened(slack * y.largest)
+
+    return varied(problem, unrounded_route=route)
+
+
+def _unrounded_routes(problem: Stage2Problem, numerics: Numerics) -> Iterator[Addends]:
+    for routes, products, sums in problem.route_products(problem.contributing):
+        yield Addends(routes, problem.accumulated(routes, products, sums, numerics), sums.magnitude, sums.energy)
 
 
 PROBLEM = Stage2Problem

@@ -2,24 +2,35 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
-from moeverify.cases.case import Cost, strided_operands, tiles
-from moeverify.ops._gradients import GradientCase, names_gates
+from moeverify.cases.case import Cost, Role, Slot, strided_operands, tiles
+from moeverify.ops import Op
+from moeverify.ops._gradients import PRODUCTION_SHAPES, GradientCase
+from moeverify.routing import names_gates
 
 
 @dataclass(frozen=True, kw_only=True)
 class WgradCase(GradientCase):
     op = "wgrad"
     operands = ("grad", "input")
-    other_arguments = ("weight_shape",)
 
     strided: str = strided_operands(*operands).field("all")
 
-    def forms_for(self, parameters: Collection[str]) -> list[Self]:
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        return (
+            self.row_slot("grad", "n", self.grad_per_route, self.dtype),
+            self.row_slot("input", "k", self.input_per_route, self.formats[1]),
+            Slot("dw", {"expert": self.E, "n": self.N, "k": self.K}, self.dtype, Role.RETURNED),
+        )
+
+    def fitted_to(self, parameters: Collection[str]) -> list[Self]:
         """Rows gated beforehand show a kernel only top_k=1, so one that names no gates mostly runs ungated."""
         is_plain = all(self.is_default(name) for name in ("T", "E", "top_k", "layout", "sequence"))
-        return list(dict.fromkeys([*super().forms_for(parameters), *[self] * is_plain]))
+        fitted = super().fitted_to(parameters)
+        return [*fitted, self] if is_plain and self not in fitted else fitted
 
     @classmethod
     def caveats_for(cls, parameters: Collection[str]) -> list[str]:
@@ -65,4 +76,4 @@ class WgradCase(GradientCase):
         yield cls(T=3, E=2, top_k=1, N=33_024, K=33_024, routing="single", data="exact")
 
 
-CASE = WgradCase
+OP = Op(WgradCase, "moe_wgrad", other_arguments=("weight_shape",), production_shapes=PRODUCTION_SHAPES)

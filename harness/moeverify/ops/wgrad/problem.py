@@ -1,77 +1,95 @@
-"""What a wgrad kernel gets, and what it may return."""
+"""What a wgrad kernel gets, what it may return, and what it may be doing wrong. It sums over an expert's routes."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partialmethod
 from numbers import Integral
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from moeverify.cases.draws import Draws
+from moeverify.causes import Cause
 from moeverify.errors import UsageError
-from moeverify.operands.arguments import Arguments
-from moeverify.operands.routes import Routes
-from moeverify.ops._gradients import names_gates
-from moeverify.ops._gradients.operands import DTYPES
-from moeverify.ops._gradients.problem import GradientProblem, Terms, given_grad
-from moeverify.ops.grouped_mm import Groups
+from moeverify.formats.operand import FLOAT_DTYPES
+from moeverify.ops._gradients.problem import MOST_GATHERED_ELEMENTS, GatedSums, GradientProblem
+from moeverify.ops.arguments import Arguments
+from moeverify.ops.hypothesis import TILES, Hypothesis, Scene, varied, with_fields, with_operands
 from moeverify.ops.problem import Baseline
 from moeverify.ops.wgrad import WgradCase
-from moeverify.ops.wgrad.attribution import misweighted
-from moeverify.ops.wgrad.operands import draw_operands
+from moeverify.product.experts import Groups, expert_products, in_bf16, row_index
+from moeverify.product.narrowing import DECLARE_ACCUMULATION, Summation, narrow_summations
+from moeverify.routing import names_gates
+from moeverify.routing.routes import Routes
+from moeverify.routing.sorted_rows import Misrouting
 from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import Piece, in_batches, rows_per_piece, zero_pieces
-from moeverify.verdict.output import Output, OutputForm
+from moeverify.verdict.expectation import Piece, rows_per_piece, zero_pieces
+from moeverify.verdict.output import Output
 from moeverify.verdict.summation import Numerics, Sums, declared_roundings, with_narrow_roundings
-from moeverify_references.formats import round_to
-from moeverify_references.weight_gradient import wgrad_operands
+from moeverify_references.formats import power_of_two, round_to
+from moeverify_references.routing import routes_by_expert
+
+# Beyond this, a hypothesis would cost more than the case itself.
+_MOST_PARTIAL_SUMS = 300
+# For telling by least squares which routes had other gates.
+_MOST_ROUTES = 2048
+_LEAST_ELEMENTS_PER_ROUTE = 8
+# The share of the squared error that other gates must account for.
+_LEAST_EXPLAINED = 0.9
+_DEVIATIONS = 8
 
 
 class WgradProblem(GradientProblem[WgradCase]):
-    token_operands = ("grad", "input")
-    draw_operands = staticmethod(draw_operands)
+    @staticmethod
+    def most_terms(case: WgradCase, routes: Routes) -> int:
+        return max(1, int(routes.topk_ids[routes.live].bincount(minlength=1).max()))
+
+    @staticmethod
+    def spread_over_binades(case: WgradCase, draws: Draws, grad: Tensor, input: Tensor, reach: int) -> None:
+        # A token's factor cancels in the product, so that no token drowns the others.
+        tokens = draws.integers("token exponent", -reach, reach, case.T)[:, None, None]
+        grad *= power_of_two(draws.integers("grad exponent", -reach, reach, case.N) + tokens).float()
+        input *= power_of_two(draws.integers("input exponent", -reach, reach // 2, case.K) - tokens).float()
+        input[..., 1:][..., draws.one_in("zero column", 8, case.K - 1)] = 0
+
+    @staticmethod
+    def pair_up(routes: Routes, grad: Tensor, input: Tensor) -> None:
+        """Each odd token takes the routes of the token before it, and undoes seven eighths of its effect."""
+        paired = len(grad) // 2 * 2
+        for rows in (routes.topk_ids, routes.topk_weights, grad, input):
+            rows[0:paired:2] = rows[1:paired:2]
+        grad[1:paired:2] *= -0.875
 
     @classmethod
     def of_arguments(cls, arguments: Arguments) -> Self:
-        grad, tokens, top_k = given_grad(arguments)
-        rows = tokens * top_k if arguments.get("input_per_route") else tokens
-        input = arguments.tensor("input", (rows, None), grad.dtype)
-        sizes = {"N": grad.shape[1], "K": input.shape[1]}
+        grad = arguments.tensor("grad", (None, None), *FLOAT_DTYPES.values())
+        sizes = {"N": grad.shape[1], "K": arguments.tensor("input", (None, None), grad.dtype).shape[1]}
         shape = arguments.get("weight_shape")
         if shape is not None and not (isinstance(shape, Sequence) and all(isinstance(n, Integral) for n in shape)):
             raise UsageError(f"weight_shape must be three whole numbers, not {shape!r}")
         if shape is not None and tuple(shape)[1:] != tuple(sizes.values()):
             raise UsageError(f"weight_shape is {tuple(shape)}, but grad and input give (E, {sizes['N']}, {sizes['K']})")
         experts = arguments.count("num_experts") if shape is None else int(shape[0])
-        return cls.of_operands(arguments, WgradCase, grad, input, T=tokens, E=experts, top_k=top_k, **sizes)
+        return cls.of_sizes(arguments, WgradCase, grad, E=experts, **sizes)
 
     def arguments(self) -> dict[str, Any]:
-        return {**super().arguments(), "weight_shape": (self.case.E, self.case.N, self.case.K)}
-
-    def output_form(self, parameters: Collection[str]) -> OutputForm:
-        axes = {"expert": self.case.E, "n": self.case.N, "k": self.case.K}
-        return OutputForm(axes, self.device, DTYPES[self.case.dtype])
+        return {**super().arguments(), "weight_shape": self.result.shape}
 
     def presented_to(self, parameters: Collection[str]) -> Self:
         """A kernel that names no gates gets each route as a token of its own, with the gate already applied."""
-        case = self.case
+        case, gates = self.case, self.routes.topk_weights.reshape(-1, 1)
         if not case.gated or names_gates(parameters):
             return self
-        gates = self.routes.topk_weights.reshape(-1, 1)
-        routes = torch.arange(case.routes, device=self.device)
-        grad, input = (self.rows_of(name, routes) for name in self.token_operands)
-        gated = (grad.float() * gates).to(grad.dtype)
+        rows = self._gathered(torch.arange(case.routes, device=self.device))
+        grad = rows.pop("grad")
+        gated = (grad.float() * gates).to(grad.dtype).masked_fill(gates == 0, 0)
         return type(self)(
             quantum=self.quantum,
             case=case.but(T=case.routes, top_k=1, gated=False, grad_per_route=False, input_per_route=False),
             routes=Routes(self.routes.topk_ids.reshape(-1, 1), torch.ones_like(gates), case.E),
-            operands={"grad": gated.masked_fill(gates == 0, 0), "input": input.nan_to_num()},
+            operands={"grad": gated, **{name: tensor.nan_to_num() for name, tensor in rows.items()}},
         )
-
-    def misweighted_routes(self, output: Output, unit: int) -> Tensor | None:
-        routes = (self.routes.topk_ids.flatten() == unit).nonzero().flatten()
-        grad, input = (self.rows_of(name, routes).double() for name in self.token_operands)
-        found = misweighted(self.routes.topk_weights.flatten()[routes].double(), grad, input, output.values[unit])
-        return None if found is None else routes[found]
 
     def correlated_elements(self, numerics: Numerics) -> int:
         # A rounded operand element reaches a whole row or column of dW.
@@ -79,62 +97,111 @@ class WgradProblem(GradientProblem[WgradCase]):
         return max(self.case.N, self.case.K) if rounds_operands else 1
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
-        ids = self.contributing.topk_ids
-        for batch in in_batches(self._products(ids)):
-            rows, terms = zip(*batch, strict=True)
-            yield Piece(torch.cat(rows), self._estimate(Terms.joined(terms), numerics))
-        yield from zero_pieces(self.idle_rows(ids), self.case.K)
-
-    def idle_rows(self, ids: Tensor) -> Tensor:
-        idle = ~torch.isin(torch.arange(self.case.E, device=self.device), ids)
-        return idle.repeat_interleave(self.case.N).nonzero().flatten()
-
-    def partial_sum(self, routes: Tensor, rows: slice, numerics: Numerics) -> Estimate:
-        """What some of one expert's routes add to some rows of its gradient."""
-        gates = self.routes.topk_weights.flatten()[routes, None].double()
-        grad, input = self.rows_of("grad", routes)[:, rows].double(), self.rows_of("input", routes).double()
-        return self._estimate(self._terms(gates, grad, input), numerics)
-
-    def _products(self, ids: Tensor) -> Iterator[tuple[tuple[Tensor, Terms], int]]:
-        """Some rows of dW at a time: their indices and their terms."""
-        case = self.case
-        step = rows_per_piece(case.K)
-        for expert, gates, grad, input in wgrad_operands(
-            self.operands["grad"],
-            self.operands["input"],
-            ids,
-            case.E,
-            self.routes.topk_weights,
-            case.grad_per_route,
-            case.input_per_route,
-        ):
-            for first in range(0, case.N, step):
-                part = grad[:, first : first + step]
-                rows = expert * case.N + first + torch.arange(part.shape[1], device=self.device)
-                yield (rows, self._terms(gates, part, input)), len(rows) * case.K
-
-    def _terms(self, gates: Tensor, grad: Tensor, input: Tensor) -> Terms:
-        fmt, partners = self.format, grad.abs().sum(0)[:, None] + input.abs().sum(0)
-        return Terms(
-            Sums.of_product((gates * grad).T, input, self.gated_quantum),
-            ((round_to(gates, fmt) - gates) * grad).T @ input,
-            partners * fmt.least_normal * fmt.unit_roundoff,
-        )
-
-    def _estimate(self, terms: Terms, numerics: Numerics) -> Estimate:
-        estimate = self.accumulated(terms, numerics, terms_are_adjacent=False)
-        return with_narrow_roundings(estimate, terms.sums, declared_roundings(terms.sums, numerics), self.format)
+        grad, input = self.inputs
+        for rows, sums in expert_products(grad, input, self.contributing, self._multiply):
+            yield Piece(rows, self._estimate(sums, numerics))
+        yield from self._idle_experts(self.contributing)
 
     def baseline(self) -> Baseline:
-        case, groups = self.case, Groups.of(self.routes)
-        grad, input = (self.operands[name].bfloat16() for name in self.token_operands)
-        grad_rows = groups.routes if case.grad_per_route else groups.routes // case.top_k
-        input_rows = groups.routes if case.input_per_route else groups.routes // case.top_k
+        groups, (grad, input) = Groups.of(self.routes), map(in_bf16, self.inputs)
+        grad_rows, input_rows = (row_index(operand.slot, groups.routes, self.case.top_k) for operand in self.inputs)
         gates = groups.gates(self.routes)
         return Baseline(
             "gather, gate and bf16 _grouped_mm",
             lambda: groups.multiply((grad[grad_rows] * gates).T, input[input_rows]),
         )
+
+    def faults(self, scene: Scene[Any]) -> Iterator[Hypothesis]:
+        yield from super().faults(scene)
+        case, most = self.case, self.most_terms(self.case, self.routes)
+        order = scene.sorted_rows and scene.sorted_rows.row_of_route(case.routes)
+        for size in (size for size in TILES if size < most <= size * _MOST_PARTIAL_SUMS):
+            for how, summation in narrow_summations(-(-most // size)):
+                words = f"routes are summed {size} at a time, and {how.format(self.fmt.name)}. {DECLARE_ACCUMULATION}"
+                in_parts = partialmethod(WgradProblem._in_partial_sums, size, summation, order)
+                yield Hypothesis(Cause.NARROW_ACCUMULATION, words, varied(self, expected=in_parts))
+        routes = torch.arange(case.routes, device=self.device)
+        for name in case.operands:
+            for words, gated in self.truncated_gatings(name):
+                gating = Misrouting(Cause.TRUNCATION, words, routes, self.routes.topk_ids.flatten(), routes >= 0)
+                if spread := self.misrouted(gating):
+                    ungated = with_fields(with_operands(spread, **{name: gated}), gated=False)
+                    yield Hypothesis(Cause.TRUNCATION, words, ungated)
+
+    def misrouted(self, fault: Misrouting) -> Self | None:
+        """Each route that is summed becomes a token of its own, so one may be summed several times."""
+        case, gates = self.case, self.routes.topk_weights.flatten()[fault.routes]
+        if case.routes * (case.N + case.K) > MOST_GATHERED_ELEMENTS or (fault.ungated is not None and not case.gated):
+            return None
+        gates = gates if fault.ungated is None else gates.masked_fill(fault.ungated, 1)
+        plain = with_fields(self, T=len(gates), top_k=1, grad_per_route=False, input_per_route=False)
+        routes = Routes(fault.experts[:, None], gates[:, None], case.E)
+        return replace(plain, routes=routes, operands=self._gathered(fault.routes))
+
+    def misweighted_routes(self, output: Output, unit: int) -> Tensor | None:
+        routes = (self.routes.topk_ids.flatten() == unit).nonzero().flatten()
+        grad, input = (self.rows_of(name, routes) for name in self.case.operands)
+        found = _misweighted(self.routes.gates_of(routes)[:, 0], grad, input, output.values[unit])
+        return None if found is None else routes[found]
+
+    def _multiply(self, routes: Tensor, transposed_grad: Tensor, input: Tensor) -> GatedSums:
+        fmt, gates, grad = self.fmt, self.routes.gates_of(routes), transposed_grad.T
+        # What multiplies a gated element that underflows.
+        partners = grad.abs().sum(0)[:, None] + input.abs().sum(0)
+        return GatedSums(
+            **vars(Sums.of_product((gates * grad).T, input, self.gated_quantum)),
+            gate_error=((round_to(gates, fmt) - gates) * grad).T @ input,
+            underflow=partners * fmt.least_normal * fmt.unit_roundoff,
+        )
+
+    def _estimate(self, sums: GatedSums, numerics: Numerics) -> Estimate:
+        estimate = self.accumulated(sums, numerics, terms_are_adjacent=False)
+        return with_narrow_roundings(estimate, sums, declared_roundings(sums, numerics), self.fmt)
+
+    def _idle_experts(self, routes: Routes) -> Iterator[Piece]:
+        idle = ~torch.isin(torch.arange(self.case.E, device=self.device), routes.topk_ids)
+        return zero_pieces(idle.repeat_interleave(self.case.N).nonzero().flatten(), self.case.K)
+
+    def _gathered(self, routes: Tensor) -> dict[str, Tensor]:
+        return {
+            name: tensor[row_index(operand.slot, routes, self.case.top_k)]
+            for operand in self.inputs
+            for name, tensor in operand.tensors.items()
+        }
+
+    def _in_partial_sums(
+        self, size: int, summation: Summation, order: Tensor | None, numerics: Numerics
+    ) -> Iterator[Piece]:
+        """As `expected`, for a kernel that sums `size` routes at a time, in the `order` of their sorted rows."""
+        case = self.case
+        for expert, routes in routes_by_expert(self.routes.topk_ids, case.E):
+            parts = (routes if order is None else routes[order[routes].argsort()]).split(size)
+            factors = [(part, self.rows_of("grad", part).T, self.rows_of("input", part)) for part in parts]
+            step = max(1, rows_per_piece(case.K) // (8 * len(parts)))
+            for rows in torch.arange(case.N, device=self.device).split(step):
+                sums = (self._multiply(part, grad[rows], input) for part, grad, input in factors)
+                total = summation([self._estimate(one, numerics) for one in sums], self.fmt)
+                yield Piece(expert * case.N + rows, total)
+        yield from self._idle_experts(self.routes)
+
+
+def _misweighted(gates: Tensor, grad: Tensor, input: Tensor, result: Tensor) -> Tensor | None:
+    """Which rows have another gate in `result`, which is linear in them. None if no choice of gates gives it."""
+    if not 0 < len(gates) <= min(_MOST_ROUTES, result.numel() // _LEAST_ELEMENTS_PER_ROUTE):
+        return None
+    error = result - (gates[:, None] * grad).T @ input
+    gram = (grad @ grad.T) * (input @ input.T)
+    if not (error.isfinite().all() and gram.isfinite().all()):
+        return None
+    inverse = torch.linalg.pinv(gram.cpu(), hermitian=True).to(gram.device)
+    change = inverse @ ((grad @ error) * input).sum(1)
+    residual = (error - (change[:, None] * grad).T @ input).square()
+    if residual.sum() > (1 - _LEAST_EXPLAINED) * error.square().sum():
+        return None
+    # A permitted rounding of a gate is no fault, however clearly it shows.
+    floor = torch.maximum(_DEVIATIONS * (residual.mean() * inverse.diagonal()).sqrt(), gates.abs() * 2.0**-7)
+    found: Tensor = change.abs() > floor + 2.0**-30 * gates.abs().max()
+    return found if found.any() else None
 
 
 PROBLEM = WgradProblem

@@ -1,1 +1,0 @@
-"""From a case to tensors, and from tensors to hostile memory."""

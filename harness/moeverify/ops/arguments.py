@@ -1,0 +1,153 @@
+"""The arguments of a call that a user's own program made."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from moeverify.cases.case import SORT_BLOCKS, Case, Role
+from moeverify.cases.domains import Boolean, Integer, Real
+from moeverify.errors import UsageError
+from moeverify.formats import FORMATS
+from moeverify.formats.operand import torch_dtypes
+from moeverify.routing import forms_named, names_gates
+from moeverify.routing.blocked import BlockedRows
+from moeverify.routing.given import routes_of
+from moeverify.routing.routes import Routes
+from moeverify.routing.sorted_rows import read_sorted_rows, rows_type
+
+CaseType = TypeVar("CaseType", bound=Case)
+
+_INDEX_DTYPES = (torch.int32, torch.int64, torch.int16)
+_GATE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Arguments:
+    """Whatever does not fit the contract's shapes and dtypes is a UsageError. None counts as not given."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = {name: v.detach() if isinstance(v, Tensor) else v for name, v in values.items() if v is not None}
+
+    def get(self, name: str) -> Any:
+        return self.values.get(name)
+
+    @property
+    def has_gates(self) -> bool:
+        return names_gates(self.values)
+
+    def tensor(self, name: str, shape: tuple[int | None, ...], *dtypes: torch.dtype) -> Tensor:
+        """None in `shape` stands for any size."""
+        found = self.get(name)
+        if not isinstance(found, Tensor):
+            raise UsageError(
+                f"{name} is missing" if found is None else f"{name} is {type(found).__name__}, not a tensor"
+            )
+        if found.dim() != len(shape) or any(
+            size not in (None, got) for size, got in zip(shape, found.shape, strict=True)
+        ):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise UsageError(f"{name} has shape {list(found.shape)}, not [{wanted}]")
+        if found.dtype not in dtypes:
+            raise UsageError(f"{name} has dtype {found.dtype}, not {' or '.join(map(str, dtypes))}")
+        first, other = next((key, value) for key, value in self.values.items() if isinstance(value, Tensor))
+        if found.device != other.device:
+            raise UsageError(f"{name} is on {found.device}, but {first} is on {other.device}")
+        return found
+
+    def operands(self, case: Case) -> dict[str, Tensor]:
+        """The tensors of the case's input slots. Codes that may come as bytes are read as bytes."""
+        found = {}
+        for slot in (slot for slot in case.slots if slot.role is Role.INPUT):
+            fmt = FORMATS[slot.format]
+            names, shapes = fmt.names(slot.name), fmt.shapes(slot.shape)
+            for name, shape, dtypes in zip(names, shapes, (fmt.dtypes, fmt.scale_dtypes), strict=False):
+                tensor = self.tensor(name, shape, *torch_dtypes(dtypes))
+                found[name] = tensor.view(torch.uint8) if "uint8" in dtypes else tensor
+        return found
+
+    def fp8(self) -> torch.dtype:
+        if not isinstance(fnuz := self.get("fnuz"), bool | None):
+            raise UsageError(f"fnuz must be True or False, not {fnuz!r}")
+        return torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
+
+    def count(self, name: str) -> int:
+        if not isinstance(found := self.get(name), int) or found < 1:
+            raise UsageError(f"{name} is missing" if found is None else f"{name} must be a positive int, not {found!r}")
+        return found
+
+    def top_k(self) -> int:
+        for name, dtypes in (("topk_ids", _INDEX_DTYPES), ("topk_weights", _GATE_DTYPES)):
+            if name in self.values:
+                return max(1, self.tensor(name, (None, None), *dtypes).shape[1])
+        return self.count("top_k")
+
+    def case(self, case_type: type[CaseType], **sizes: Any) -> CaseType:
+        """The generated case of the same shape and options."""
+        for name in ("top_k", "num_experts"):
+            if name in self.values and self.count(name) != (size := sizes["E" if name == "num_experts" else name]):
+                raise UsageError(f"{name} is {self.get(name)}, but the tensors' shapes give {size}")
+        options = {name: self._option(case_type, name) for name in case_type.options() if name in self.values}
+        if self.get("block_size_m") in SORT_BLOCKS:
+            options["block_size_m"] = self.count("block_size_m")
+        return case_type.of(**sizes, **options)
+
+    def sorted_rows(self, case: Case) -> BlockedRows | None:
+        id_arrays = []
+        for form in forms_named(self.values):
+            if not issubclass(kind := rows_type(form), BlockedRows):
+                raise UsageError(f"a call with {form.name} cannot be judged from its own tensors")
+            id_arrays += [self.tensor(name, (None,), *_INDEX_DTYPES) for name in kind.names[:2] if name in self.values]
+            if isinstance(total := self.get(kind.names[2]), Tensor) and not total.numel():
+                raise UsageError(f"{kind.names[2]} is empty")
+        if "block_size_m" in self.values:
+            self.count("block_size_m")
+        rows = read_sorted_rows(self.values, case, None)
+        if id_arrays and (rows is None or len(id_arrays) > 2):
+            raise UsageError("give sorted_token_ids with expert_ids, or sorted_ids with sorted_expert_ids")
+        return cast(BlockedRows | None, rows)
+
+    def routes(self, case: Case) -> Routes:
+        """Raises a Finding if the routing is not what any kernel may rely on."""
+        ids, gates, sorted_gates = (
+            self.tensor(name, shape, *dtypes) if name in self.values else None
+            for name, shape, dtypes in (
+                ("topk_ids", (case.T, case.top_k), _INDEX_DTYPES),
+                ("topk_weights", (case.T, case.top_k), _GATE_DTYPES),
+                ("sorted_weights", (None,), _GATE_DTYPES),
+            )
+        )
+        rows = self.sorted_rows(case)
+        if ids is None and rows is None:
+            raise UsageError("the routing is missing: give topk_ids, or the arrays of a sorted layout")
+        if sorted_gates is not None and (rows is None or len(sorted_gates) < min(rows.total, len(rows.routes))):
+            raise UsageError("sorted_weights needs sorted_ids, and an entry for each of its rows")
+        return routes_of(
+            case, ids, gates, rows, sorted_gates, is_told_total=bool(rows and rows.names[2] in self.values)
+        )
+
+    def with_local_ids(self, experts: int) -> "Arguments":
+        """With each global id replaced by the local one, or by -1."""
+        if self.get("expert_mask") is None:
+            return self
+        held = self.tensor("expert_mask", (None,), torch.int32, torch.int64, torch.bool) != 0
+        if int(held.sum()) != experts:
+            raise UsageError(f"expert_mask holds {int(held.sum())} experts, but w has {experts}")
+        local = {**self.values, "num_experts": experts}
+        if self.get("topk_ids") is not None:
+            ids = self.tensor("topk_ids", (None, None), torch.int32, torch.int64).long()
+            table = torch.where(held, held.cumsum(0) - 1, -1)
+            local["topk_ids"] = torch.where(
+                ids < 0, ids, table[ids.clamp(0, len(held) - 1)].masked_fill(ids >= len(held), -1)
+            )
+        return Arguments(local)
+
+    def _option(self, case_type: type[Case], name: str) -> Any:
+        value, domain = self.values[name], case_type.domains()[name]
+        if isinstance(domain, Boolean):
+            return isinstance(value, Tensor) or bool(value)
+        is_whole = isinstance(domain, Integer) or isinstance(getattr(case_type, name), int)
+        wanted = (int,) if is_whole else (int, float) if isinstance(domain, Real) else (str,)
+        if not isinstance(value, wanted):
+            raise UsageError(f"{name} must be {wanted[-1].__name__}, not {type(value).__name__}")
+        return wanted[-1](value)

@@ -1,0 +1,110 @@
+"""The expert product, in float64 with all that its bounds need, and in plain PyTorch to be timed beside a kernel."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from moeverify.cases.case import Slot
+from moeverify.formats.operand import EVERYTHING, Operand
+from moeverify.routing.routes import Routes
+from moeverify.verdict.expectation import in_batches, rows_per_piece
+from moeverify.verdict.summation import Sums
+from moeverify_references import align_routes
+from moeverify_references.routing import routes_by_expert
+
+SumsType = TypeVar("SumsType", bound=Sums)
+# From the flat ids of some routes of one expert, and two float64 matrices, the sums of their product.
+Multiply = Callable[[Tensor, Tensor, Tensor], SumsType]
+
+# Some rows of the result, the routes behind them, and the two matrices whose product they are.
+_Factors = tuple[Tensor, Tensor, Tensor, Tensor]
+
+# torch._grouped_mm wants each group to begin on a 16-byte boundary.
+_GROUP_ALIGNMENT = 8
+
+
+def expert_products(
+    rows: Operand, other: Operand, routes: Routes, multiply: Multiply[SumsType], columns: slice = EVERYTHING
+) -> Iterator[tuple[Tensor, SumsType]]:
+    """Batches of (rows of the result, the sums for these columns of them). Only experts with routes have any.
+
+    If `other` is the experts' weights, the result has a row for each route, and the sum runs along the last axis of
+    `rows`. If it has rows too, the result is a matrix for each expert, and the sum runs over that expert's routes.
+    """
+    factors = _with_weights if "expert" in other.slot.axes else _over_routes
+    pieces = (
+        (result_rows, multiply(summed, left, right))
+        for expert, own in routes_by_expert(routes.topk_ids, routes.num_experts)
+        for result_rows, summed, left, right in factors(rows, other, expert, own, routes.top_k, columns)
+    )
+    for batch in in_batches((piece, piece[1].value.numel()) for piece in pieces):
+        indices, sums = zip(*batch, strict=True)
+        yield torch.cat(indices), type(sums[0]).joined(sums)
+
+
+def row_index(slot: Slot, routes: Tensor, top_k: int) -> Tensor:
+    """The row that each of these routes reads."""
+    return routes if "slot" in slot.axes else routes // top_k
+
+
+def _with_weights(
+    rows: Operand, weights: Operand, expert: int, routes: Tensor, top_k: int, columns: slice
+) -> Iterator[_Factors]:
+    left, matrix = rows.decode(row_index(rows.slot, routes, top_k)), weights.of_expert(expert)
+    right = matrix.decode(rows=columns).T if _sums_last_axis(rows, weights) else matrix.decode(columns=columns)
+    step = rows_per_piece(max(right.shape))
+    for some_routes, some_rows in zip(routes.split(step), left.split(step), strict=True):
+        yield some_routes, some_routes, some_rows, right
+
+
+def _over_routes(
+    rows: Operand, other: Operand, expert: int, routes: Tensor, top_k: int, columns: slice
+) -> Iterator[_Factors]:
+    left = rows.decode(row_index(rows.slot, routes, top_k)).T
+    right = other.decode(row_index(other.slot, routes, top_k), columns)
+    result_rows, step = expert * len(left) + torch.arange(len(left), device=left.device), rows_per_piece(right.shape[1])
+    for some_rows, some_left in zip(result_rows.split(step), left.split(step), strict=True):
+        yield some_rows, routes, some_left, right
+
+
+def _sums_last_axis(rows: Operand, weights: Operand) -> bool:
+    return list(rows.slot.axes)[-1] == list(weights.slot.axes)[-1]
+
+
+@dataclass(frozen=True)
+class Groups:
+    """For baselines: flat route ids in order of expert, which of them are padding, and where each expert's end."""
+
+    routes: Tensor
+    padding: Tensor
+    ends: Tensor
+
+    @staticmethod
+    def of(routes: Routes) -> "Groups":
+        ids, experts, total = align_routes(routes.topk_ids, routes.num_experts, _GROUP_ALIGNMENT)
+        ids = ids[: int(total)].long()
+        padding = ids == routes.topk_ids.numel()
+        blocks = experts[: int(total) // _GROUP_ALIGNMENT].bincount(minlength=routes.num_experts)
+        return Groups(ids.masked_fill(padding, 0), padding, (blocks.cumsum(0) * _GROUP_ALIGNMENT).int())
+
+    def gates(self, routes: Routes) -> Tensor:
+        """As a bf16 column, with zeros for the padding."""
+        return routes.topk_weights.flatten()[self.routes].masked_fill(self.padding, 0).bfloat16()[:, None]
+
+    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch._grouped_mm(left, right, offs=self.ends)
+
+
+def in_bf16(operand: Operand) -> Tensor:
+    """For baselines: a matrix, or one for each expert. It keeps its padding, and is decoded a part at a time."""
+    if operand.scales is None:
+        return operand.values.bfloat16()
+    whole, shape = replace(operand, slot=replace(operand.slot, padding=0)), operand.slot.shape
+    result = operand.values.new_empty(shape, dtype=torch.bfloat16).flatten(0, -2)
+    step = rows_per_piece(shape[-1])
+    for first in range(0, len(result), step):
+        result[first : first + step] = whole.decode(slice(first, first + step))
+    return result.view(shape) if "expert" in operand.slot.axes else result
