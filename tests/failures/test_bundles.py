@@ -5,7 +5,10 @@ import sys
 import zipfile
 
 import pytest
+import torch
 from safetensors.torch import load
+
+from moeverify.bundles import reproduce
 
 # The script must not lean on an installed moeverify, or on its libraries.
 ALONE = """
@@ -66,3 +69,31 @@ def test_a_bundles_script_stands_alone(moeverify, tensors):
     if tensors == "--no-tensors":
         assert "cause: gates ignored" in moeverify("repro", "b", "--kernel", "mine.py:wgrad").stdout
         assert "never overwrites" in moeverify("bundle", "wgrad:", "--out", "b.zip").stderr
+
+
+def test_the_script_lets_a_kernel_resize_its_buffers():
+    with reproduce.HostileMemory() as memory:
+        grown, freed = torch.empty(4, device=reproduce.DEVICE), torch.zeros(4, device=reproduce.DEVICE)
+        grown.fill_(1).resize_(4096)
+        freed.untyped_storage().resize_(0)
+    memory.check_guards()
+    assert (grown[:4] == 1).all()
+    assert grown[4:].isnan().all()
+
+
+def test_the_script_guards_what_a_custom_op_allocates():
+    library = torch.library.Library("bundled", "DEF")
+    library.define("overrun(Tensor x) -> Tensor")
+
+    def overrun(x):
+        result = torch.empty_like(x)
+        assert result.isnan().all()
+        memory._guards[-1][2][0] = 0  # The first byte past its end.
+        return result
+
+    library.impl("overrun", overrun, "CompositeExplicitAutograd")
+    x = torch.ones(8, device=reproduce.DEVICE)
+    with reproduce.HostileMemory() as memory:
+        torch.ops.bundled.overrun(x)
+    with pytest.raises(reproduce.Failure, match=r"wrote outside a buffer \[8\] that it allocated"):
+        memory.check_guards()

@@ -8,10 +8,14 @@ from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from moeverify.execution.phases import Phase
-from moeverify.execution.sandbox import Death
 from moeverify.outcome import Finding, Status
+
+# A bundle's script imports this module where only torch is installed, and the sandbox needs more.
+if TYPE_CHECKING:
+    from moeverify.execution.sandbox import Death
 
 _LIBRARIES = ("moeverify", "torch", "triton", "numpy")
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+) in (?P<function>.+)$', re.MULTILINE)
@@ -43,7 +47,7 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(folder + os.sep for spec in specs for folder in spec.submodule_search_locations or ())
 
 
-def may_be_from_outside(death: Death) -> bool:
+def may_be_from_outside(death: "Death") -> bool:
     return death.exit_code in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
 
 
@@ -55,7 +59,7 @@ def kills_for_memory() -> int:
     return 0
 
 
-def finding_for(death: Death) -> Finding:
+def finding_for(death: "Death") -> Finding:
     cause = _cause(death)
     match death.phase:
         case Phase.PREPARING:
@@ -70,7 +74,7 @@ def finding_for(death: Death) -> Finding:
     return Finding(Status.INVALID if is_innocent else Status.CRASHED, f"after the kernel returned, the process {cause}")
 
 
-def _cause(death: Death) -> str:
+def _cause(death: "Death") -> str:
     if death.exit_code is None:
         cause = f"did not finish within {death.seconds:g} s"
         if death.build_seconds >= 1:
