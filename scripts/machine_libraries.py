@@ -18,7 +18,7 @@ VENV_PYTHON = ROOT / ".venv" / "bin" / "python"
 
 
 def check_versions() -> None:
-    triton_version = runpy.run_path(str(ROOT / "harness/moeverify/execution/triton_install.py"))["triton_version"]
+    triton_version = runpy.run_path(str(ROOT / "harness/moeverify/machine/triton_install.py"))["triton_version"]
     found = {"torch": _torch_version(), "triton": triton_version() or ""}
     for requirement in [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["triton"]]:
         name, _, oldest = requirement.partition(">=")

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from moeverify.execution.checker import Checker
-from moeverify.execution.conditions import Conditions
+from moeverify.child.target import Conditions
 from moeverify.ops import parse_case
-from moeverify.runs.planning import Planner
+from moeverify.runner.checker import Checker
+from moeverify.runner.planning import Planner
 
 ROOT = Path(__file__).parents[1]
 SUBJECTS = ROOT / "tests" / "subjects"

@@ -3,9 +3,8 @@
 The public Python interface is `kernel`, `as_test`, `verify` and `capture`. Every submodule is internal.
 """
 
+from moeverify.api import Verdict, as_test, capture, verify
 from moeverify.declaration import kernel
-from moeverify.real_tensors import Verdict, capture, verify
-from moeverify.users_tests import as_test
 
 __all__ = ["Verdict", "as_test", "capture", "kernel", "verify"]
 __version__ = "0.1.0"

@@ -30,7 +30,7 @@ ASSUMED = Accumulator("assumed", 4, 24, 13)
 
 
 @dataclass(frozen=True)
-class Product:
+class Card:
     """A card, by the end of the name that it reports, and its maker's dense peaks."""
 
     name: str
@@ -58,7 +58,7 @@ class Architecture:
     most_workgroups: int | None = None
     # Whether a matrix instruction takes MX blocks with their scales. Without one, A8W4 runs at bf16's peak.
     has_scaled_matrix: bool = False
-    products: tuple[Product, ...] = ()
+    products: tuple[Card, ...] = ()
     known: bool = True
 
     @property
@@ -75,7 +75,7 @@ class Architecture:
             return []
         return [f"{self.name} is not in moeverify's table; its FP8 type is assumed to be {self.fp8}."]
 
-    def product(self, device_name: str, compute_units: int) -> Product | None:
+    def product(self, device_name: str, compute_units: int) -> Card | None:
         """A partition of a card has the card's name, but not its peaks. A whole card may be a virtual function."""
         name = re.sub(r"( OAM| VF)+$", "", device_name)
         matches = (p for p in self.products if name.endswith(p.name) and p.compute_units == compute_units)
@@ -92,7 +92,7 @@ ARCHITECTURES = {
             tf32_by_default=True,
             accumulator=Accumulator("published", 4, 24, 24),
             lds=64 * KIB,
-            products=(Product("MI300X", 304, 1307.4, 2614.9, 5300), Product("MI325X", 304, 1307.4, 2614.9, 6000)),
+            products=(Card("MI300X", 304, 1307.4, 2614.9, 5300), Card("MI325X", 304, 1307.4, 2614.9, 6000)),
         ),
         Architecture(
             "gfx950",
@@ -101,7 +101,7 @@ ARCHITECTURES = {
             accumulator=ASSUMED,
             lds=160 * KIB,
             has_scaled_matrix=True,
-            products=(Product("MI355X", 256, 2500, 5000, 8000), Product("MI350X", 256, 2300, 4600, 8000)),
+            products=(Card("MI355X", 256, 2500, 5000, 8000), Card("MI350X", 256, 2300, 4600, 8000)),
         ),
         Architecture(
             "gfx1250",
@@ -120,7 +120,7 @@ ARCHITECTURES = {
             reserved_lds=KIB,
             most_waves=16,
             most_workgroups=32,
-            products=(Product("H100 80GB HBM3", 132, 989.4, 1978.9, 3350), Product("H200", 132, 989.4, 1978.9, 4800)),
+            products=(Card("H100 80GB HBM3", 132, 989.4, 1978.9, 3350), Card("H200", 132, 989.4, 1978.9, 4800)),
         ),
     )
 }

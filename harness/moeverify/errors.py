@@ -1,8 +1,8 @@
-"""Errors that are the user's to fix."""
+"""Errors that are the user's to fix, and guesses at what a misspelt name meant."""
 
 import os
 from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from pathlib import Path
 
 
@@ -29,3 +29,21 @@ def missing_file(what: str, given: Path) -> UsageError:
 def did_you_mean(given: str, choices: Sequence[str], prefix: str = "") -> str:
     nearest = [choice for choice in choices if choice.lower() == given.lower()] or get_close_matches(given, choices, 1)
     return f" Did you mean {prefix + nearest[0]!r}?" if nearest else ""
+
+
+def squashed(name: str) -> str:
+    """Without what people vary and still mean the same: case, spaces, hyphens and underscores."""
+    return name.lower().replace("_", "").replace("-", "").replace(" ", "")
+
+
+def meant_by(given: str, names: Iterable[str], most_slips: int = 1) -> str | None:
+    """The nearest name within so many slips. A slip is a letter that is added, lost, changed or out of place."""
+    near = [name for name in names if abs(len(squashed(name)) - len(squashed(given))) <= most_slips]
+    nearest = min(near, key=lambda name: _slips(given, name), default=None)
+    return nearest if nearest and _slips(given, nearest) <= most_slips else None
+
+
+def _slips(given: str, name: str) -> int:
+    first, second = squashed(given), squashed(name)
+    shared = sum(block.size for block in SequenceMatcher(None, first, second).get_matching_blocks())
+    return max(len(first), len(second)) - shared

@@ -1,7 +1,7 @@
 """Hostile memory: whatever a kernel must not depend on holds poison, and every buffer has guard bands.
 
 There are two poisons because each hides something. NaN shows a stray read that is multiplied by zero, but a maximum or
-a comparison may swallow it. Finite junk shows those. `Placed` lays out an operand, and `execution.allocator` does as
+a comparison may swallow it. Finite junk shows those. `Placed` lays out an operand, and `child.allocator` does as
 much for the buffers that a kernel allocates.
 """
 

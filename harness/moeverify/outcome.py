@@ -1,4 +1,4 @@
-"""How a case can end, and how accurate its output was."""
+"""How a case can end, how accurate its output was, and the causes that an explanation can name."""
 
 from dataclasses import dataclass, fields
 from enum import StrEnum
@@ -50,3 +50,33 @@ class Accuracy:
             return self
         pairs = ((getattr(self, item.name), getattr(other, item.name)) for item in fields(self))
         return Accuracy(*(theirs if mine is None else max(mine, theirs or mine) for mine, theirs in pairs))
+
+
+class Cause(StrEnum):
+    GATES_IGNORED = "gates ignored"
+    GATES_TWICE = "gates applied twice"
+    WRONG_GATES = "wrong gates"
+    ROUTES_LOST = "routes lost"
+    DROPPED_ROUTES_USED = "dropped routes used"
+    PADDING_SUMMED = "padding summed"
+    OTHER_BLOCKS_SUMMED = "other blocks summed"
+    K_TAIL = "K tail dropped"
+    CONSTANT_FACTOR = "constant factor"
+    WRONG_EXPERT = "wrong expert"
+    WRONG_SCALES = "wrong scales"
+    WRONG_ROWS = "wrong rows"
+    SWAPPED_NIBBLES = "swapped nibbles"
+    GATE_AND_UP = "gate and up mixed up"
+    WRONG_BIAS = "wrong bias"
+    OPTION_IGNORED = "option ignored"
+    WRONG_ACTIVATION = "wrong activation"
+    SCALE_RULE = "wrong scale rule"
+    SPECIAL_VALUES = "special values"
+    TRUNCATION = "truncation"
+    TIES_AWAY = "ties rounded away"
+    NARROW_INTERMEDIATE = "narrow intermediate"
+    NARROW_ACCUMULATION = "narrow accumulation"
+    UNWRITTEN = "unwritten output"
+    STRIDES_IGNORED = "strides ignored"
+    STALE_INPUT = "stale input"
+    READS_POISON = "reads poison"

@@ -8,7 +8,7 @@ from types import ModuleType
 
 import pytest
 
-from moeverify.users_tests import REMARK_PROPERTY, SUBJECT_ATTRIBUTE
+from moeverify.api import REMARK_PROPERTY, SUBJECT_ATTRIBUTE
 
 _SUITES = "moeverify_suites"
 
@@ -70,7 +70,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if subject := getattr(metafunc.function, SUBJECT_ATTRIBUTE, None):
-        import_module("moeverify.runs.among_tests").parametrize(metafunc, subject)
+        import_module("moeverify.runner.own_tests").parametrize(metafunc, subject)
 
 
 def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
@@ -84,7 +84,7 @@ def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None
 
 
 def _implementation() -> ModuleType:
-    return import_module("moeverify.runs.under_pytest")
+    return import_module("moeverify.runner.under_pytest")
 
 
 def _has_controller(config: pytest.Config) -> bool:

@@ -27,7 +27,7 @@ class Plan:
             raise ValueError(f"a config may set {', '.join(vars(self))}, but this is {config!r}") from None
 
     def launch_options(self) -> dict[str, Any]:
-        sweep = f"_sweep{self.sweep}" * (self.sweep > 1)
+        sweep = f"_sweep{self.sweep}" if self.sweep > 1 else ""
         return {
             "BLOCK_M": self.block_m,
             "BLOCK_N": self.block_n,

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 
-from moeverify.execution.checker import Checker
 from moeverify.ops import parse_case
 from moeverify.results.result import Result
-from moeverify.runs.planning import Plan
-from moeverify.runs.selection import Selection
+from moeverify.runner.checker import Checker
+from moeverify.runner.planning import Plan
+from moeverify.runner.selection import Selection
 from moeverify_suites.scorecard import SPECIMENS
 from moeverify_suites.specimens.specimen import Specimen
 

@@ -17,12 +17,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from statistics import median
 
-from moeverify.execution.repro import program
 from moeverify.ops import parse_case
 from moeverify.results.comparison import Comparison, TimeChange
 from moeverify.results.folder import load_run
 from moeverify.results.rounds import Change
 from moeverify.results.stored import restored
+from moeverify.runner.repro import program
 
 SLOWDOWN = 0.05
 LEAST_MICROSECONDS = 100

@@ -15,14 +15,14 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from moeverify.cases.case import Case
-from moeverify.execution.checker import Checker
-from moeverify.execution.conditions import Conditions
+from moeverify.child.target import Conditions
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
 from moeverify.reports.failures import shrink_command
 from moeverify.results.machine import Machine
 from moeverify.results.result import Result
-from moeverify.runs.planning import Planner
+from moeverify.runner.checker import Checker
+from moeverify.runner.planning import Planner
 from moeverify_suites.specimens.catalogue import FAULTY
 from moeverify_suites.specimens.specimen import Specimen
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import moeverify_kernels
-from moeverify.execution.stopwatch import DeviceStopwatch
+from moeverify.bench.stopwatch import DeviceStopwatch
 from moeverify.results.rounds import typical
 
 _SPINS_PER_GRAPH = 20

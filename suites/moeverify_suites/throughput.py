@@ -11,15 +11,14 @@ from statistics import median
 
 import torch
 
-from moeverify.execution.checker import Checker
-from moeverify.execution.conditions import Conditions
-from moeverify.execution.requests import Request
-from moeverify.execution.target import GIB
+from moeverify.child.requests import Request
+from moeverify.child.target import GIB, Conditions
 from moeverify.ops import op_named, parse_case
 from moeverify.outcome import Status
-from moeverify.runs.catalogue import suite_cases
-from moeverify.runs.planning import Planner
-from moeverify_suites.models import LAYERS
+from moeverify.runner.checker import Checker
+from moeverify.runner.planning import Planner
+from moeverify.suites import suite_cases
+from moeverify.suites.models import LAYERS
 
 _OPS = ("wgrad", "stage1", "stage2")
 _TOKENS = (8192, 81920)

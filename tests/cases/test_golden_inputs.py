@@ -15,11 +15,11 @@ import pytest
 import torch
 
 from moeverify.architectures import IEEE
+from moeverify.child.loading import LoadedKernel
+from moeverify.child.sequences import run_sequence
+from moeverify.child.target import Target
+from moeverify.child.trial import Trial
 from moeverify.errors import UsageError
-from moeverify.execution.loading import LoadedKernel
-from moeverify.execution.sequences import run_sequence
-from moeverify.execution.target import Target
-from moeverify.execution.trial import Trial
 from moeverify.memory import Poison
 from moeverify.ops import op_names, parse_case
 from moeverify.outcome import Finding

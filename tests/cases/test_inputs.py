@@ -8,9 +8,9 @@ from moeverify.cases.case import FAR_LAYOUTS, STRIDED_LAYOUTS
 from moeverify.memory import Placed, Poison
 from moeverify.ops import case_type, parse_case
 from moeverify.ops.problem import draw_problem
+from moeverify.oracle.summation import Numerics
 from moeverify.routing import ALIGNED
 from moeverify.routing.blocked import AlignedRows
-from moeverify.verdict.summation import Numerics
 from moeverify_references import E2M1, dequantize
 from moeverify_references.formats import BF16, FORMAT_OF_DTYPE, round_to, spacing, unpack_nibbles
 

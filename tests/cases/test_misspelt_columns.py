@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from moeverify.aiter.columns import GROUPED_TILING, KERNELS, KEY, MORE_KEY, SIZES
+from moeverify.aiter.rows import read_rows
 from moeverify.errors import UsageError
-from moeverify.tables.columns import GROUPED_TILING, KERNELS, KEY, MORE_KEY, SIZES
-from moeverify.tables.rows import read_rows
 
 TUNED = ("gfx", "cu_num", *KEY, "block_m", "ksplit", "us1", *KERNELS, "err1", "err2", "us", "run_1stage", "tflops")
 GROUPED = ("gfx", "cu_num", *KEY, *GROUPED_TILING, *KERNELS, "us")

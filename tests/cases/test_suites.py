@@ -7,9 +7,9 @@ import pytest
 from moeverify.cases.case import PROPERTIES
 from moeverify.ops import case_type, op_names
 from moeverify.results.kernel_info import KernelInfo
-from moeverify.runs.catalogue import suite_cases
-from moeverify.runs.selection import Selection
-from moeverify_suites.generated import generated_case_ids
+from moeverify.runner.selection import Selection
+from moeverify.suites import suite_cases
+from moeverify.suites.generated import generated_case_ids
 
 pytestmark = pytest.mark.parametrize("op", op_names())
 

@@ -1,8 +1,8 @@
 import pytest
 
+from moeverify.aiter.shapes import read_shapes
 from moeverify.errors import UsageError
 from moeverify.ops import parse_case
-from moeverify.tables.shapes import read_shapes
 
 HEADER = "token,model_dim,inter_dim,expert,topk,act_type,q_dtype_a,q_dtype_w,q_type,use_g1u1,doweight_stage1,block_m"
 TYPES = "torch.float8_e4m3fn,torch.float4_e2m1fn_x2,QuantType.per_1x32"

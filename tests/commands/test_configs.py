@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from moeverify.tables.findings import check_rows
-from moeverify.tables.rows import read_rows
+from moeverify.aiter.findings import check_rows
+from moeverify.aiter.rows import read_rows
 
 STAGE1 = "opus_moe1_afp8_wfp4_bf16_t64x256_gs_qgb4_fp8"
 STAGE2 = "opus_moe2_afp8_wfp4_fp8_t64x256x256_sbm64_rbn3072"
@@ -207,7 +207,7 @@ def test_the_command(moeverify, tmp_path):
     (tmp_path / "bad.csv").write_text(table(line(token=64, kernelName2="opus\x1b[2J", **NO_RATES)))
     good = moeverify("configs", "good.csv", PYTHONPROFILEIMPORTTIME="1")
     assert good.returncode == 0
-    assert "moeverify.tables.rows" in good.stderr
+    assert "moeverify.aiter.rows" in good.stderr
     assert "torch" not in good.stderr
     assert f"stage 2, kernel 2003, {STAGE2}: 2 rows (lines 2-3)" in good.stdout
     assert "stage 2, other family, ck2stages: 1 row (line 4)" in good.stdout

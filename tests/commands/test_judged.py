@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from moeverify.compare.changes import compared
 from moeverify.errors import UsageError
 from moeverify.outcome import REFUSING_CONFIG, Status
-from moeverify.results.comparing import compared
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.merging import merged
@@ -18,9 +18,8 @@ from moeverify.results.part import Label, Shard
 from moeverify.results.result import Result
 from moeverify.results.run import Run
 from moeverify.results.sources import Source, hash_of_file, hashes_here
-from moeverify.runs.fuzzing import DistinctFailures
-from moeverify.runs.recording import Recorder
-from moeverify.runs.resuming import resumed
+from moeverify.runner.fuzzing import DistinctFailures
+from moeverify.runner.recording import Recorder, resumed
 
 LABEL, WHEN = Label("gfx950", "gfx950", "interpreted"), "2026-01-01T00:00:00+00:00"
 OUTCOMES = {

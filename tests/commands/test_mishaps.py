@@ -15,9 +15,9 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from moeverify.execution import checker as checker_module
 from moeverify.ops import parse_case
 from moeverify.results.folder import load_run
+from moeverify.runner import checker as checker_module
 
 # Other seeds give other moments.
 SEED = os.environ.get("MOEVERIFY_TEST_SEED", "0")

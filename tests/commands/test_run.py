@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from moeverify.execution.leases import pinning
+from moeverify.machine.leases import pinning
 
 CASES = [
     f"wgrad:T={tokens},E=4,top_k=2,N=16,K=16,dtype=bf16,routing=uniform,data=normal,seed=0,gen=1"

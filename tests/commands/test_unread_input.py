@@ -4,7 +4,7 @@ import pytest
 
 from moeverify.errors import UsageError
 from moeverify.nightly.settings import read_settings
-from moeverify.runs.selection import Selection
+from moeverify.runner.selection import Selection
 from moeverify_kernels import tuned
 
 READERS = pytest.mark.parametrize("read", [read_settings, lambda: Selection().with_saved(None)], ids=["night", "run"])

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from moeverify.compiling.builder import Builder
+from moeverify.compile.builder import Builder
 from moeverify.ops import parse_case
 
 

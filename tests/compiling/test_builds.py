@@ -6,9 +6,9 @@ import pytest
 from tasks import call
 
 from moeverify.architectures import ARCHITECTURES
-from moeverify.compiling.builder import Builder
-from moeverify.compiling.resources import occupancy
-from moeverify.execution.triton_install import triton_version
+from moeverify.compile.builder import Builder
+from moeverify.compile.launches import occupancy
+from moeverify.machine.triton_install import triton_version
 from moeverify.outcome import Status
 from moeverify.results.build import Flag
 from moeverify.results.folder import load_run

@@ -3,11 +3,11 @@ import re
 import pytest
 
 from moeverify.architectures import ARCHITECTURES
-from moeverify.execution.triton_install import triton_version
+from moeverify.compile.planning import telling_cases
+from moeverify.machine.triton_install import triton_version
 from moeverify.ops import case_type, op_names
 from moeverify.outcome import Status
-from moeverify.runs.catalogue import built_in_kernel
-from moeverify.runs.compiling import telling_cases
+from moeverify.suites import built_in_kernel
 
 VERSION = tuple(map(int, re.findall(r"\d+", triton_version() or "")[:2]))
 

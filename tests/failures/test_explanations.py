@@ -3,8 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from moeverify.execution.checker import Checker
-from moeverify.execution.conditions import Conditions
+from moeverify.child.target import Conditions
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
 from moeverify.reports.html import html
@@ -12,6 +11,7 @@ from moeverify.reports.terminal import closing_lines
 from moeverify.results.grouping import groups_of
 from moeverify.results.result import Result
 from moeverify.results.run import Run
+from moeverify.runner.checker import Checker
 from moeverify_suites.scorecard import SPECIMENS
 
 

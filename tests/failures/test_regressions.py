@@ -2,8 +2,8 @@ import pytest
 
 from moeverify.errors import UsageError
 from moeverify.ops import parse_case
-from moeverify.runs.selection import Selection
-from moeverify.tables.regressions import read_regressions, regression_path, save_regression
+from moeverify.project.regressions import read_regressions, regression_path, save_regression
+from moeverify.runner.selection import Selection
 
 OLD, NEW = parse_case("wgrad:T=3"), parse_case("stage2:T=7,bias=1")
 

@@ -11,15 +11,15 @@ from unittest.mock import Mock
 
 import pytest
 
-from moeverify.execution.checker import Checker
-from moeverify.execution.conditions import Conditions
-from moeverify.execution.replay import Replay
+from moeverify.child.target import Conditions
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
 from moeverify.results.result import Result
-from moeverify.shrinking.search import CaseSearch
-from moeverify.shrinking.shrink import Shrunk, first_failure, shrink
-from moeverify.shrinking.trials import Rate
+from moeverify.runner.checker import Checker
+from moeverify.runner.replay import Replay
+from moeverify.shrink.search import CaseSearch
+from moeverify.shrink.shrink import Shrunk, first_failure, shrink
+from moeverify.shrink.trials import Rate
 from moeverify_suites.scorecard import SPECIMENS
 
 

@@ -5,14 +5,13 @@ import sys
 
 import pytest
 
-from moeverify.execution import unseen_gpus
-from moeverify.execution.conditions import Conditions
-from moeverify.execution.triton_install import triton_version
+from moeverify.child.target import Conditions
+from moeverify.doctor import diagnose
+from moeverify.doctor.gpus import unserved_gpus
+from moeverify.doctor.libraries import Libraries, load_libraries, triton_problems
+from moeverify.machine import unseen_gpus
+from moeverify.machine.triton_install import triton_version
 from moeverify.results.machine import Gpu
-from moeverify.runs.diagnosis import diagnose
-from moeverify.runs.diagnosis.gpus import unserved_gpus
-from moeverify.runs.diagnosis.libraries import Libraries, load_libraries
-from moeverify.runs.diagnosis.tritons import triton_problems
 
 TORCH = """
 from types import SimpleNamespace

@@ -13,7 +13,7 @@ import pytest
 
 import moeverify
 from moeverify.ops import parse_case
-from moeverify.runs.catalogue import suite_cases
+from moeverify.suites import suite_cases
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -135,4 +135,4 @@ def test_help_imports_only_the_command_line(moeverify):
     assert (run.returncode, "moeverify.cli.doctor" in imported) == (0, True)
     assert not re.search(r"\.\.\.$", run.stdout.partition("Commands:")[2], re.MULTILINE)
     heavy = {re.match(r"[\w-]+", it)[0].replace("-", "_") for it in PROJECT["project"]["dependencies"]} - {"typer"}
-    assert not imported & {*heavy, "triton", "moeverify.execution", "moeverify.results"}
+    assert not imported & {*heavy, "triton", "moeverify.child", "moeverify.results"}

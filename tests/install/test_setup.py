@@ -25,7 +25,7 @@ VENV_WITHOUT_PIP = "import sys; del sys.path[0]; import venv; venv.create(sys.ar
 @pytest.fixture
 def clone(tmp_path):
     folder = tmp_path / "clone"
-    for name in (*NEEDED, "harness/moeverify/execution/triton_install.py"):
+    for name in (*NEEDED, "harness/moeverify/machine/triton_install.py"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, folder / name)
     (folder / "pip.py").write_text(PIP)

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from moeverify.architectures import IEEE
-from moeverify.execution.loading import load_kernel
-from moeverify.execution.target import Target
-from moeverify.execution.trial import Trial
+from moeverify.child.loading import load_kernel
+from moeverify.child.target import Target
+from moeverify.child.trial import Trial
 from moeverify.ops import parse_case
 
 STAND_IN = Path(__file__).parents[1] / "subjects" / "stand_in"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moeverify.execution.sequences import run_sequence
+from moeverify.child.sequences import run_sequence
 from moeverify.outcome import Finding
 from moeverify_kernels.opus_plans import STAGE1_PLANS, STAGE2_PLANS
 

@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from moeverify.execution.checker import Checker
-from moeverify.execution.conditions import Conditions
+from moeverify.child.target import Conditions
 from moeverify.ops import case_type, op_names
+from moeverify.runner.checker import Checker
 
 
 @pytest.mark.parametrize(("arch", "path"), [("gfx950", "PATH=scaled"), ("gfx942", "FNUZ=True, PATH=decoded")])

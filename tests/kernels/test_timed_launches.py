@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moeverify.execution.lanes import kernel_lane
+from moeverify.bench.contenders import kernel_contender
 from moeverify.memory import Poison
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding
@@ -46,21 +46,21 @@ class AdaptersOps(TorchDispatchMode):
 
 
 @pytest.fixture
-def timed_lane(stand_in, monkeypatch):
+def timed_contender(stand_in, monkeypatch):
     """Checked as in a race."""
     monkeypatch.syspath_prepend(stand_in.parent)
     from fake_device import FakeStopwatch
 
-    def lane_of(trial, is_captured=True):
+    def contender_of(trial, is_captured=True):
         problem = trial.draw()
-        lane = kernel_lane(trial, problem, trial.stage(problem, Poison.NAN), FakeStopwatch())
+        contender = kernel_contender(trial, problem, trial.stage(problem, Poison.NAN), FakeStopwatch())
         if is_captured:
-            lane.capture()
-        lane.verify("before timing", [])
-        lane.require_work()
-        return lane
+            contender.capture()
+        contender.verify("before timing", [])
+        contender.require_work()
+        return contender
 
-    return lane_of
+    return contender_of
 
 
 def whole_call(trial):
@@ -68,12 +68,12 @@ def whole_call(trial):
 
 
 @pytest.mark.parametrize(("name", "case_id"), ADAPTERS)
-def test_an_adapter_adds_nothing_to_the_timed_launch(trial_of, timed_lane, name, case_id):
+def test_an_adapter_adds_nothing_to_the_timed_launch(trial_of, timed_contender, name, case_id):
     trial = trial_of(f"moeverify_kernels.{name}", case_id)
     # The fake device's replay makes copies of its own.
-    lane, call = timed_lane(trial, is_captured=False), whole_call(trial)
+    contender, call = timed_contender(trial, is_captured=False), whole_call(trial)
     with AdaptersOps() as timed:
-        lane.batch(1)
+        contender.batch(1)
     with AdaptersOps() as whole:
         call()
     assert (timed.names, len(whole.names) > 0) == ([], True)
@@ -133,7 +133,7 @@ WRONG = ("mismatch", "graph replay before timing, finished with the operands cle
         ("sorts_when_preparing", "sort", IDLE),
     ],
 )
-def test_a_launch_that_does_not_do_the_work_is_found(trial_of, timed_lane, name, op, outcome):
+def test_a_launch_that_does_not_do_the_work_is_found(trial_of, timed_contender, name, op, outcome):
     with pytest.raises(Finding) as found:
-        timed_lane(trial_of(f"prepared:{name}", f"{op}:"))
+        timed_contender(trial_of(f"prepared:{name}", f"{op}:"))
     assert (found.value.status, found.value.call) == outcome

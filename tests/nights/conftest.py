@@ -7,10 +7,9 @@ import pytest
 
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
-from moeverify.results.explanation import Explanation, HeatMap
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Gpu, Machine
-from moeverify.results.result import Result
+from moeverify.results.result import Explanation, HeatMap, Result
 from moeverify.results.rounds import typical
 from moeverify.results.run import Run
 from moeverify.results.timing import Timing

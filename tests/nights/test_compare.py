@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from moeverify.compare.changes import compared
 from moeverify.outcome import Accuracy
 from moeverify.reports.changes import comparison_lines
 from moeverify.results.build import Build
-from moeverify.results.comparing import compared
 from moeverify.results.comparison import Comparison
 from moeverify.results.folder import RunFolder
 from moeverify.results.merging import merged

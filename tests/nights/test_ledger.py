@@ -1,7 +1,7 @@
 import pytest
 
 from moeverify.errors import UsageError
-from moeverify.tables.ledger import read_ledger
+from moeverify.nightly.ledger import read_ledger
 
 START = 'format = 1\n\n[[failure]]\nkernel = "mine"\nreason = "Awaiting a new tile"\n'
 MISMATCH = f'{START}status = "mismatch"\n'

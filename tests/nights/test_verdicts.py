@@ -14,8 +14,8 @@ from moeverify.errors import UsageError
 from moeverify.nightly import night as nights
 from moeverify.nightly.settings import read_settings
 from moeverify.nightly.steps import Steps
+from moeverify.nightly.summary import night_lines
 from moeverify.ops import parse_case
-from moeverify.reports.morning import night_lines
 from moeverify.results.folder import RunFolder, load_run
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.merging import merged

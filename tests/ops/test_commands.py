@@ -9,7 +9,7 @@ from moeverify.errors import UsageError
 from moeverify.ops import parse_case
 from moeverify.results.grouping import groups_of
 from moeverify.results.kernel_info import KernelInfo
-from moeverify.runs.planning import _inferred_op
+from moeverify.runner.planning import _inferred_op
 from moeverify_suites.scorecard import SPECIMENS
 
 

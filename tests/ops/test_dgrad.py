@@ -10,11 +10,11 @@ import moeverify_references as ref
 from moeverify.architectures import IEEE
 from moeverify.bundles import reproduce
 from moeverify.bundles.recording import regenerate
-from moeverify.execution.target import Target
+from moeverify.child.target import Target
 from moeverify.ops import parse_case
 from moeverify.ops.problem import draw_problem
 from moeverify.results.kernel_info import KernelInfo
-from moeverify.runs.selection import Selection
+from moeverify.runner.selection import Selection
 from moeverify_suites.specimens.bases.torch_dgrad import TorchDgrad
 from moeverify_suites.specimens.faulty.torch_dgrad import dgrad_adds_routes_in_output_dtype
 

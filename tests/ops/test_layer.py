@@ -12,10 +12,10 @@ from moeverify.formats.quantizer import Quantizer
 from moeverify.ops import parse_case
 from moeverify.ops.moe import problem as layer
 from moeverify.ops.problem import draw_problem
-from moeverify.runs.catalogue import suite_cases
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.requantized import requantized
-from moeverify.verdict.summation import Numerics
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.requantized import requantized
+from moeverify.oracle.summation import Numerics
+from moeverify.suites import suite_cases
 from moeverify_references.formats import BF16, round_to
 from moeverify_suites.scorecard import SPECIMENS
 

@@ -12,13 +12,13 @@ from moeverify.errors import UsageError
 from moeverify.ops import parse_case
 from moeverify.ops.problem import draw_problem
 from moeverify.ops.stage2.problem import ROUTE_OUT
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.output import Output
+from moeverify.oracle.requantized import maybe_requantized
+from moeverify.oracle.summation import Numerics
 from moeverify.results.kernel_info import KernelInfo
-from moeverify.runs.catalogue import suite_cases
-from moeverify.runs.selection import Selection
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.output import Output
-from moeverify.verdict.requantized import maybe_requantized
-from moeverify.verdict.summation import Numerics
+from moeverify.runner.selection import Selection
+from moeverify.suites import suite_cases
 from moeverify_kernels import moe_stage2
 from moeverify_kernels.opus_plans import STAGE1_PLANS, STAGE2_PLANS, opus_plan
 from moeverify_references import sort_routes, stage2

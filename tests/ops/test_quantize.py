@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import moeverify_references as ref
-from moeverify.execution.checker import Checker
-from moeverify.execution.conditions import Conditions
+from moeverify.child.target import Conditions
 from moeverify.ops import case_type, parse_case
 from moeverify.ops.problem import draw_problem
+from moeverify.runner.checker import Checker
 from moeverify_references.formats import FORMAT_OF_DTYPE, round_to, spacing
 from moeverify_references.mx import in_blocks
 

@@ -14,13 +14,13 @@ from moeverify.ops.moe.problem import judge_input
 from moeverify.ops.problem import draw_problem
 from moeverify.ops.quantize.problem import QuantizeProblem
 from moeverify.ops.stage2.problem import ROUTE_OUT
+from moeverify.oracle.allowed import in_full
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.expectation import Piece
+from moeverify.oracle.judge import judge
+from moeverify.oracle.output import Arrays, Output, OutputForm
+from moeverify.oracle.requantized import requantized
 from moeverify.routing.routes import Routes
-from moeverify.verdict.allowed import in_full
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import Piece
-from moeverify.verdict.judge import judge
-from moeverify.verdict.output import Arrays, Output, OutputForm
-from moeverify.verdict.requantized import requantized
 from moeverify_references.formats import FORMAT_OF_DTYPE, pack_nibbles
 from moeverify_references.mx import exact_scale_codes, in_blocks, scale_codes
 from moeverify_references.route_out import encode_route_out, split_route_out

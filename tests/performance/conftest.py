@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from moeverify.execution.checker import Checker
-from moeverify.execution.conditions import Conditions
+from moeverify.child.target import Conditions
+from moeverify.runner.checker import Checker
 
 SUBJECTS = Path(__file__).parents[1] / "subjects"
 

@@ -7,17 +7,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from moeverify.bench.benchmark import Benchmark
+from moeverify.bench.contenders import Contender
+from moeverify.bench.timer import Pace, timed_gpu
 from moeverify.errors import UsageError
-from moeverify.execution.lanes import Lane
-from moeverify.execution.timer import Pace, timed_gpu
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
 from moeverify.results.folder import load_run
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Gpu
 from moeverify.results.result import Result
-from moeverify.runs.benchmark import Benchmark
-from moeverify.runs.selection import Selection
+from moeverify.runner.selection import Selection
 
 PACE = Pace(0.02, stopwatch="fake_device:FakeStopwatch")
 
@@ -137,11 +137,11 @@ def test_on_a_gpu_the_stages_replay_as_graphs(checker, op):
     assert (result.timing.method, len(result.timing.rounds) >= 6) == ("graph", True)
 
 
-def test_a_captured_lane_keeps_the_tensors_that_its_graph_reads():
+def test_a_captured_contender_keeps_the_tensors_that_its_graph_reads():
     operand = torch.ones(4)
     alive = weakref.ref(operand)
-    lane = Lane("baseline", operand.sum, SimpleNamespace(captured=lambda launch: lambda: None))
+    contender = Contender("baseline", operand.sum, SimpleNamespace(captured=lambda launch: lambda: None))
     del operand
-    lane.capture()
+    contender.capture()
     gc.collect()
     assert alive() is not None

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from moeverify.bench.timer import Entrant
 from moeverify.errors import UsageError
-from moeverify.execution.timer import Entrant
 from moeverify.ops import parse_case
 from moeverify.ops.wgrad import WgradCase
 from moeverify.outcome import Status
@@ -14,13 +14,12 @@ from moeverify.results.machine import Gpu
 from moeverify.results.result import Result
 from moeverify.results.rounds import typical
 from moeverify.results.timing import Timing
-from moeverify.tuning.boundaries import boundary_cases
-from moeverify.tuning.contest import Contest
-from moeverify.tuning.entries import entry_for
-from moeverify.tuning.field import Field, Search, distinct_shapes
-from moeverify.tuning.journal import Journal
-from moeverify.tuning.steps import CHECK, FINAL, HEAT, Step
-from moeverify.tuning.summary import candidate_rows, closing_lines, exit_status
+from moeverify.tune.contest import Contest, boundary_cases
+from moeverify.tune.entrants import Field, Search, distinct_shapes
+from moeverify.tune.journal import Journal
+from moeverify.tune.steps import CHECK, FINAL, HEAT, TuningStep
+from moeverify.tune.summary import candidate_rows, closing_lines, exit_status
+from moeverify.tune.table import entry_for
 
 SHAPE = parse_case("wgrad:T=256,N=96")
 GPU = Gpu("card", "gfx950", 1 << 36, 256, "id", "0")
@@ -76,7 +75,7 @@ def test_a_wrong_incumbent_loses_to_a_slower_challenger():
 def test_heats_thin_a_large_field_and_the_incumbent_is_always_in_the_final():
     standing, (checks, heats, [final], boundaries) = play({"old": 900, **{str(t): t for t in range(500, 100, -20)}})
     assert (len(checks), {step.kind for step in heats}, len(heats)) == (21, {HEAT}, 5)
-    assert final == Step(FINAL, tuple(map(entrant, ("old", "120", "140", "160"))))
+    assert final == TuningStep(FINAL, tuple(map(entrant, ("old", "120", "140", "160"))))
     assert {step.entrants[0].config for step in boundaries} == {standing.winner.config} == {"120"}
     assert all(row["us"] for row in candidate_rows([standing]))
 
@@ -158,7 +157,7 @@ def test_a_kernel_that_cannot_list_its_candidates_fails_its_shapes(contests, tmp
 
 
 def test_a_journal_resumes_only_the_same_tuning_and_only_whole_verdicts(tmp_path):
-    steps = [Step(CHECK, (entrant(str(number)),)) for number in range(3)]
+    steps = [TuningStep(CHECK, (entrant(str(number)),)) for number in range(3)]
     journal = Journal(tmp_path, False, {"cases": 1})
     for step, status in zip(steps, (Status.CRASHED, Status.INVALID, Status.PASSED), strict=True):
         journal.add(step, [result_of(step.entrants[0], status)])

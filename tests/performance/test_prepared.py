@@ -2,9 +2,9 @@
 
 import pytest
 
-from moeverify.execution.timer import Pace
+from moeverify.bench.benchmark import Benchmark
+from moeverify.bench.timer import Pace
 from moeverify.ops import parse_case
-from moeverify.runs.benchmark import Benchmark
 
 PACE = Pace(0.002, stopwatch="fake_device:FakeStopwatch")
 

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 import torch
 
-from moeverify.execution.sampling import sample
-from moeverify.execution.work import Work
+from moeverify.bench.racing import Work
+from moeverify.bench.sampling import sample
 from moeverify.ops import parse_case
 from moeverify.ops.problem import draw_problem
 from moeverify.results.rounds import Change, change, interval, is_stable, typical

@@ -7,12 +7,11 @@ import pytest
 from moeverify.ops import parse_case
 from moeverify.outcome import Accuracy, Status
 from moeverify.results.build import Build, Flag
-from moeverify.results.explanation import Explanation, HeatMap
 from moeverify.results.folder import RunFolder
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Gpu, Machine
 from moeverify.results.merging import merged
-from moeverify.results.result import Result
+from moeverify.results.result import Explanation, HeatMap, Result
 from moeverify.results.run import Run
 from moeverify.results.timing import Ceilings, Timing
 

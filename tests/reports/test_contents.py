@@ -9,16 +9,16 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from moeverify.compare.changes import compared
+from moeverify.reports.csv_files import builds_csv, results_csv
 from moeverify.reports.files import write_reports
-from moeverify.reports.flat import builds_csv, results_csv
 from moeverify.reports.junit import junit
+from moeverify.reports.loading import with_past
 from moeverify.reports.markdown import markdown
-from moeverify.reports.past import with_past
 from moeverify.reports.report import Report
 from moeverify.reports.sections import sections
-from moeverify.reports.speed_charts import speed_figures
+from moeverify.reports.speed import speed_figures
 from moeverify.reports.text import printable
-from moeverify.results.comparing import compared
 from moeverify.results.merging import merged
 from moeverify.results.night import NIGHT_FILE, Fault, KnownFailure, Night
 from moeverify.results.part import Shard

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from moeverify.reports.files import write_report
-from moeverify.reports.past import with_past
+from moeverify.reports.loading import with_past
 from moeverify.reports.report import Report
 from moeverify.reports.text import printable
 

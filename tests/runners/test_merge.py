@@ -13,8 +13,7 @@ from moeverify.results.part import Label, Shard
 from moeverify.results.result import Result
 from moeverify.results.run import Run
 from moeverify.results.timing import Timing
-from moeverify.runs.merging import merge_into
-from moeverify.runs.recording import Recorder
+from moeverify.runner.recording import Recorder, merge_into
 
 GFX942, GFX950 = (Label(name, name, "interpreted") for name in ("gfx942", "gfx950"))
 COMPILED, DEVICE = Label("gfx950", "gfx950", "compiled"), Label("sm_90", "sm_90", "device")

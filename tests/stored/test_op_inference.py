@@ -13,14 +13,14 @@ import torch
 
 from moeverify import ops
 from moeverify.architectures import IEEE
+from moeverify.child.given import op_of
+from moeverify.child.loading import LoadedKernel
+from moeverify.child.target import Target
+from moeverify.child.trial import Trial
 from moeverify.errors import UsageError
-from moeverify.execution.given import op_of
-from moeverify.execution.loading import LoadedKernel
-from moeverify.execution.target import Target
-from moeverify.execution.trial import Trial
 from moeverify.memory import Poison
 from moeverify.results.kernel_info import KernelInfo, known_parameters
-from moeverify.runs.planning import kernels_by_op
+from moeverify.runner.planning import kernels_by_op
 
 
 def table(name):

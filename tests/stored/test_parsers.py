@@ -13,27 +13,27 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from moeverify.aiter.contents import contents_of
+from moeverify.aiter.findings import check_rows
+from moeverify.aiter.rows import read_rows
+from moeverify.aiter.shapes import read_shapes
+from moeverify.child.given import read_capture
+from moeverify.compare.changes import compared
 from moeverify.errors import UsageError
-from moeverify.execution.captures import read_capture
+from moeverify.nightly.ledger import read_ledger
 from moeverify.ops import op_names, parse_case
+from moeverify.project.regressions import read_regressions
 from moeverify.reports.changes import comparison_lines
-from moeverify.reports.flat import builds_csv, results_csv
+from moeverify.reports.csv_files import builds_csv, results_csv
 from moeverify.reports.html import html
 from moeverify.reports.junit import junit
 from moeverify.reports.loading import load_report
 from moeverify.reports.markdown import markdown
 from moeverify.results.bundle import Bundle
 from moeverify.results.calibration import load_calibration
-from moeverify.results.comparing import compared
 from moeverify.results.folder import load_run
 from moeverify.results.merging import merged
-from moeverify.runs.catalogue import suite_cases
-from moeverify.tables.census import census
-from moeverify.tables.findings import check_rows
-from moeverify.tables.ledger import read_ledger
-from moeverify.tables.regressions import read_regressions
-from moeverify.tables.rows import read_rows
-from moeverify.tables.shapes import read_shapes
+from moeverify.suites import suite_cases
 from moeverify_kernels.opus_plans import opus_plan
 from moeverify_kernels.tuned import TableError, read_table
 
@@ -150,7 +150,7 @@ def test_one_of_aiters_tables(tmp_path, text):
     with suppress(UsageError):
         rows = read_rows(path)
         assert all(str(path) in str(line) for line in check_rows(rows))
-        list(census(path, rows))
+        list(contents_of(path, rows))
         read_shapes(path)
 
 

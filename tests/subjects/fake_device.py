@@ -60,8 +60,8 @@ class FakeStopwatch:
 
 
 if __name__ == "__main__":
+    from moeverify.bench import timer
     from moeverify.cli import main
-    from moeverify.execution import timer
 
     @dataclass(frozen=True)
     class FakePace(timer.Pace):

@@ -595,7 +595,7 @@ def _compile_only_to_ttir():
     """The later stages take far longer, and the language's rules end here."""
     from triton._C.libtriton import ir
 
-    from moeverify.compiling import stand_in
+    from moeverify.compile import stand_in
 
     def front_end(source, target, options):
         backend, context = triton.compiler.make_backend(target), ir.context()

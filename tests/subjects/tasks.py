@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
-from moeverify.execution.phases import Phase, users_code
-from moeverify.execution.requests import Request
+from moeverify.child.phases import Phase, users_code
+from moeverify.child.requests import Request
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from moeverify.bundles.judging import arch_of
+from moeverify.child.given import CapturedCall, op_of
+from moeverify.child.loading import LoadedKernel
+from moeverify.child.staging import input_hashes
 from moeverify.declaration import Declaration
 from moeverify.errors import UsageError, unknown
-from moeverify.execution.captures import CapturedCall
-from moeverify.execution.given import op_of
-from moeverify.execution.loading import LoadedKernel
-from moeverify.execution.staging import input_hashes
-from moeverify.execution.survey import versions
+from moeverify.machine.discovery import versions
 from moeverify.memory import Geometry, as_bits
 from moeverify.outcome import Finding
 from moeverify.results.bundle import CAPTURED, Manifest, write_bundle

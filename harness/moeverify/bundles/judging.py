@@ -9,22 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moeverify.api import Verdict
 from moeverify.architectures import ASSUMED, architecture
+from moeverify.child.given import Given, op_of, read_capture
 from moeverify.declaration import Declaration
 from moeverify.errors import UsageError, did_you_mean
-from moeverify.execution.captures import read_capture
-from moeverify.execution.given import Given, op_of
-from moeverify.execution.replay import JudgeCapture
-from moeverify.execution.survey import describe_gpu
-from moeverify.explaining.explain import explain
+from moeverify.explain.explain import explain
+from moeverify.machine.discovery import describe_gpu
 from moeverify.ops.hypothesis import Scene
+from moeverify.oracle.summation import Numerics
 from moeverify.outcome import Finding, Status
-from moeverify.real_tensors import Verdict
 from moeverify.reports.failures import detail_lines
 from moeverify.results.bundle import Bundle
 from moeverify.results.kernel_info import known_parameters
 from moeverify.results.result import GIVEN, Result
-from moeverify.verdict.summation import Numerics
+from moeverify.runner.replay import JudgeCapture
 
 _CASE = "the given tensors"
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from moeverify.cases.case import Case
-from moeverify.execution.leases import pinning
-from moeverify.execution.replay import Replay
-from moeverify.execution.requests import KernelRequest
+from moeverify.child.requests import KernelRequest
+from moeverify.machine.leases import pinning
 from moeverify.results.bundle import CAPTURED, RECORDED, SCRIPT, SUPPORT, Manifest, write_bundle
 from moeverify.results.result import Result
+from moeverify.runner.replay import Replay
 
 # By default, tensors are left out beyond this.
 MOST_TENSOR_BYTES = 1 << 26

@@ -12,19 +12,19 @@ from torch import Tensor
 from moeverify import interpreter
 from moeverify.architectures import architecture
 from moeverify.cases.case import GPU_SEQUENCES
-from moeverify.execution.captures import as_safetensors, dtype_name
-from moeverify.execution.checking import new_trial
-from moeverify.execution.loading import LoadedKernel
-from moeverify.execution.sequences import run_sequence
-from moeverify.execution.staging import Staged, input_hashes
-from moeverify.execution.target import Target
-from moeverify.execution.trial import Call, Setting, Trial
+from moeverify.child.checking import new_trial
+from moeverify.child.given import as_safetensors, dtype_name
+from moeverify.child.loading import LoadedKernel
+from moeverify.child.sequences import run_sequence
+from moeverify.child.staging import Staged, input_hashes
+from moeverify.child.target import Target
+from moeverify.child.trial import Call, Setting, Trial
 from moeverify.interpreter.observer import Observer, observing
 from moeverify.memory import Poison, as_bits
 from moeverify.ops import parse_case
 from moeverify.ops.problem import Problem
-from moeverify.verdict.allowed import in_full
-from moeverify.verdict.output import Output, OutputForm
+from moeverify.oracle.allowed import in_full
+from moeverify.oracle.output import Output, OutputForm
 
 # The script imports this module where only torch is installed, and packing needs more.
 if TYPE_CHECKING:

@@ -10,7 +10,6 @@ from moeverify.cli import (
     bundle,
     calibrate,
     compare,
-    compiling,
     configs,
     doctor,
     fuzz,
@@ -25,8 +24,9 @@ from moeverify.cli import (
     shrink,
     tune,
 )
+from moeverify.cli.compile import compile_kernels
+from moeverify.cli.options import RepeatAwareCommand
 from moeverify.cli.output import StandardOutput
-from moeverify.cli.repeats import RepeatAwareCommand
 from moeverify.errors import UsageError
 from moeverify.reports.text import printable
 
@@ -48,7 +48,7 @@ for name, command, summary in (
     ("bundle", bundle.bundle, "Pack one case for a bug report."),
     ("bench", bench.bench, "Time kernels beside each other and PyTorch."),
     ("tune", tune.tune, "Find each shape's fastest config among those that pass."),
-    ("compile", compiling.compile_kernels, "Build kernels for any architecture, with no GPU."),
+    ("compile", compile_kernels, "Build kernels for any architecture, with no GPU."),
     ("configs", configs.configs, "Check aiter's tables of kernels."),
     ("nightly", nightly.nightly, "Do a night's work, and compare it with the last good one."),
     ("merge", merge.merge, "Combine shards and architectures in one run."),

@@ -38,12 +38,12 @@ def bench(
 
     Exit status as for `run`.
     """
-    from moeverify.cli.conduct import conduct_benchmark
-    from moeverify.execution.conditions import Conditions
-    from moeverify.execution.timer import Pace, timed_gpu
-    from moeverify.runs.benchmark import Benchmark
-    from moeverify.runs.planning import Planner
-    from moeverify.runs.selection import Selection
+    from moeverify.bench.benchmark import Benchmark
+    from moeverify.bench.timer import Pace, timed_gpu
+    from moeverify.child.target import Conditions
+    from moeverify.cli.running import run_benchmark
+    from moeverify.runner.planning import Planner
+    from moeverify.runner.selection import Selection
 
     pace, selection = Pace(seconds), Selection(op or (), () if case or shapes else ["bench"], case or (), shapes or ())
     selection.check()
@@ -51,4 +51,4 @@ def bench(
         benchmark = Benchmark.of(planner, kernel or (), selection.implied_ops(), pace)
         plan = benchmark.plan(planner, selection, routing or ())
     timed_gpu(plan.machine, "bench")
-    conduct_benchmark(plan, benchmark, selection, out)
+    run_benchmark(plan, benchmark, selection, out)

@@ -9,8 +9,8 @@ from moeverify.cli import options
 from moeverify.errors import UsageError
 
 if TYPE_CHECKING:
-    from moeverify.execution.replay import Replay
     from moeverify.results.result import Result
+    from moeverify.runner.replay import Replay
 
 # For the script to start Python and import torch.
 _START_SECONDS = 30
@@ -34,10 +34,10 @@ def bundle(
     Exit status: 1 if the case failed, 0 if it passed, 2 if there is no verdict and so no bundle.
     """
     from moeverify.cases.case import stable_hash
-    from moeverify.execution.conditions import Conditions
+    from moeverify.child.target import Conditions
     from moeverify.outcome import Status
     from moeverify.reports.failures import result_lines
-    from moeverify.runs.replaying import bundle_named, replaying
+    from moeverify.runner.replay import bundle_named, replaying
 
     if out:
         check_is_new(out)
@@ -60,9 +60,9 @@ def check_is_new(path: Path) -> None:
 
 def write_and_try(path: Path, replay: "Replay", result: "Result", tensors: bool | None) -> None:
     from moeverify.bundles.packing import is_small, pack, script_fails
-    from moeverify.execution.checker import DEFAULT_SECONDS
     from moeverify.outcome import Status
     from moeverify.reports.text import printable
+    from moeverify.runner.checker import DEFAULT_SECONDS
 
     if replay.kernel.load_failure:
         raise UsageError("there is no bundle, because the kernel's arguments are not known until it loads")

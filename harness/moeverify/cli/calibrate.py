@@ -19,10 +19,9 @@ def calibrate(
 
     Exit status 1 if the device is worse than the built-in model of its architecture.
     """
-    from moeverify.calibrating.device import calibrate_gpu
-    from moeverify.execution.conditions import Conditions
-    from moeverify.reports.calibration import calibration_lines
-    from moeverify.runs.planning import Planner
+    from moeverify.calibrate.device import calibrate_gpu, calibration_lines
+    from moeverify.child.target import Conditions
+    from moeverify.runner.planning import Planner
 
     with closing(Planner(Conditions())) as planner:
         calibration = calibrate_gpu(planner.machine)

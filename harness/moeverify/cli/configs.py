@@ -14,17 +14,17 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the rows as a JSON l
 
 def configs(files: Files, as_json: AsJson = False) -> None:
     """Check aiter's tables of kernels. Exit status 1 if a row would launch wrongly."""
+    from moeverify.aiter.contents import contents_of, counted, totals
+    from moeverify.aiter.findings import check_rows
+    from moeverify.aiter.rows import read_rows
     from moeverify.reports.text import printable
-    from moeverify.tables.census import census, counted, totals
-    from moeverify.tables.findings import check_rows
-    from moeverify.tables.rows import read_rows
 
     tables = {path: read_rows(path) for path in files}
     rows = [row for table in tables.values() for row in table]
     findings = check_rows(rows)
     errors = sum(finding.is_error for finding in findings)
     lines = [
-        *(line for path, table in tables.items() for line in census(path, table)),
+        *(line for path, table in tables.items() for line in contents_of(path, table)),
         *findings,
         f"{totals(rows)}: {counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}",
     ]

@@ -7,9 +7,9 @@ from moeverify.cli import options
 
 def doctor(kernel: options.Kernel = None, op: options.Ops = None, arch: options.Arch = None) -> None:
     """Say what this machine would run on, and check that it can. Exit status 2 if it cannot."""
-    from moeverify.execution.conditions import Conditions
+    from moeverify.child.target import Conditions
+    from moeverify.doctor import diagnose
     from moeverify.reports.text import printable
-    from moeverify.runs.diagnosis import diagnose
 
     healthy = True
     for is_fine, line in diagnose(kernel, op or (), Conditions(arch)):

@@ -30,15 +30,15 @@ def fuzz(
     keep_repeats: Annotated[bool, typer.Option("--keep-repeats", hidden=True)] = False,
 ) -> None:
     """Check freshly drawn cases, and keep the simplest for each distinct failure. Exit status as for `run`."""
-    from moeverify.cli.conduct import conduct, finishing
+    from moeverify.child.target import Conditions
     from moeverify.cli.progress import progress
-    from moeverify.execution.conditions import Conditions
+    from moeverify.cli.running import finishing, run_checks
     from moeverify.results.result import Result
-    from moeverify.runs.fuzzing import DistinctFailures
-    from moeverify.runs.planning import make_plan
-    from moeverify.runs.recording import Recorder
-    from moeverify.runs.scheduling import Stop, carry_out
-    from moeverify.runs.selection import Selection
+    from moeverify.runner.fuzzing import DistinctFailures, test_batch
+    from moeverify.runner.planning import make_plan
+    from moeverify.runner.recording import Recorder
+    from moeverify.runner.scheduling import Stop, carry_out
+    from moeverify.runner.selection import Selection
 
     if not 0 < minutes < math.inf:
         raise UsageError(f"--minutes must be a positive number, not {minutes:g}")
@@ -46,7 +46,7 @@ def fuzz(
     conditions = Conditions(arch, timeout, calibration=calibration)
     plan = make_plan([] if kernel is None else [kernel], Selection(op or (), ["smoke"]), conditions)
     if all(one.load_failure for one in plan.kernels.values()):
-        conduct(plan, Recorder(plan, out), 1)
+        run_checks(plan, Recorder(plan, out), 1)
     plan = replace(plan, items=[], assignments=[], remarks=[*plan.remarks, f"Fuzzed from --seed {first_seed}."])
     recorder, ops = Recorder(plan, out), list(plan.kernels)
     kept, deadline = DistinctFailures(recorder, keep_repeats), time.time() + 60 * minutes
@@ -62,9 +62,10 @@ def fuzz(
             for first in count(first_seed, _BATCHES_PER_ROUND):
                 seeds = range(first, first + _BATCHES_PER_ROUND)
                 batches = [f"{ops[number % len(ops)]} {number} {deadline:.0f}" for number in seeds]
-                if not carry_out(replace(plan, items=batches), "fuzzing", worker_count, record):
+                if not carry_out(replace(plan, items=batches), test_batch, worker_count, record):
                     break
         finally:
-            recorder.run.shortfalls += ["it was stopped early"] * (time.time() < deadline)
+            if time.time() < deadline:
+                recorder.run.shortfalls.append("it was stopped early")
             recorder.run.remarks += kept.remarks()
     raise typer.Exit(recorder.run.exit_status)

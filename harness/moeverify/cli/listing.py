@@ -17,9 +17,9 @@ def list_cases(
     regressions: options.Regressions = None,
 ) -> None:
     """Print the ids of the cases that `run` would check, one to a line."""
-    from moeverify.execution.conditions import Conditions
+    from moeverify.child.target import Conditions
     from moeverify.ops import op_names
-    from moeverify.runs.selection import Selection
+    from moeverify.runner.selection import Selection
 
     selection = Selection(op or (), suite or (), case or (), shapes or (), shard).with_saved(regressions)
     conditions = Conditions(arch)
@@ -27,7 +27,7 @@ def list_cases(
     if kernel is None:
         ids = [found.id for found in selection.cases(dict.fromkeys(selection.implied_ops() or op_names()))]
     else:
-        from moeverify.runs.planning import make_plan
+        from moeverify.runner.planning import make_plan
 
         assignments = make_plan(kernel, selection, conditions).assignments
         ids = list(dict.fromkeys(case_id for assignment in assignments for case_id in assignment.planned))

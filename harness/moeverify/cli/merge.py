@@ -16,7 +16,7 @@ def merge(
     """
     from moeverify.reports.terminal import closing_lines
     from moeverify.reports.text import printable
-    from moeverify.runs.merging import merge_into
+    from moeverify.runner.recording import merge_into
 
     run = merge_into(out, runs)
     print("\n".join(closing_lines(run)).strip())

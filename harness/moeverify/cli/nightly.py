@@ -28,7 +28,7 @@ def nightly(
     """
     from moeverify.nightly.night import run_night
     from moeverify.nightly.settings import read_settings
-    from moeverify.reports.morning import night_lines
+    from moeverify.nightly.summary import night_lines
     from moeverify.reports.text import printable
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)

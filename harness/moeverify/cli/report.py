@@ -28,7 +28,7 @@ def report(runs: Runs, past: Past = None, out: Out = None) -> None:
     from moeverify.reports.loading import load_report
     from moeverify.reports.text import printable
     from moeverify.results.folder import RunFolder
-    from moeverify.runs.recording import command_line, new_folder
+    from moeverify.runner.recording import command_line, new_folder
 
     found = load_report(runs, past or (), command_line())
     with closing(RunFolder(out or (runs[0] if len(runs) == 1 else new_folder()))) as folder:

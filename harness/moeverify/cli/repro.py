@@ -32,9 +32,9 @@ def repro(
 
     Exit status: 0 if it passed, 1 if it failed, 125 if there is no verdict.
     """
-    from moeverify.execution.conditions import Conditions
+    from moeverify.child.target import Conditions
     from moeverify.reports.failures import detail_lines
-    from moeverify.runs.replaying import bundle_named, interpreter_remark, judged_capture, replaying
+    from moeverify.runner.replay import bundle_named, interpreter_remark, judged_capture, replaying
 
     if only not in (None, *(failures := [status.value for status in Status if status.is_failure])):
         raise unknown("status for --only", str(only), failures)

@@ -37,12 +37,12 @@ def run(
 
     Exit status: 0 if they passed, 1 if one failed, 2 if the verdict is incomplete.
     """
-    from moeverify.cli.conduct import conduct
-    from moeverify.execution.conditions import Conditions
-    from moeverify.runs.hosts import hashes_on_hosts, plan_on_hosts
-    from moeverify.runs.planning import Planner
-    from moeverify.runs.recording import Recorder
-    from moeverify.runs.selection import Selection
+    from moeverify.child.target import Conditions
+    from moeverify.cli.running import run_checks
+    from moeverify.runner.hosts import hashes_on_hosts, plan_on_hosts
+    from moeverify.runner.planning import Planner
+    from moeverify.runner.recording import Recorder
+    from moeverify.runner.selection import Selection
 
     count = options.worker_number(workers)
     selection = Selection(op or (), suite or (), case or (), shapes or (), shard).with_saved(regressions)
@@ -51,8 +51,8 @@ def run(
     conditions = Conditions(arch, timeout, emulated, calibration)
     if tx:
         plan = plan_on_hosts(tx, kernel or (), selection, conditions)
-        conduct(plan, Recorder(plan, out, resume, partial(hashes_on_hosts, tx)), count, exit_first, tx)
+        run_checks(plan, Recorder(plan, out, resume, partial(hashes_on_hosts, tx)), count, exit_first, tx)
     selection.check()
     with closing(Planner(conditions)) as planner:
         plan = planner.plan(kernel or (), selection)
-        conduct(plan, Recorder(plan, out, resume), count, exit_first, planner=planner)
+        run_checks(plan, Recorder(plan, out, resume), count, exit_first, planner=planner)

@@ -23,8 +23,8 @@ def save(
 
 
 def remember(case: "Case", note: str, given: Path | None, needs_earlier_cases: bool = False) -> None:
+    from moeverify.project.regressions import regression_path, save_regression
     from moeverify.reports.text import printable
-    from moeverify.tables.regressions import regression_path, save_regression
 
     if needs_earlier_cases:
         print("Not saved: it fails only after other cases, and a regression file holds each case alone.")

@@ -1,7 +1,6 @@
 """moeverify selftest"""
 
 from contextlib import closing
-from importlib import import_module
 from typing import Annotated
 
 import typer
@@ -24,13 +23,15 @@ def selftest(
     Exit status: 0 if it judged them all rightly, 1 if it missed or misnamed a fault or failed a sound kernel,
     2 if incomplete.
     """
+    from moeverify.child.target import Conditions
     from moeverify.cli.progress import progress
-    from moeverify.execution.conditions import Conditions
     from moeverify.results.result import Result
-    from moeverify.runs.planning import Plan, Planner
-    from moeverify.runs.scheduling import carry_out
+    from moeverify.runner.planning import Plan, Planner
+    from moeverify.runner.scheduling import carry_out
+    from moeverify_suites.scorecard import Scorecard
+    from moeverify_suites.selftest import test_specimen
 
-    scorecard = import_module("moeverify_suites.scorecard").Scorecard(names or [], suite)
+    scorecard = Scorecard(names or [], suite)
     count = options.worker_number(workers)
     with closing(Planner(Conditions(arch, timeout, calibration=calibration))) as planner:
         plan = Plan(planner.machine, planner.conditions, {}, scorecard.items(bool(planner.machine.gpus)))
@@ -39,6 +40,6 @@ def selftest(
         def record(item: str, results: list[Result]) -> None:
             advance(1, not scorecard.add(item, results))
 
-        carry_out(plan, "selftest", count, record)
+        carry_out(plan, test_specimen, count, record)
     print("\n".join([*scorecard.lines(), *planner.target.remarks]))
     raise typer.Exit(scorecard.exit_status)

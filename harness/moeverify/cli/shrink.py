@@ -16,8 +16,8 @@ from moeverify.cli import options
 from moeverify.errors import UsageError
 
 if TYPE_CHECKING:
-    from moeverify.execution.replay import Replay
-    from moeverify.shrinking.shrink import Shrunk
+    from moeverify.runner.replay import Replay
+    from moeverify.shrink.shrink import Shrunk
 
 
 def shrink(
@@ -42,14 +42,14 @@ def shrink(
     The last line is that case's id. Ctrl-C keeps the best so far.
     Exit status: 1 if the case failed, 0 if it passed, 2 if there is no verdict.
     """
+    from moeverify.child.target import Conditions
     from moeverify.cli.bundle import check_is_new, write_and_try
     from moeverify.cli.save import remember
-    from moeverify.execution.conditions import Conditions
     from moeverify.outcome import Status
     from moeverify.reports.failures import result_lines
     from moeverify.reports.text import counted, printable
-    from moeverify.runs.replaying import bundle_named, interpreter_remark, replaying
-    from moeverify.shrinking import shrink as shrinking
+    from moeverify.runner.replay import bundle_named, interpreter_remark, replaying
+    from moeverify.shrink import shrink as shrinking
 
     if not 0 < budget < math.inf:
         raise UsageError(f"--budget must be a positive number of seconds, not {budget:g}")
@@ -98,9 +98,9 @@ def _note(shrunk: "Shrunk") -> str:
 
 
 def _report(smallest: "Replay", shrunk: "Shrunk", seconds: float, stopped: bool) -> Iterator[str]:
-    from moeverify.execution.repro import pytest_command
     from moeverify.reports.failures import explanation_lines, result_lines
     from moeverify.reports.text import counted
+    from moeverify.runner.repro import pytest_command
 
     result, rate = shrunk.result, shrunk.rate
     yield from explanation_lines(result.explanation) if result.explanation else [""]
@@ -123,7 +123,7 @@ def _report(smallest: "Replay", shrunk: "Shrunk", seconds: float, stopped: bool)
 
 
 def _on_a_cpu(smallest: "Replay", shrunk: "Shrunk") -> str:
-    from moeverify.runs.replaying import in_interpreter, interpreter_remark
+    from moeverify.runner.replay import in_interpreter, interpreter_remark
 
     result = in_interpreter(smallest)
     if remark := interpreter_remark(result, shrunk.result.arch):

@@ -1,14 +1,21 @@
 """moeverify tune"""
 
 import json
+import shlex
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from moeverify.cli import options
 from moeverify.errors import UsageError
+from moeverify.reports.text import csv_text, printable
+from moeverify_kernels.tuned import TABLE_VARIABLE
+
+if TYPE_CHECKING:
+    from moeverify.tune.tuner import Tuner
 
 Suites = Annotated[
     list[str] | None,
@@ -47,14 +54,13 @@ def tune(
 
     Exit status: 0 if every shape has a winner, 1 if all of a shape's candidates failed, 2 if incomplete.
     """
-    from moeverify.cli.conduct_tuning import conduct_tuning
-    from moeverify.execution.conditions import Conditions
-    from moeverify.execution.timer import Pace, timed_gpu
-    from moeverify.runs.benchmark import selected_cases
-    from moeverify.runs.planning import Plan, Planner
-    from moeverify.runs.selection import Selection
-    from moeverify.tuning.field import Search
-    from moeverify.tuning.tuner import Tuner
+    from moeverify.bench.benchmark import selected_cases
+    from moeverify.bench.timer import Pace, timed_gpu
+    from moeverify.child.target import Conditions
+    from moeverify.runner.planning import Plan, Planner
+    from moeverify.runner.selection import Selection
+    from moeverify.tune.entrants import Search
+    from moeverify.tune.tuner import Tuner
 
     count, pace, configs = options.worker_number(workers), Pace(seconds), list(map(_config_text, config or ()))
     selection = Selection(op or (), suite or (() if case or shapes else ["models"]), case or (), shapes or ())
@@ -64,7 +70,26 @@ def tune(
     search = Search(selected_cases(selection, {op: [found] for op, found in kernels.items()}), configs, not no_plans)
     plan = Plan(planner.machine, planner.conditions, kernels, [])
     tuner = Tuner(plan, timed_gpu(plan.machine, "tune"), search, pace, out, table, resume)
-    conduct_tuning(tuner, count, selection.remarks)
+    _search(tuner, count, selection.remarks)
+
+
+def _search(tuner: "Tuner", workers: int | None, remarks: Sequence[str]) -> NoReturn:
+    """However it ends, what it found is stored and printed."""
+    from moeverify.cli.progress import progress
+    from moeverify.tune import summary
+
+    folder, table = tuner.journal.folder, tuner.table.path
+    with closing(tuner):
+        try:
+            with progress(None, "steps") as advance:
+                tuner.search(workers, advance)
+        finally:
+            standings, lines = tuner.standings(), [*remarks, f"Every candidate: {folder.path / 'candidates.csv'}"]
+            if table.exists():
+                lines.append(f"To use the table: export {TABLE_VARIABLE}={shlex.quote(str(table.absolute()))}")
+            print("\n".join([*map(printable, lines), "", *summary.closing_lines(standings, tuner.written)]))
+            folder.write("candidates.csv", csv_text(summary.candidate_rows(standings)))
+    raise typer.Exit(summary.exit_status(standings))
 
 
 def _config_text(given: str) -> str:

@@ -7,10 +7,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from moeverify.causes import Cause
 from moeverify.formats import FORMATS, MX_BLOCK
 from moeverify.formats.operand import EVERYTHING, Misreading, Operand, torch_dtypes
 from moeverify.memory import as_bits
+from moeverify.outcome import Cause
 from moeverify_references import E2M1, decode, decode_e8m0, dequantize
 from moeverify_references.formats import E4M3FNUZ, E8M0_BIAS, E8M0_NAN, FORMAT_OF_DTYPE, FloatFormat
 from moeverify_references.route_out import GROUP, decode_route_out, split_route_out

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from moeverify.cases.case import Slot
 from moeverify.cases.draws import Draws
-from moeverify.causes import Cause
 from moeverify.formats import FORMATS, Format
 from moeverify.memory import as_bits
+from moeverify.outcome import Cause
 
 FLOAT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 EVERYTHING = slice(None)

@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from moeverify.causes import Cause
+from moeverify.outcome import Cause
 from moeverify_references import E2M1, ScaleRule, decode_e8m0, encode
 from moeverify_references.formats import BF16, E8M0_NAN, FP32, FloatFormat, round_to, spacing
 from moeverify_references.mx import exact_scale_codes, scale_codes

@@ -11,7 +11,17 @@ from importlib import import_module
 
 from moeverify.architectures import Architecture
 
-_REPAIRS = ("language", "shortcuts", "arithmetic", "reductions", "descriptors", "hints", "libdevice", "driver", "watch")
+_REPAIRS = (
+    "language",
+    "shortcuts",
+    "arithmetic",
+    "reductions",
+    "descriptors",
+    "hints",
+    "libdevice",
+    "absent_gpu",
+    "watch",
+)
 
 
 def start(architecture: Architecture) -> list[str]:

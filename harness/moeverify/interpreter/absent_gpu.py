@@ -1,10 +1,11 @@
-"""What launchers ask about their GPU, answered from the table of architectures."""
+"""What launchers ask torch and Triton about their GPU, answered from the table of architectures."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 
 from moeverify.architectures import Architecture
@@ -48,3 +49,23 @@ def answer_for_torch(architecture: Architecture) -> Properties:
         get_device_name=lambda device=None: card,
     )
     return properties
+
+
+@dataclass
+class _Driver(StandIn):
+    stands_for = "Triton's driver"
+    target: Any
+
+    def get_current_target(self) -> Any:
+        return self.target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+
+def install(architecture: Architecture) -> None:
+    triton.runtime.driver.set_active(_Driver(triton_target(architecture)))
+    answer_for_torch(architecture)

@@ -18,7 +18,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime import interpreter
 from triton.runtime.jit import BoundConstexprFunction, ConstexprFunction
 
-from moeverify.interpreter.source import Source
+from moeverify.interpreter.source import KernelSource
 
 semantic = tl.semantic.TritonSemantic(interpreter.interpreter_builder)
 # Before Triton 3.8, a function that returns a constant returns it as a tensor.
@@ -63,7 +63,7 @@ class _Call(CodeGenerator):  # type: ignore[misc]
         self.pending_annotations: dict[str, Any] = {}
         self.visiting_arg_default_value = False
         self.dereference_name = self._define_name_lookup()
-        self.source = Source.of(function)
+        self.source = KernelSource.of(function)
         self.file_name, self.begin_line = self.source.file, self.source.first_line - 1
 
         self.result = tl.constexpr(None) if _RETURNS_CONSTANTS else None

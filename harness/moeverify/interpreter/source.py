@@ -16,7 +16,7 @@ import triton
 _OWN_FOLDERS = (str(Path(triton.__file__).parent), str(Path(__file__).parent))
 
 
-class Source:
+class KernelSource:
     def __init__(self, function: Any) -> None:
         self.text: str = function.src
         self.definition: ast.FunctionDef = function.parse().body[0]
@@ -27,10 +27,10 @@ class Source:
         self._lines: dict[int, CodeType] = {}
 
     @staticmethod
-    def of(function: Any) -> "Source":
-        source: Source | None = vars(function).get("moeverify_source")
+    def of(function: Any) -> "KernelSource":
+        source: KernelSource | None = vars(function).get("moeverify_source")
         if source is None or source.text is not function.src:
-            source = function.moeverify_source = Source(function)
+            source = function.moeverify_source = KernelSource(function)
         return source
 
     def run_at(self, line: int, variables: dict[str, Any], step: Callable[[], Any]) -> Any:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from moeverify.execution.conditions import Conditions
+from moeverify.child.target import Conditions
+from moeverify.nightly.ledger import LedgerEntry
 from moeverify.nightly.settings import Settings
 from moeverify.nightly.steps import Steps
 from moeverify.outcome import Status
@@ -15,15 +16,14 @@ from moeverify.results.grouping import Group, groups_of, smallest_first
 from moeverify.results.night import Fault, KnownFailure, Night, Step
 from moeverify.results.result import Result
 from moeverify.results.run import Run
-from moeverify.runs.replaying import replaying
-from moeverify.shrinking import shrink as shrinking
-from moeverify.tables.ledger import Entry
+from moeverify.runner.replay import replaying
+from moeverify.shrink import shrink as shrinking
 
 _MOST_SHRUNK = 10
 
 
-def known_failures(ledger: Sequence[Entry], run: Run) -> list[KnownFailure]:
-    def tonight(entry: Entry) -> KnownFailure:
+def known_failures(ledger: Sequence[LedgerEntry], run: Run) -> list[KnownFailure]:
+    def tonight(entry: LedgerEntry) -> KnownFailure:
         failed = [[r.case, r.kernel, r.arch, r.evidence] for r in smallest_first(filter(entry.covers, run.failures))]
         passed = sum(result.status is Status.PASSED and entry.applies_to(result) for result in run.results)
         return KnownFailure(entry.kernel, entry.symptom, entry.reason, failed, passed)
@@ -31,7 +31,7 @@ def known_failures(ledger: Sequence[Entry], run: Run) -> list[KnownFailure]:
     return list(map(tonight, ledger))
 
 
-def unexcused(ledger: Sequence[Entry], failures: Iterable[Result]) -> list[Result]:
+def unexcused(ledger: Sequence[LedgerEntry], failures: Iterable[Result]) -> list[Result]:
     return [result for result in failures if not any(entry.covers(result) for entry in ledger)]
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
 
+from moeverify.child.target import Target
+from moeverify.compare.environment import gpu_kinds
 from moeverify.errors import UsageError
-from moeverify.execution.target import Target
 from moeverify.outcome import Status
-from moeverify.results.environment import gpu_kinds
 from moeverify.results.folder import load_run
 from moeverify.results.machine import Machine
 from moeverify.results.night import Night, Point, load_night

@@ -5,24 +5,25 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from moeverify.compare.changes import compared
+from moeverify.compare.pairing import by_subject
 from moeverify.errors import UsageError
 from moeverify.nightly.faults import faults_of, known_failures, unexcused
 from moeverify.nightly.history import Past, hardware_of, point_of
 from moeverify.nightly.programme import Programme
 from moeverify.nightly.settings import Settings
-from moeverify.nightly.slowdowns import measured_again, suspects, unsettled
 from moeverify.nightly.steps import Steps
 from moeverify.outcome import Status
 from moeverify.reports.files import write_reports
 from moeverify.reports.text import counted
-from moeverify.results.comparing import compared
+from moeverify.results.comparison import Comparison, TimeChange
 from moeverify.results.folder import RunFolder
 from moeverify.results.merging import merged
 from moeverify.results.night import NIGHT_FILE, Night, Step
-from moeverify.results.pairing import by_subject
+from moeverify.results.rounds import Change, least_effect
 from moeverify.results.run import Run
-from moeverify.runs.planning import Plan, Planner
-from moeverify.runs.recording import command_line, new_folder, new_run, now
+from moeverify.runner.planning import Plan, Planner
+from moeverify.runner.recording import command_line, new_folder, new_run, now
 
 
 def run_night(settings: Settings, launcher: Sequence[str], seed: int, accept: bool) -> tuple[Night, Path]:
@@ -46,10 +47,11 @@ def run_night(settings: Settings, launcher: Sequence[str], seed: int, accept: bo
     night.faults = faults_of(run, past.recent, settings, steps)
     # What a broken night left out would never be missed again.
     night.is_accepted = accept and not night.failed_steps
-    run.shortfalls += [f"{counted(night.failed_steps, 'step')} failed"] * bool(night.failed_steps)
+    if night.failed_steps:
+        run.shortfalls.append(f"{counted(night.failed_steps, 'step')} failed")
     gaps = [*run.shortfalls, *_gaps(run, night, past.baseline), *(() if night.faults else _only_excused(run))]
     night.gaps = list(dict.fromkeys(gaps))
-    night.unsettled = [] if night.is_accepted else list(_unsettled(past, programmes, run))
+    night.unsettled = [] if night.is_accepted else list(_unsettled_failures(past, programmes, run))
     night.warnings = run.warnings
     night.history = past.trend(point_of(path.name, run, night))
     skipped = [f"{step.name}: {step.outcome}. {step.message}" for step in steps.taken if step.outcome != "done"]
@@ -81,7 +83,7 @@ def _whole(runs: list[Run]) -> Run:
     return replace(run, results=[result for cases in by_subject(run.results).values() for result in cases.values()])
 
 
-def _unsettled(past: Past, programmes: list[Programme], run: Run) -> Iterator[list[str]]:
+def _unsettled_failures(past: Past, programmes: list[Programme], run: Run) -> Iterator[list[str]]:
     judged = {(result.kernel, result.case) for result in run.results if result.has_verdict and not result.is_only_built}
     for name, case in dict.fromkeys(past.failed_cases()):
         for kernel in (programme.kernel for programme in programmes if programme.is_called(name, case)):
@@ -104,3 +106,29 @@ def _gaps(run: Run, night: Night, baseline: Run | None) -> list[str]:
     uncompared = sum(bool(result.timing) for result in baseline.results) - len(night.comparison.timings)
     counts = ((len(unsettled(night.comparison)), "slowdown", "undecided"), (uncompared, "time", "not compared"))
     return [*night.comparison.gaps, *(f"{counted(count, noun)} {how}" for count, noun, how in counts if count)]
+
+
+def suspects(comparison: Comparison) -> list[TimeChange]:
+    return [timing for timing in comparison.timings if timing.change is Change.SLOWER or _looks_slower(timing, 1)]
+
+
+def unsettled(comparison: Comparison) -> list[TimeChange]:
+    """They are not shown to be slower, but a baseline that took them in could hide a slowdown for good."""
+    return [timing for timing in comparison.timings if _looks_slower(timing, 2)]
+
+
+def measured_again(run: Run, suspected: Sequence[TimeChange], programmes: Sequence[Programme]) -> Run:
+    """A neighbour or a hot card seldom strikes the same shape twice."""
+    """The second measurement takes the place of the first, so that a fluke does not become the baseline either."""
+    fresh = {}
+    for programme in programmes:
+        names = {timing.case: timing.kernel for timing in suspected if programme.is_called(timing.kernel, timing.case)}
+        if names and (again := programme.measure_again(names)):
+            for result in again.results:
+                if result.status is not Status.INVALID:
+                    fresh[names[result.case], result.case, result.label] = replace(result, kernel=names[result.case])
+    return replace(run, results=[fresh.get((r.kernel, r.case, r.label), r) for r in run.results])
+
+
+def _looks_slower(timing: TimeChange, effects: int) -> bool:
+    return timing.change is Change.UNDECIDED and timing.after - timing.before > effects * least_effect(timing.before)

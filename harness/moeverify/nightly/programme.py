@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from moeverify.bench.timer import timed_gpu
 from moeverify.errors import UsageError
-from moeverify.execution.timer import timed_gpu
 from moeverify.nightly.settings import Settings
 from moeverify.nightly.steps import Steps
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.night import Step
 from moeverify.results.run import Run
-from moeverify.runs.catalogue import suite_cases
+from moeverify.suites import suite_cases
 
 # A longer look gives more rounds, which a slow kernel needs to be judged at all.
 _SECOND_LOOK = 3

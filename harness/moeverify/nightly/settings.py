@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from moeverify.aiter.shapes import Shapes, read_shapes
 from moeverify.architectures import ARCHITECTURES, architecture
 from moeverify.cases.case import Case
+from moeverify.child.target import Conditions
 from moeverify.errors import UsageError
-from moeverify.execution.conditions import Conditions
+from moeverify.nightly.ledger import LedgerEntry, read_ledger
 from moeverify.ops import case_type, op_names, parse_case
-from moeverify.runs.catalogue import suite_cases
-from moeverify.runs.recording import RUNS
-from moeverify.tables.ledger import Entry, read_ledger
-from moeverify.tables.project import TEXT, checked, project_folders, reading
-from moeverify.tables.pyproject import settings_in
-from moeverify.tables.regressions import read_regressions
-from moeverify.tables.shapes import Shapes, read_shapes
+from moeverify.project.files import TEXT, checked, project_folders, reading
+from moeverify.project.pyproject import settings_in
+from moeverify.project.regressions import read_regressions
+from moeverify.runner.recording import RUNS
+from moeverify.suites import suite_cases
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Settings:
     root: Path
     history: Path
     conditions: Conditions
-    ledger: Sequence[Entry] = ()
+    ledger: Sequence[LedgerEntry] = ()
     kernels: Sequence[Named] = (Named(),)
     suites: Sequence[str] = ("nightly",)
     fuzz_minutes: float = 10

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moeverify.errors import UsageError
-from moeverify.execution.repro import program
 from moeverify.reports.text import printable
 from moeverify.results.folder import load_run
 from moeverify.results.night import Step
 from moeverify.results.run import Run
+from moeverify.runner.repro import program
 
 
 class Steps:

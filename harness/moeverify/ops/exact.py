@@ -11,11 +11,11 @@ from torch import Tensor
 from moeverify.errors import UsageError
 from moeverify.memory import Poison, as_bits
 from moeverify.ops.problem import CaseType, Expected, Problem
+from moeverify.oracle.expectation import Piece
+from moeverify.oracle.judge import Judgement
+from moeverify.oracle.output import Array, ArraysForm, Output, OutputForm, tensors_of
+from moeverify.oracle.summation import Numerics
 from moeverify.outcome import Accuracy
-from moeverify.verdict.expectation import Piece
-from moeverify.verdict.judge import Judgement
-from moeverify.verdict.output import Array, ArraysForm, Output, OutputForm, tensors_of
-from moeverify.verdict.summation import Numerics
 
 
 @dataclass(frozen=True)

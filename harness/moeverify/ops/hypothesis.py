@@ -12,17 +12,17 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from moeverify.causes import Cause
 from moeverify.formats.operand import Operand
 from moeverify.formats.quantizer import Quantizer
 from moeverify.ops.problem import Problem
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.expectation import Piece
+from moeverify.oracle.output import Output, OutputForm
+from moeverify.oracle.summation import Numerics
+from moeverify.outcome import Cause
 from moeverify.product.narrowing import DECLARE_ACCUMULATION, MOST_TERMS_IN_ANY_ORDER
 from moeverify.product.token_sums import Addends, summed_narrowly
 from moeverify.routing.sorted_rows import SortedRows
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import Piece
-from moeverify.verdict.output import Output, OutputForm
-from moeverify.verdict.summation import Numerics
 from moeverify_references.formats import FloatFormat
 
 ProblemType = TypeVar("ProblemType", bound=Problem[Any])

@@ -14,13 +14,13 @@ from moeverify.cases.draws import Draws
 from moeverify.formats.operand import FLOAT_DTYPES, Operand
 from moeverify.memory import as_bits
 from moeverify.ops.arguments import Arguments
+from moeverify.oracle.expectation import Piece
+from moeverify.oracle.judge import Judgement, differing_elements, judge
+from moeverify.oracle.output import Output, OutputForm
+from moeverify.oracle.summation import Numerics
 from moeverify.routing import forms_named
 from moeverify.routing.routes import Routes
 from moeverify.routing.sorted_rows import Misrouting, read_sorted_rows, rows_type
-from moeverify.verdict.expectation import Piece
-from moeverify.verdict.judge import Judgement, differing_elements, judge
-from moeverify.verdict.output import Output, OutputForm
-from moeverify.verdict.summation import Numerics
 
 if TYPE_CHECKING:
     from moeverify.ops.hypothesis import Hypothesis, Scene
@@ -40,7 +40,7 @@ class Baseline:
 
 @dataclass(frozen=True, eq=False)
 class Problem(ABC, Generic[CaseType]):
-    """Its tensors are in logical order, and hold no poison. `execution.staging` makes a kernel's arguments of them."""
+    """Its tensors are in logical order, and hold no poison. `child.staging` makes a kernel's arguments of them."""
 
     peers_use_cosine: ClassVar[bool] = False
 

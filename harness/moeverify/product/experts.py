@@ -9,9 +9,9 @@ from torch import Tensor
 
 from moeverify.cases.case import Slot
 from moeverify.formats.operand import EVERYTHING, Operand
+from moeverify.oracle.expectation import in_batches, rows_per_piece
+from moeverify.oracle.summation import Sums
 from moeverify.routing.routes import Routes
-from moeverify.verdict.expectation import in_batches, rows_per_piece
-from moeverify.verdict.summation import Sums
 from moeverify_references import align_routes
 from moeverify_references.routing import routes_by_expert
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moeverify.causes import Cause
 from moeverify.formats.quantizer import Rounding, overflowed, truncated
-from moeverify.verdict.estimate import Estimate
+from moeverify.oracle.estimate import Estimate
+from moeverify.outcome import Cause
 from moeverify_references.formats import BF16, FP16, FloatFormat, round_to
 
 # Every order of so many terms takes 2**this partial sums.

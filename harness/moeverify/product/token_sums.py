@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from moeverify.architectures import Accumulator
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, zero_pieces
+from moeverify.oracle.summation import Sums, summed_in_fp32, with_narrow_roundings
 from moeverify.product.narrowing import between, in_any_order, in_order
 from moeverify.routing.routes import Routes
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, zero_pieces
-from moeverify.verdict.summation import Sums, summed_in_fp32, with_narrow_roundings
 from moeverify_references.formats import FloatFormat
 from moeverify_references.route_out import GROUP
 

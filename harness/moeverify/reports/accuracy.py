@@ -5,9 +5,9 @@ import math
 from moeverify.cases.case import EXACT_DATA
 from moeverify.ops import case_type
 from moeverify.outcome import Status
+from moeverify.reports.figures import Table
 from moeverify.reports.report import Report
 from moeverify.reports.summary import grouped
-from moeverify.reports.table import Table
 from moeverify.results.result import Result
 
 SHARES = {"error / bound": "bound_share", "RMS / limit": "rms_share", "bias / limit": "bias_share"}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from moeverify.reports.failures import group_heading, group_lines, table_lines
-from moeverify.reports.table import Table
+from moeverify.reports.figures import Table
 from moeverify.reports.text import printable
 from moeverify.results.comparison import Comparison, Difference, TimeChange
 from moeverify.results.grouping import groups_of

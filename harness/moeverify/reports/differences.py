@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from moeverify.reports.figures import Table
 from moeverify.reports.report import Report
-from moeverify.reports.table import Table
 
 if TYPE_CHECKING:
     from moeverify.results.comparison import Comparison, Difference, TimeChange

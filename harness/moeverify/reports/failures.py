@@ -4,11 +4,10 @@ import shlex
 from collections.abc import Iterator, Sequence
 from textwrap import indent
 
-from moeverify.reports.table import Table
+from moeverify.reports.figures import Table
 from moeverify.reports.text import counted, printable
-from moeverify.results.explanation import Explanation
 from moeverify.results.grouping import Group
-from moeverify.results.result import GIVEN, Result
+from moeverify.results.result import GIVEN, Explanation, Result
 
 _MOST_OTHERS = 3
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from moeverify.reports.flat import builds_csv, results_csv
+from moeverify.reports.csv_files import builds_csv, results_csv
 from moeverify.reports.html import html
 from moeverify.reports.junit import junit
 from moeverify.reports.markdown import markdown

@@ -10,15 +10,14 @@ from markupsafe import Markup
 
 from moeverify.reports.accuracy import FIGURES, accuracy_plots, figure
 from moeverify.reports.differences import night_tables, topics
-from moeverify.reports.exhibits import Exhibit, exhibits
+from moeverify.reports.failure_groups import LEGEND, ShownGroup, shown_groups, stripes
 from moeverify.reports.failures import explanation_tables, shrink_command
-from moeverify.reports.heat_map import LEGEND, stripes
+from moeverify.reports.figures import Table
 from moeverify.reports.matrix import Matrix
 from moeverify.reports.report import Report, report_of
 from moeverify.reports.sections import sections
-from moeverify.reports.speed_charts import speed_figures
+from moeverify.reports.speed import speed_figures
 from moeverify.reports.summary import EVIDENCE, environment, meaning, title
-from moeverify.reports.table import Table
 from moeverify.reports.text import printable
 from moeverify.reports.trends import trend_figures
 from moeverify.results.result import Result
@@ -41,8 +40,8 @@ def html(subject: Run | Report) -> str:
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": asdict}
     templates.filters["printable_rows"] = lambda rows: [list(map(printable, row)) for row in rows]
     templates.filters["printable_values"] = _printable_values
-    script, lists = "".join(map(_asset, _SCRIPTS)), exhibits(report)
-    ordered = [exhibit for found in lists.values() for exhibit in found]
+    script, lists = "".join(map(_asset, _SCRIPTS)), shown_groups(report)
+    ordered = [shown for found in lists.values() for shown in found]
     return templates.get_template("report.html.jinja").render(
         report=report,
         style=Markup(_asset("page.css")),
@@ -79,7 +78,7 @@ def _printable_values(row: dict[str, object]) -> dict[str, object]:
     return {name: printable(value) if isinstance(value, str) else value for name, value in row.items()}
 
 
-def _results(report: Report, ordered: list[Exhibit]) -> Table:
+def _results(report: Report, ordered: list[ShownGroup]) -> Table:
     """Every result, those in groups first."""
     numbers = {id(result): number for number, one in enumerate(ordered, start=1) for result in one.members}
 

@@ -14,7 +14,7 @@ from moeverify.results.run import Run
 _TAGS = {Status.PASSED: "", Status.UNSUPPORTED: "skipped", Status.INVALID: "error"}
 
 
-class _Test(NamedTuple):
+class _TestCase(NamedTuple):
     group: str
     name: str
     # Empty if it passed.
@@ -51,24 +51,26 @@ def junit(subject: Run | Report) -> str:
     return tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 
 
-def _of_result(report: Report, result: Result) -> _Test:
+def _of_result(report: Report, result: Result) -> _TestCase:
     tag, message = _TAGS.get(result.status, "failure"), result.message
     if (excuse := report.excuse(result)) is not None:
         tag, message = "skipped", f"known to fail: {excuse}\n{message}"
     formats = f".{result.formats} formats" if result.formats != result.arch else ""
     group = f"{result.arch}{formats}.{result.evidence}.{result.kernel}"
-    return _Test(group, result.case, tag, result.status, message, result.repro or "", result.seconds, result.traceback)
+    return _TestCase(
+        group, result.case, tag, result.status, message, result.repro or "", result.seconds, result.traceback
+    )
 
 
-def _others(report: Report) -> Iterator[_Test]:
+def _others(report: Report) -> Iterator[_TestCase]:
     missing = report.run.missing
-    yield from (_Test("not run", case, "error", "not run", "not run") for case in missing)
+    yield from (_TestCase("not run", case, "error", "not run", "not run") for case in missing)
     if report.night and report.comparison and not report.night.is_accepted:
         for time in report.comparison.slower:
             message = f"{time.before:.1f} us in {report.baseline}, and now {time.after:.1f} us"
-            yield _Test(f"{time.arch}.speed.{time.kernel}", time.case, "failure", "slower", message)
+            yield _TestCase(f"{time.arch}.speed.{time.kernel}", time.case, "failure", "slower", message)
         for lost in report.comparison.now_unsupported:
             message = f"it passed in {report.baseline}"
-            yield _Test(f"{lost.arch}.support.{lost.kernel}", lost.case, "failure", "now unsupported", message)
+            yield _TestCase(f"{lost.arch}.support.{lost.kernel}", lost.case, "failure", "now unsupported", message)
     if report.verdict.gaps and not (missing or report.run.invalid):
-        yield _Test("verdict", "is complete", "error", "incomplete", ", ".join(report.verdict.gaps))
+        yield _TestCase("verdict", "is complete", "error", "incomplete", ", ".join(report.verdict.gaps))

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from moeverify.reports.coverage import coverage_table
 from moeverify.reports.differences import night_tables, topics
-from moeverify.reports.exhibits import Exhibit, exhibits
+from moeverify.reports.failure_groups import ShownGroup, shown_groups
 from moeverify.reports.failures import group_lines
+from moeverify.reports.figures import Table
 from moeverify.reports.matrix import Matrix
 from moeverify.reports.report import Report, report_of
 from moeverify.reports.sections import sections
 from moeverify.reports.summary import EVIDENCE, environment, meaning, title
-from moeverify.reports.table import Table
 from moeverify.reports.text import clipped, markdown_block, markdown_text
 from moeverify.results.grouping import Group
 from moeverify.results.run import Run
@@ -39,18 +39,18 @@ def _blocks(report: Report) -> Iterator[str]:
     yield f"# moeverify: {_text(report.verdict.headline)}"
     if report.comparison:
         yield f"Against {_text(report.baseline or '')}: {_text(report.comparison.headline)}."
-    lists = exhibits(report)
-    lead = next((exhibit for found in lists.values() for exhibit in found if exhibit.excuse is None), None)
+    lists = shown_groups(report)
+    lead = next((shown for found in lists.values() for shown in found if shown.excuse is None), None)
     if lead:
-        yield from _exhibit(lead)
+        yield from _shown(lead)
     present = dict.fromkeys(label.evidence for label in report.by_label if label.evidence in EVIDENCE)
     legend = " ".join(f"{evidence.capitalize()}: the cases {EVIDENCE[evidence]}." for evidence in present)
     yield from _table(replace(Matrix.of(report).table(), explanation=legend), "##")
     yield from _list(report.remarks)
     for heading, found in lists.items():
         yield f"## {heading}"
-        for exhibit in found[:_MOST_LISTED]:
-            yield from ["The first is at the top."] if exhibit is lead else _exhibit(exhibit)
+        for shown in found[:_MOST_LISTED]:
+            yield from ["The first is at the top."] if shown is lead else _shown(shown)
         if len(found) > _MOST_LISTED:
             yield f"report.html has the other {len(found) - _MOST_LISTED} groups."
     changes, remarks = topics(report), report.comparison.remarks if report.comparison else []
@@ -68,14 +68,14 @@ def _blocks(report: Report) -> Iterator[str]:
     yield from _table(environment(report.run), "##")
 
 
-def _exhibit(exhibit: Exhibit) -> Iterator[str]:
-    yield f"**{_text(exhibit.heading)}**" + f" ({_text(', '.join(exhibit.tags))})" * bool(exhibit.tags)
-    places = ", ".join(f"{len(members)} on {label}" for label, members in exhibit.by_label.items())
-    conditions = f" It fails this way only when {' and '.join(exhibit.conditions)}." * bool(exhibit.conditions)
-    yield _text(f"{places}.{conditions}" + f" In the ledger: {exhibit.excuse}" * bool(exhibit.excuse))
-    lead = replace(exhibit.lead, message=clipped(exhibit.lead.message, _LONGEST_TEXT))
-    others = [member for member in exhibit.members if member != exhibit.lead]
-    yield markdown_block("\n".join(group_lines(Group(None, exhibit.title, [lead, *others]))))
+def _shown(shown: ShownGroup) -> Iterator[str]:
+    yield f"**{_text(shown.heading)}**" + (f" ({_text(', '.join(shown.tags))})" if shown.tags else "")
+    places = ", ".join(f"{len(members)} on {label}" for label, members in shown.by_label.items())
+    conditions = f" It fails this way only when {' and '.join(shown.conditions)}." if shown.conditions else ""
+    yield _text(f"{places}.{conditions}" + (f" In the ledger: {shown.excuse}" if shown.excuse else ""))
+    lead = replace(shown.lead, message=clipped(shown.lead.message, _LONGEST_TEXT))
+    others = [member for member in shown.members if member != shown.lead]
+    yield markdown_block("\n".join(group_lines(Group(None, shown.title, [lead, *others]))))
 
 
 def _list(lines: Sequence[str]) -> Iterator[str]:

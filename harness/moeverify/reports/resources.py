@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from moeverify.reports.figures import Table
 from moeverify.reports.summary import grouped
-from moeverify.reports.table import Table
 from moeverify.results.build import Build
 from moeverify.results.result import Result
 
@@ -35,7 +35,11 @@ def resource_tables(results: list[Result]) -> list[Table]:
 
 
 def _launch(result: Result, build: Build, cases: int) -> tuple[str, ...]:
-    config = build.config + ", operands over 2 GiB" * build.over_2gib + ", autotuned" * build.is_autotuned
+    config = (
+        build.config
+        + (", operands over 2 GiB" if build.over_2gib else "")
+        + (", autotuned" if build.is_autotuned else "")
+    )
     details = (build.declared_config or "", build.error or "", result.case, result.repro or "")
     return result.kernel, build.name, *_summary([build]), config, str(cases), *details
 

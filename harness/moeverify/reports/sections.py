@@ -4,13 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from moeverify.reports.accuracy import accuracy_table
-from moeverify.reports.coverage import Coverage, coverages
+from moeverify.reports.coverage import Coverage, coverages, untested_table
+from moeverify.reports.figures import Table
 from moeverify.reports.report import Report
 from moeverify.reports.resources import resource_tables
-from moeverify.reports.table import Table
-from moeverify.reports.timings import timings
+from moeverify.reports.speed import timings
 from moeverify.reports.trends import history_table
-from moeverify.reports.untested import untested_table
 from moeverify.results.part import Label
 from moeverify.results.result import COMPILED, Result
 

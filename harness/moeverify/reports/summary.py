@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from moeverify.reports.table import Table
+from moeverify.reports.figures import Table
 from moeverify.reports.text import counted
 from moeverify.results.grouping import Group, groups_of
 from moeverify.results.machine import Machine
@@ -34,7 +34,9 @@ def labels(run: Run) -> list[Label]:
 
 
 def title(label: Label) -> str:
-    return f"{label.arch}, {label.evidence}" + f", with the formats of {label.formats}" * (label.formats != label.arch)
+    return f"{label.arch}, {label.evidence}" + (
+        f", with the formats of {label.formats}" if label.formats != label.arch else ""
+    )
 
 
 def meaning(label: Label) -> str:

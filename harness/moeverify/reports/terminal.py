@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from moeverify.outcome import Status
 from moeverify.reports.failures import group_heading, group_lines, table_lines
 from moeverify.reports.resources import resource_tables
+from moeverify.reports.speed import timings
 from moeverify.reports.summary import caveats, failure_lists, grouped, labels, meaning, title
 from moeverify.reports.text import counted, printable
-from moeverify.reports.timings import timings
 from moeverify.results.run import Run
 
 _MOST_REMARKS = 8

@@ -1,9 +1,16 @@
-"""Keeping users' text as text."""
+"""Keeping users' text as text, in a terminal, a page or a spreadsheet."""
 
+import csv
+import io
 import re
+from collections.abc import Mapping, Sequence
+from functools import cache
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|#~&!$@]|(?<=www)\.|:(?=//)")
+
+# A spreadsheet takes the first four for a formula, and hides the apostrophe.
+_NEEDS_APOSTROPHE = ("=", "+", "-", "@", "'")
 
 
 def printable(text: object) -> str:
@@ -17,7 +24,7 @@ def clipped(text: str, most: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}{('s' if count != 1 else '')}"
 
 
 def markdown_text(text: object) -> str:
@@ -27,3 +34,16 @@ def markdown_text(text: object) -> str:
 def markdown_block(text: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}\n{printable(text)}\n{fence}"
+
+
+def csv_text(rows: Sequence[Mapping[str, str]], columns: Sequence[str] = ()) -> str:
+    """With these columns, and then any others that a row has."""
+    header = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
+    lines = [header, *([row.get(name, "") for name in header] for row in rows)]
+    text, cell = io.StringIO(), cache(_cell)  # Most cells recur.
+    csv.writer(text, lineterminator="\n").writerows(map(cell, line) for line in lines)
+    return text.getvalue()
+
+
+def _cell(text: str) -> str:
+    return ("'" if text.lstrip().startswith(_NEEDS_APOSTROPHE) else "") + printable(text)

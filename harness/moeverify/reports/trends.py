@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from moeverify.reports.chart import Chart, Figure, Series
-from moeverify.reports.table import Table
+from moeverify.reports.figures import Chart, Figure, Series, Table
 
 if TYPE_CHECKING:
     from moeverify.results.night import Point

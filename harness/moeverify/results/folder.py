@@ -12,8 +12,7 @@ from filelock import FileLock, Timeout
 from moeverify.errors import UsageError
 from moeverify.results.result import Result
 from moeverify.results.run import Run
-from moeverify.results.stored import Damage, Value, restored
-from moeverify.results.versions import json_object, opening, versioned_json, versioned_text
+from moeverify.results.stored import Damage, Value, json_object, opening, restored, versioned_json, versioned_text
 
 FORMAT_VERSION = 1
 HEADER, RESULTS = "run.json", "results.jsonl"

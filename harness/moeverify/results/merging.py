@@ -8,10 +8,9 @@ from itertools import combinations
 from moeverify.errors import UsageError
 from moeverify.outcome import Status
 from moeverify.results.judged import KernelRecord
-from moeverify.results.part import Label, Part
+from moeverify.results.part import Label, Part, family
 from moeverify.results.result import Result
 from moeverify.results.run import UNFINISHED, Run
-from moeverify.results.shards import family
 from moeverify.results.sources import differing, listed
 
 _STRONGEST_FIRST = ("device", "emulated", "interpreted")
@@ -44,7 +43,7 @@ def merged(runs: Sequence[Run], command: str) -> Run:
 
 
 def _shortfalls(run: Run) -> list[str]:
-    return run.shortfalls + [UNFINISHED] * (run.finished is None and not run.missing)
+    return [*run.shortfalls, UNFINISHED] if run.finished is None and not run.missing else run.shortfalls
 
 
 def _rank(part: Part) -> tuple[int, list[Label], int, str]:

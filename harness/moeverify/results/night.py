@@ -5,8 +5,7 @@ from pathlib import Path
 
 from moeverify.results.comparison import Comparison, TimeChange
 from moeverify.results.result import Result
-from moeverify.results.stored import restored
-from moeverify.results.versions import opening, versioned_json, versioned_text
+from moeverify.results.stored import opening, restored, versioned_json, versioned_text
 
 FORMAT_VERSION = 1
 NIGHT_FILE = "night.json"

@@ -16,9 +16,8 @@ from moeverify.results.judged import (
 )
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
-from moeverify.results.part import Label, Part, Shard
+from moeverify.results.part import Label, Part, Shard, shard_faults
 from moeverify.results.result import Result
-from moeverify.results.shards import shard_faults
 from moeverify.results.timing import Ceilings
 
 UNFINISHED = "it did not finish"
@@ -128,7 +127,7 @@ class Run:
         gaps += unjudged(records)
         gaps += [gap for record in records for gap in (*unanswered(record), *edited(record))]
         # The fuzzer plans no cases ahead, so none is missing when it is killed.
-        return list(dict.fromkeys(gaps)) or [UNFINISHED] * (self.finished is None)
+        return list(dict.fromkeys(gaps)) if gaps or self.finished else [UNFINISHED]
 
     @property
     def exit_status(self) -> int:

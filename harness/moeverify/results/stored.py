@@ -1,14 +1,15 @@
-"""From JSON back to dataclasses, checked against their annotations.
+"""From stored JSON back to dataclasses, checked against their annotations and their format's version."""
 
-Within a format version keys are only ever added. So an unknown key is passed over, and a missing one takes its default.
-"""
-
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+
+from moeverify.errors import UsageError
 
 Value = TypeVar("Value")
 _Reader = Callable[[Any], Any]
@@ -100,3 +101,44 @@ def _made(kind: Any, /, *values: Any, **named: Any) -> Any:
         return kind(*values, **named)
     except (ValueError, TypeError) as error:
         raise Damage(f"is not valid: {error}") from None
+
+
+def refuse_newer(place: object, version: int, newest: int) -> None:
+    if version > newest:
+        raise UsageError(
+            f"{place} has format version {version}; this moeverify reads up to {newest}. Upgrade moeverify to open it"
+        )
+
+
+def versioned_json(place: object, text: bytes | str, newest: int) -> dict[str, Any]:
+    """The object, less its `format_version`."""
+    stored = json_object(text)
+    if type(version := stored.pop("format_version", None)) is not int or version < 1:
+        raise Damage("must be a whole number from 1", "format_version")
+    refuse_newer(place, version, newest)
+    return stored
+
+
+def versioned_text(stored: dict[str, Any], version: int) -> str:
+    return json.dumps({"format_version": version, **stored}, indent=1) + "\n"
+
+
+def json_object(text: bytes | str) -> dict[str, Any]:
+    try:
+        stored = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Damage(f"it is not JSON: {error}") from None
+    if not isinstance(stored, dict):
+        raise Damage("it is not a JSON object")
+    return stored
+
+
+@contextmanager
+def opening(place: object) -> Iterator[None]:
+    """What is wrong with a stored file is for its user to mend."""
+    try:
+        yield
+    except Damage as damage:
+        raise UsageError(f"{place} is damaged: {damage}") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename or place}: {error.strerror}") from None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moeverify.cases.case import Case
 from moeverify.cases.draws import Draws
-from moeverify.causes import Cause
+from moeverify.outcome import Cause
 from moeverify.routing import ALIGNED, PACKED
 from moeverify.routing.routes import INT32_MAX, Routes
 from moeverify.routing.sorted_rows import MALFORMED, PADDING, Misrouting, SortedRows

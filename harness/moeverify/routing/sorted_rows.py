@@ -9,8 +9,8 @@ from typing import Any, Self
 from torch import Tensor
 
 from moeverify.cases.case import Case
-from moeverify.causes import Cause
 from moeverify.memory import as_bits
+from moeverify.outcome import Cause
 from moeverify.routing import RoutingForm, forms_named
 from moeverify.routing.routes import Routes
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moeverify.causes import Cause
+from moeverify.outcome import Cause
 
 
 @dataclass(frozen=True)

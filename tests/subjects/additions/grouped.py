@@ -2,7 +2,7 @@
 
 import torch
 
-from moeverify.causes import Cause
+from moeverify.outcome import Cause
 from moeverify.routing.sorted_rows import PADDING, Misrouting, SortedRows
 
 

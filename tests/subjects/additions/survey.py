@@ -5,11 +5,11 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from moeverify.execution.checker import Checker
-from moeverify.execution.conditions import Conditions
+from moeverify.child.target import Conditions
 from moeverify.ops import parse_case
-from moeverify.runs.catalogue import suite_cases
-from moeverify.runs.planning import Planner
+from moeverify.runner.checker import Checker
+from moeverify.runner.planning import Planner
+from moeverify.suites import suite_cases
 
 KERNELS = Path(__file__).with_name("kernels.py")
 MORE = ("data=exact,sequence=linear", "data=exact,sequence=permuted", "data=wide,layout=transposed", "routing=dropped")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from moeverify.execution.phases import Phase, users_code
+from moeverify.child.phases import Phase, users_code
 
 failure_watchers = []
 warmed_with = []

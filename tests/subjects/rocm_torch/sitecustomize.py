@@ -8,7 +8,7 @@ from pathlib import Path
 class LightTasks:
     @staticmethod
     def find_spec(name, path, target=None):
-        if name == "moeverify.execution.checking":
+        if name == "moeverify.child.checking":
             return spec_from_file_location(name, Path(__file__).with_name("light_tasks.py"))
         return None
 

@@ -11,18 +11,18 @@ from torch import Tensor
 
 from moeverify.cases.case import Slot
 from moeverify.cases.draws import Draws
-from moeverify.causes import Cause
 from moeverify.formats.operand import FLOAT_DTYPES, FloatOperand, float_format_of
 from moeverify.formats.quantizer import truncated
 from moeverify.ops._gradients import GradientCase
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene, misread, tails, with_fields, with_operands, without_tail
 from moeverify.ops.problem import Problem
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.summation import Numerics, Sums, summed_in_fp32, with_fp8_instructions
+from moeverify.outcome import Cause
 from moeverify.product.experts import row_index
 from moeverify.product.narrowing import NARROWINGS
 from moeverify.routing.routes import LEAST_EXACT_GATE, Routes, draw_routes
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.summation import Numerics, Sums, summed_in_fp32, with_fp8_instructions
 from moeverify_references.formats import FORMAT_OF_DTYPE, FloatFormat, power_of_two, round_to
 
 GradientCaseType = TypeVar("GradientCaseType", bound=GradientCase)

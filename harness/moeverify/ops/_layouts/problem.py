@@ -11,8 +11,8 @@ from moeverify.ops._layouts import LayoutCase
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.exact import Differences, ExactProblem
 from moeverify.ops.problem import Baseline
+from moeverify.oracle.output import Array
 from moeverify.routing.routes import Routes
-from moeverify.verdict.output import Array
 
 LayoutCaseType = TypeVar("LayoutCaseType", bound=LayoutCase)
 # How many entries break one rule, and the complaint about the first.

@@ -9,7 +9,6 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from moeverify.causes import Cause
 from moeverify.errors import UsageError
 from moeverify.formats import FORMATS, MX_BLOCK
 from moeverify.formats.operand import EVERYTHING, torch_dtypes
@@ -30,11 +29,12 @@ from moeverify.ops.hypothesis import (
     without_tail,
 )
 from moeverify.ops.problem import Baseline, Problem
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.summation import Numerics, Sums, summed_in_fp32, with_fp8_instructions
+from moeverify.outcome import Cause
 from moeverify.product.experts import Groups, expert_products, in_bf16, row_index
 from moeverify.product.narrowing import NARROWINGS, Summation, narrow_summations
 from moeverify.routing.routes import Routes, masked_routing
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.summation import Numerics, Sums, summed_in_fp32, with_fp8_instructions
 from moeverify_references.formats import BF16
 
 StageCaseType = TypeVar("StageCaseType", bound=StageCase)

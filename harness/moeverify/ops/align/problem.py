@@ -11,8 +11,8 @@ from moeverify.ops._layouts.problem import Breach, LayoutProblem, first_of
 from moeverify.ops.align import AlignCase
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.problem import Expected
+from moeverify.oracle.output import Array, Output, tensors_of
 from moeverify.routing.routes import draw_routes
-from moeverify.verdict.output import Array, Output, tensors_of
 from moeverify_references import align_routes
 
 _IDS = "sorted_token_ids"

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from moeverify.cases.draws import Draws
-from moeverify.causes import Cause
 from moeverify.formats.operand import EVERYTHING, FLOAT_DTYPES, FloatOperand
 from moeverify.ops._gradients.problem import GatedSums, GradientProblem
 from moeverify.ops.arguments import Arguments
@@ -23,13 +22,14 @@ from moeverify.ops.hypothesis import (
     with_operands,
 )
 from moeverify.ops.problem import Baseline
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.expectation import Piece, zero_pieces
+from moeverify.oracle.summation import Numerics, Sums, with_narrow_roundings
+from moeverify.outcome import Cause
 from moeverify.product.experts import Groups, expert_products, in_bf16, row_index
 from moeverify.product.narrowing import NARROWINGS
 from moeverify.product.token_sums import Addends, Adding, summed_by_token
 from moeverify.routing.routes import Routes
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import Piece, zero_pieces
-from moeverify.verdict.summation import Numerics, Sums, with_narrow_roundings
 from moeverify_references.formats import power_of_two, round_to
 
 

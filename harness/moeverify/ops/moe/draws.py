@@ -10,8 +10,8 @@ from moeverify.cases.draws import Draws
 from moeverify.ops._stages.draws import StageDraws
 from moeverify.ops.moe import MoeCase
 from moeverify.ops.stage1.problem import SATURATING_EXPONENT
+from moeverify.oracle.expectation import rows_per_piece
 from moeverify.routing.routes import Routes
-from moeverify.verdict.expectation import rows_per_piece
 from moeverify_references import E4M3FN, dequantize
 from moeverify_references.formats import E8M0_BIAS, FP32, spacing
 from moeverify_references.mx import BLOCK

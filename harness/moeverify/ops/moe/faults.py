@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from moeverify.causes import Cause
 from moeverify.formats import MX_BLOCK
 from moeverify.formats.quantizer import Quantizer
 from moeverify.ops.hypothesis import Hypothesis, misread, tails, varied, with_fields, with_operands
 from moeverify.ops.moe import ACTIVATION_FIELDS
+from moeverify.outcome import Cause
 from moeverify_references.activations import ACTIVATIONS
 
 if TYPE_CHECKING:

@@ -31,14 +31,14 @@ from moeverify.ops.problem import Baseline, Expected, Problem
 from moeverify.ops.quantize import QuantizeCase
 from moeverify.ops.quantize.problem import QuantizeProblem
 from moeverify.ops.stage1.problem import Stage1Problem
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, zero_pieces
+from moeverify.oracle.judge import Judgement, judge
+from moeverify.oracle.output import Array, Arrays, ArraysForm, Output, OutputForm, tensors_of
+from moeverify.oracle.requantized import requantized
+from moeverify.oracle.summation import Numerics
 from moeverify.outcome import Accuracy
 from moeverify.routing.routes import Routes, draw_routes
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, zero_pieces
-from moeverify.verdict.judge import Judgement, judge
-from moeverify.verdict.output import Array, Arrays, ArraysForm, Output, OutputForm, tensors_of
-from moeverify.verdict.requantized import requantized
-from moeverify.verdict.summation import Numerics
 from moeverify_references import Activation
 from moeverify_references.formats import FORMAT_OF_DTYPE
 from moeverify_references.layer import layer

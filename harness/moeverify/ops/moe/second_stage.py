@@ -8,9 +8,9 @@ from torch import Tensor
 from moeverify.architectures import FP32_FRACTION_BITS
 from moeverify.formats.operand import lowest_bits
 from moeverify.ops.stage2.problem import Stage2Problem
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import rows_per_piece
-from moeverify.verdict.summation import Numerics, Sums
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.expectation import rows_per_piece
+from moeverify.oracle.summation import Numerics, Sums
 
 
 class SecondStage(Stage2Problem):

@@ -19,9 +19,9 @@ from moeverify.ops.exact import Differences, ExactProblem
 from moeverify.ops.hypothesis import Hypothesis, Scene, varied
 from moeverify.ops.problem import Baseline, Expected
 from moeverify.ops.quantize import QuantizeCase
+from moeverify.oracle.expectation import rows_per_piece
+from moeverify.oracle.output import Array, Output, tensors_of
 from moeverify.routing.routes import Routes
-from moeverify.verdict.expectation import rows_per_piece
-from moeverify.verdict.output import Array, Output, tensors_of
 from moeverify_references import E2M1, E4M3FN, decode, decode_e8m0
 from moeverify_references.formats import FORMAT_OF_DTYPE, FP32, pack_nibbles, power_of_two, round_to, unpack_nibbles
 from moeverify_references.mx import BLOCK, in_blocks

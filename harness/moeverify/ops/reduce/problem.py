@@ -16,11 +16,11 @@ from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene, misread, narrow_token_sums
 from moeverify.ops.problem import Baseline, Problem
 from moeverify.ops.reduce import ReduceCase
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.expectation import Piece, rows_per_piece
+from moeverify.oracle.summation import Numerics
 from moeverify.product.token_sums import Addends, Adding, summed_by_token
 from moeverify.routing.routes import Routes, draw_routes
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import Piece, rows_per_piece
-from moeverify.verdict.summation import Numerics
 from moeverify_references import E4M3FN, encode
 from moeverify_references.formats import BF16, E8M0_BIAS, power_of_two
 from moeverify_references.route_out import GROUP

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from moeverify.cases.draws import Draws
-from moeverify.causes import Cause
 from moeverify.ops._layouts.problem import Breach, LayoutProblem, first_of
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene, with_ids
 from moeverify.ops.sort import SortCase
+from moeverify.oracle.output import Array
+from moeverify.outcome import Cause
 from moeverify.routing.routes import Routes, draw_routes
-from moeverify.verdict.output import Array
 from moeverify_references import sort_routes
 from moeverify_references.routing import SLOT_SHIFT
 

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from moeverify.cases.draws import Draws
-from moeverify.causes import Cause
 from moeverify.errors import UsageError
 from moeverify.ops._stages.draws import StageDraws
 from moeverify.ops._stages.problem import StageProblem, given_shapes
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene, adjusted, varied, with_fields
 from moeverify.ops.stage1 import Stage1Case
+from moeverify.oracle.activation import FUNCTION_ERROR, activated
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.expectation import Piece
+from moeverify.oracle.output import OutputForm
+from moeverify.oracle.summation import Numerics, Sums, declared_roundings, with_narrow_roundings
+from moeverify.outcome import Cause
 from moeverify.product.narrowing import NARROWINGS, Narrowing
 from moeverify.routing.routes import draw_routes
-from moeverify.verdict.activation import FUNCTION_ERROR, activated
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import Piece
-from moeverify.verdict.output import OutputForm
-from moeverify.verdict.summation import Numerics, Sums, declared_roundings, with_narrow_roundings
 from moeverify_references import Activation
 from moeverify_references.activations import ACTIVATIONS, SWIGLU_ALPHA
 from moeverify_references.formats import BF16, E8M0_NAN, FP32

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from moeverify.architectures import IEEE
 from moeverify.cases.draws import Draws
-from moeverify.causes import Cause
 from moeverify.formats.quantizer import ROUTE_OUT_RULE, Quantizer
 from moeverify.memory import Poison, as_bits
 from moeverify.ops._stages.draws import StageDraws
@@ -17,14 +16,15 @@ from moeverify.ops._stages.problem import StageProblem, given_shapes
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene, narrow_token_sums, varied, with_fields, with_operands
 from moeverify.ops.stage2 import Stage2Case
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.expectation import Piece
+from moeverify.oracle.output import Array, Output, OutputForm
+from moeverify.oracle.requantized import maybe_requantized
+from moeverify.oracle.summation import Numerics, Sums, with_narrow_roundings
+from moeverify.outcome import Cause
 from moeverify.product.narrowing import NARROWINGS, Narrowing
 from moeverify.product.token_sums import Addends, Adding, summed_by_token
 from moeverify.routing.routes import LEAST_EXACT_GATE, Routes, draw_routes
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import Piece
-from moeverify.verdict.output import Array, Output, OutputForm
-from moeverify.verdict.requantized import maybe_requantized
-from moeverify.verdict.summation import Numerics, Sums, with_narrow_roundings
 from moeverify_references import E4M3FN
 from moeverify_references.formats import BF16, FP32
 from moeverify_references.route_out import GROUP, split_route_out

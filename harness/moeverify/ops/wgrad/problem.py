@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from moeverify.cases.draws import Draws
-from moeverify.causes import Cause
 from moeverify.errors import UsageError
 from moeverify.formats.operand import FLOAT_DTYPES
 from moeverify.ops._gradients.problem import MOST_GATHERED_ELEMENTS, GatedSums, GradientProblem
@@ -18,15 +17,16 @@ from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import TILES, Hypothesis, Scene, varied, with_fields, with_operands
 from moeverify.ops.problem import Baseline
 from moeverify.ops.wgrad import WgradCase
+from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.expectation import Piece, rows_per_piece, zero_pieces
+from moeverify.oracle.output import Output
+from moeverify.oracle.summation import Numerics, Sums, declared_roundings, with_narrow_roundings
+from moeverify.outcome import Cause
 from moeverify.product.experts import Groups, expert_products, in_bf16, row_index
 from moeverify.product.narrowing import DECLARE_ACCUMULATION, Summation, narrow_summations
 from moeverify.routing import names_gates
 from moeverify.routing.routes import Routes
 from moeverify.routing.sorted_rows import Misrouting
-from moeverify.verdict.estimate import Estimate
-from moeverify.verdict.expectation import Piece, rows_per_piece, zero_pieces
-from moeverify.verdict.output import Output
-from moeverify.verdict.summation import Numerics, Sums, declared_roundings, with_narrow_roundings
 from moeverify_references.formats import power_of_two, round_to
 from moeverify_references.routing import routes_by_expert
 

@@ -1,6 +1,6 @@
 """The kernels for stage 2's output modes, row orders and layouts, and for its reduce."""
 
-from moeverify.causes import Cause
+from moeverify.outcome import Cause
 from moeverify_suites.specimens.specimen import Specimen
 
 SPECIMENS = [

@@ -1,6 +1,6 @@
 """The quantisers."""
 
-from moeverify.causes import Cause
+from moeverify.outcome import Cause
 from moeverify_suites.specimens.specimen import Specimen
 
 SPECIMENS = [

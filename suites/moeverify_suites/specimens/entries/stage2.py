@@ -1,6 +1,6 @@
 """The stage 2 kernels."""
 
-from moeverify.causes import Cause
+from moeverify.outcome import Cause
 from moeverify_suites.specimens.specimen import Specimen
 
 SPECIMENS = [

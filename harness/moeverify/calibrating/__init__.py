@@ -1,1 +1,0 @@
-"""Measuring how a GPU's matrix cores accumulate."""

@@ -1,0 +1,186 @@
+"""From a kernel's spec to its function, and its configs as the JSON text in which they cross processes."""
+
+import importlib.util
+import inspect
+import json
+import pkgutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from moeverify.cases.case import Case, stable_hash
+from moeverify.child.source_watch import loaded_sources
+from moeverify.declaration import Declaration
+from moeverify.errors import UsageError, did_you_mean, missing_file, unknown
+from moeverify.results.kernel_info import KernelInfo
+from moeverify.results.sources import hash_of_file
+
+BUILT_IN_PACKAGE = "moeverify_kernels"
+
+
+@dataclass(frozen=True)
+class LoadedKernel:
+    spec: str
+    function: Callable[..., object]
+    parameters: dict[str, inspect.Parameter]
+    declaration: Declaration
+    source: str | None
+
+    @staticmethod
+    def of(spec: str, function: Callable[..., object], source: str | None = None) -> "LoadedKernel":
+        return LoadedKernel(spec, function, _parameters(spec, function), Declaration.of(function), source)
+
+    def info(self) -> KernelInfo:
+        declared = self.declaration
+        return KernelInfo(
+            spec=self.spec,
+            parameters=list(self.parameters),
+            required=[name for name, parameter in self.parameters.items() if parameter.default is parameter.empty],
+            op=declared.op,
+            accumulate=declared.accumulate,
+            extra_roundings=declared.extra_roundings,
+            deterministic=bool(declared.deterministic),
+            accepts=list(declared.accepts),
+            configs=len(declared.configs),
+            has_candidates=bool(declared.candidates),
+            layouts={name: list(steps) for name, steps in declared.steps.items()},
+            note=str(declared.note),
+            has_supports=declared.supports is not None,
+            source_hash=self.source and hash_of_file(self.source),
+            sources=loaded_sources(),
+            operand_formats=[list(pair) for pair in declared.operand_formats],
+        )
+
+    def under(self, config: object) -> "LoadedKernel":
+        """The same kernel, as if it declared only this config."""
+        return replace(self, declaration=replace(self.declaration, configs=(config,)))
+
+    def __call__(self, arguments: dict[str, Any]) -> object:
+        positional = {n: p for n, p in self.parameters.items() if p.kind is p.POSITIONAL_ONLY}
+        by_name = {name: value for name, value in arguments.items() if name not in positional}
+        return self.function(*(arguments.get(name, p.default) for name, p in positional.items()), **by_name)
+
+
+@cache
+def home_of(spec: str) -> Path | None:
+    """The folder from which a kernel's imports start. A built-in kernel has none."""
+    location = spec.rpartition(":")[0]
+    if not location.endswith(".py"):
+        return Path.cwd() if location else None
+    home = Path(location).expanduser().resolve().parent
+    while (home / "__init__.py").exists():
+        home = home.parent
+    return home
+
+
+@cache
+def load_kernel(spec: str) -> LoadedKernel:
+    """With its home on the path. A spec that names nothing is a UsageError, and what an import raises is passed on."""
+    location, _, name = spec.rpartition(":")
+    if location:
+        found: Any = (
+            _import_file(Path(location), home_of(spec)) if location.endswith(".py") else _import_module(location)
+        )
+    else:
+        if name.endswith(".py") or "." in name:
+            raise UsageError(f"{spec!r} names no function; write {spec}:name")
+        found = import_module(BUILT_IN_PACKAGE)
+        if name not in found.__all__:
+            error = unknown("built-in kernel", name, found.__all__)
+            raise UsageError(f"{error}. Name your own as package.module:name or path/to/file.py:name")
+    source = getattr(found, "__file__", None)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            functions = [key for key, value in vars(found).items() if callable(value) and not key.startswith("_")]
+            raise unknown(f"kernel in {location}:", part, functions)
+        found = getattr(found, part)
+    return LoadedKernel.of(spec, found, source)
+
+
+def _parameters(spec: str, function: Any) -> dict[str, inspect.Parameter]:
+    if hasattr(function, "arg_names") and hasattr(function, "warmup"):
+        raise UsageError(f"{spec} is a Triton device function; name the Python function that launches it")
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        raise UsageError(f"{spec} is not a function whose signature can be read; wrap it in one") from None
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    parameters = {name: parameter for name, parameter in signature.parameters.items() if parameter.kind not in variadic}
+    if not parameters:
+        advice = f". Try {spec}.forward" if hasattr(function, "forward") else ". Call it from a function that does"
+        raise UsageError(f"{spec} names no arguments, and a kernel gets only those that it names{advice}")
+    return parameters
+
+
+def _import_module(name: str) -> ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"{name!r} is neither the name of a module nor a path that ends in .py")
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name and f"{name}.".startswith(f"{error.name}."):
+            parent, dot, missing = error.name.rpartition(".")
+            siblings = pkgutil.iter_modules(getattr(sys.modules.get(parent), "__path__", []) if parent else None)
+            guess = did_you_mean(missing, [module.name for module in siblings], prefix=parent + dot)
+            place = f"for {sys.executable}, or in {Path.cwd()}"
+            raise UsageError(f"there is no module {error.name!r} {place}.{guess}") from None
+        raise
+
+
+def _import_file(given: Path, home: Path | None) -> ModuleType:
+    path = given.expanduser().resolve()
+    if not path.is_file():
+        raise missing_file("kernel file", given)
+    if home and home != path.parent:  # Part of a package, whose relative imports must work.
+        module = import_module(".".join(path.relative_to(home).with_suffix("").parts).removesuffix(".__init__"))
+        if Path(module.__file__ or "").resolve() != path:
+            raise UsageError(f"{given} is {module.__name__}, but that name leads to {module.__file__} already")
+        return module
+    # Under its own name, a file such as random.py would clash with a module that is loaded already.
+    name = f"moeverify_kernel_{stable_hash(str(path)):x}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def config_text(config: object) -> str:
+    return json.dumps(config, sort_keys=True, allow_nan=False)
+
+
+def declared_configs(kernel: LoadedKernel) -> dict[str, object]:
+    """By their texts. One that JSON cannot hold goes by its place in the list."""
+    found = {}
+    for index, config in enumerate(kernel.declaration.configs):
+        try:
+            found[config_text(config)] = config
+        except (TypeError, ValueError):
+            found[config_text(f"configs[{index}]")] = config
+    return found
+
+
+def candidates_for(kernel: LoadedKernel, case: Case) -> list[str]:
+    offered = kernel.declaration.candidates
+    if not offered:
+        return list(declared_configs(kernel))
+    texts = []
+    for config in offered(case) if callable(offered) else offered:
+        try:
+            texts.append(config_text(config))
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"{kernel.spec} offers the candidate {config!r}, which JSON cannot hold: {error}"
+            ) from None
+    return list(dict.fromkeys(texts))
+
+
+def configured(kernel: LoadedKernel, text: str | None) -> LoadedKernel:
+    """A candidate reaches the kernel as it will come back from a table, with lists for tuples."""
+    return kernel if text is None else kernel.under(declared_configs(kernel).get(text, json.loads(text)))

@@ -1,0 +1,117 @@
+"""The arguments that one kernel names for one problem, placed in hostile memory."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moeverify.cases.case import FAR_LAYOUTS, STRIDED_LAYOUTS, Case, Role, stable_hash
+from moeverify.child.loading import LoadedKernel
+from moeverify.errors import UsageError
+from moeverify.formats import FORMATS
+from moeverify.formats.layouts import preshuffled
+from moeverify.memory import Geometry, Placed, Poison, as_bits
+from moeverify.ops.problem import Problem
+from moeverify.routing import forms_named
+from moeverify.routing.sorted_rows import read_sorted_rows, rows_type
+
+_MOST_HASHED_BYTES = 1 << 24
+
+
+def arguments_for(kernel: LoadedKernel, problem: Problem[Any], poison: Poison) -> dict[str, Any]:
+    named = kernel.parameters
+    problem = problem.presented_to(named)
+    case, routes = problem.case, problem.routes
+    unread = {name: mask for name, mask in problem.unread().items() if mask.any()}
+    problem = problem.with_tensors({name: poison.over(problem.operands[name], unread[name]) for name in unread})
+    arguments = {
+        "topk_ids": routes.topk_ids,
+        "topk_weights": routes.topk_weights,
+        "top_k": case.top_k,
+        "num_experts": case.E,
+        "block_size_m": case.block_size_m,
+        **problem.arguments(),
+    }
+    if not problem.uses_gates and "topk_weights" in named and named["topk_weights"].default is None:
+        arguments["topk_weights"] = None
+    for form in forms_named(named):
+        arguments |= rows_type(form).build(case, routes, named)
+    for name in by_sorted_row(kernel, problem):
+        if (order := read_sorted_rows(arguments, case, routes)) is None:
+            raise UsageError("operands by sorted row need a kernel that names the sorted ids and their blocks' experts")
+        arguments[name] = order.sort(problem.by_token(name), case.top_k, poison.bits(arguments[name].dtype))
+    for name, steps in kernel.declaration.steps.items():
+        if (tensor := arguments.get(name)) is not None:
+            holds_scales = name in _scale_names(case)
+            arguments[name] = preshuffled(name, tensor, steps, holds_scales, poison)
+    return {name: value for name, value in arguments.items() if name in named}
+
+
+def by_sorted_row(kernel: LoadedKernel, problem: Problem[Any]) -> list[str]:
+    """The operands that have a row for each sorted row, because the routing form, the case or a layout says so."""
+    if any(form.sorts_rows for form in forms_named(kernel.parameters)):
+        return problem.token_operands
+    tiled = [name for name, steps in kernel.declaration.steps.items() if "tiled" in steps]
+    return [name for name in problem.token_operands if name in (*problem.case.by_sorted_row, *tiled)]
+
+
+def input_hashes(arguments: dict[str, Any]) -> dict[str, str]:
+    """The first 16 digits of the SHA-256 of each tensor's bytes in logical order. Large tensors have none."""
+    return {
+        name: hashlib.sha256(as_bits(value).cpu().numpy().tobytes()).hexdigest()[:16]
+        for name, value in arguments.items()
+        if isinstance(value, Tensor) and value.nbytes <= _MOST_HASHED_BYTES
+    }
+
+
+class Staged:
+    def __init__(self, case: Case, arguments: dict[str, Any], poison: Poison, given: Mapping[str, Geometry]) -> None:
+        """A tensor in `given` is laid out as it says, and any other as the case does."""
+        self.poison = poison
+        self.placed = {
+            name: Placed(value, given.get(name) or _layout_of(case, name), _variety(case, name), poison)
+            for name, value in arguments.items()
+            if isinstance(value, Tensor)
+        }
+        self.arguments = {**arguments, **{name: placed.tensor for name, placed in self.placed.items()}}
+
+    def refill(self, arguments: dict[str, Any]) -> None:
+        """Put the tensors of another problem of the same shape in the same buffers."""
+        for name, placed in self.placed.items():
+            placed.refill(arguments[name])
+
+    def views(self) -> dict[str, Tensor]:
+        tensors = {name: placed.tensor for name, placed in self.placed.items()}
+        return {name: view for name, view in tensors.items() if view.storage_offset() or not view.is_contiguous()}
+
+    def damage(self) -> str | None:
+        flags = torch.stack([placed.damage() for placed in self.placed.values()]).tolist() if self.placed else []
+        for name, (changed, overrun) in zip(self.placed, flags, strict=True):
+            if changed:
+                return f"changed its input {name}"
+            if overrun:
+                return f"wrote to the memory round its input {name}"
+        return None
+
+
+def _variety(case: Case, name: str) -> int:
+    return (case.operands.index(name) if name in case.operands else stable_hash(name)) % 4
+
+
+def _scale_names(case: Case) -> list[str]:
+    inputs = (slot for slot in case.slots if slot.role is Role.INPUT)
+    return [name for slot in inputs for name in FORMATS[slot.format].names(slot.name)[1:]]
+
+
+def _layout_of(case: Case, name: str) -> str:
+    may_be_strided = case.operands
+    if case.layout not in FAR_LAYOUTS:
+        may_be_strided += (*_scale_names(case), "bias", "topk_ids", "topk_weights")
+    if name != case.strided and (case.strided != "all" or name not in may_be_strided):
+        return "contiguous"
+    if case.layout == "mixed":
+        layouts = ("contiguous", *STRIDED_LAYOUTS)
+        return layouts[stable_hash(case.seed, name) % len(layouts)]
+    return case.layout

@@ -1,0 +1,238 @@
+"""The steps of which every call sequence is made: stage, call, judge."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from moeverify.architectures import architecture
+from moeverify.cases.case import Case
+from moeverify.child.allocator import Allocation, HostileAllocator
+from moeverify.child.exceptions import finding_for_exception, only_raised_here, summary
+from moeverify.child.given import Given
+from moeverify.child.kernel_state import state_of
+from moeverify.child.loading import LoadedKernel
+from moeverify.child.phases import Phase, users_code
+from moeverify.child.staging import Staged, arguments_for, input_hashes
+from moeverify.child.target import Target
+from moeverify.interpreter.observer import Observer, observing
+from moeverify.memory import Geometry, Poison
+from moeverify.ops.problem import Problem, draw_problem
+from moeverify.oracle.expectation import PIECE_ELEMENTS, Piece
+from moeverify.oracle.output import Arrays, Output
+from moeverify.oracle.peers import PeerMetrics, paired_with_reference
+from moeverify.oracle.summation import Numerics
+from moeverify.outcome import Accuracy, Finding, Status
+from moeverify.routing.sorted_rows import SortedRows, read_sorted_rows
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Which declared config a call gets, and which of an autotuner's. See Observer.pick."""
+
+    config: int
+    pick: int | None
+
+
+@dataclass(frozen=True)
+class Call:
+    label: str
+    output: Output
+    observer: Observer
+    arena_sizes: set[int]
+    setting: Setting
+    # None if staging the problem and calling the kernel would not give this output again.
+    poison: Poison | None = None
+    # The kernel's own tensors, if `output` is a copy of them in logical order.
+    sorted_output: Output | None = None
+
+    def with_output(self, change: Callable[[Output], Output]) -> "Call":
+        return replace(self, output=change(self.output), poison=None)
+
+
+class Trial:
+    """One kernel on one case. A step that finds a fault raises a Finding."""
+
+    def __init__(self, kernel: LoadedKernel, case: Case, target: Target, given: Given | None = None) -> None:
+        """With `given`, those tensors stand in for the case's own."""
+        self.kernel, self.case, self.target, self.given = kernel, case, target, given
+        self.device = torch.device(target.device)
+        self.numerics = Numerics(
+            target.accumulator,
+            architecture(target.arch).tf32_by_default,
+            kernel.declaration.accumulate == "output",
+            kernel.declaration.extra_roundings,
+        )
+        # A sequence also calls the kernel on other shapes than the case's own.
+        self.staged_case = case
+        self.accuracy: Accuracy | None = None
+        self.notes: dict[str, None] = {}
+        self.launches: dict[str, None] = {}
+        self.called_settings: dict[Setting, None] = {}
+        self.input_hashes: dict[str, str] = {}
+        self.is_blind = False
+        self.answers_were_zero = True
+        self.process_is_spent = False
+        # The call whose output was wrong, its problem, and the other problem that was called before it.
+        self.rejected: tuple[Call, Problem[Any]] | None = None
+        self.earlier: Problem[Any] | None = None
+        self._passed: Problem[Any] | None = None
+        self._allocations: list[Allocation] = []
+        self._latest: tuple[Output, Problem[Any]] | None = None
+        self._expectations: dict[Problem[Any], list[Piece]] = {}
+
+    def draw(self, **changes: Any) -> Problem[Any]:
+        if self.given:
+            return self.given.problem
+        return draw_problem(
+            self.case.but(**changes), self.device, getattr(torch, architecture(self.target.formats).fp8)
+        )
+
+    def stage(self, problem: Problem[Any], poison: Poison) -> Staged:
+        self.staged_case = problem.case
+        if supports := self.kernel.declaration.supports:
+            presented = problem.presented_to(self.kernel.parameters).case
+            with self.running("its `supports` function", Setting(0, 0), Observer()):
+                if not supports(presented):
+                    raise Finding(Status.UNSUPPORTED, "outside the cases that the kernel declares")
+        arguments = self.arguments(problem, poison)
+        self.input_hashes = self.input_hashes or input_hashes(arguments)
+        # A preshuffled tensor's strides are part of its layout.
+        fixed = {
+            name: Geometry(arguments[name].stride(), 0) for name in self.preshuffled if arguments[name] is not None
+        }
+        return Staged(self.case, arguments, poison, {**(self.given.geometries if self.given else {}), **fixed})
+
+    @property
+    def preshuffled(self) -> Collection[str]:
+        return self.kernel.declaration.layouts.keys()
+
+    def arguments(self, problem: Problem[Any], poison: Poison) -> dict[str, Any]:
+        arguments = arguments_for(self.kernel, problem, poison)
+        as_given = self.kernel.parameters.keys() - self.preshuffled
+        return self.given.in_place_of(arguments, as_given) if self.given else arguments
+
+    def sorted_rows(self, problem: Problem[Any]) -> SortedRows | None:
+        presented = problem.presented_to(self.kernel.parameters)
+        return read_sorted_rows(self.arguments(problem, Poison.NAN), presented.case, presented.routes)
+
+    def call(
+        self,
+        problem: Problem[Any],
+        staged: Staged,
+        setting: Setting,
+        label: str,
+        hostile: bool = True,
+        on_return: Callable[[Output], Output] = lambda output: output,
+    ) -> Call:
+        """Without `hostile`, the kernel allocates as in production. `on_return` runs before synchronising."""
+        observer, form = self.observer(staged, setting), problem.output_form(self.kernel.parameters)
+        self._latest = None
+        allocator = HostileAllocator(self.device, staged.poison, observer, self._allocations)
+        with self.running(label, setting, observer):
+            with allocator if hostile else nullcontext():
+                returned = self.invoke(staged, setting)
+            output = on_return(form.read(returned))
+            sorted_output = (
+                Arrays.of({str(n): t.detach() for n, t in enumerate(tree_leaves(returned))}) if form.order else None
+            )
+        label, self._latest = self._labelled(label, setting, observer), (output, problem)
+        if damage := staged.damage() or allocator.stray_write():
+            raise Finding(Status.MEMORY, _with_hazard(damage, observer), label)
+        self._allocations = allocator.held
+        self.called_settings.setdefault(setting)
+        return Call(label, output, observer, allocator.arena_sizes, setting, staged.poison, sorted_output)
+
+    def run(self, problem: Problem[Any], poison: Poison, setting: Setting, label: str) -> Call:
+        """Stage, call and judge."""
+        call = self.call(problem, self.stage(problem, poison), setting, label)
+        self.judge(call, problem)
+        return call
+
+    def observer(self, staged: Staged, setting: Setting) -> Observer:
+        tensors = {name: placed.tensor for name, placed in staged.placed.items()}
+        return Observer(setting.pick, {t.untyped_storage().data_ptr(): (name, t) for name, t in tensors.items()})
+
+    def invoke(self, staged: Staged, setting: Setting) -> object:
+        configs = self.kernel.declaration.configs
+        return self.kernel({**staged.arguments, **({"config": configs[setting.config]} if configs else {})})
+
+    @contextmanager
+    def running(self, label: str, setting: Setting, observer: Observer) -> Iterator[None]:
+        """Whatever goes wrong in here, or on the device because of it, is the kernel's doing."""
+        try:
+            with users_code(Phase.CALLING), state_of(self.kernel.spec), observing(observer):
+                yield
+                if self.device.type == "cuda":
+                    torch.cuda.synchronize()
+                if caught := only_raised_here(observer.raised):
+                    raise caught
+            for error in observer.raised:
+                self.notes.setdefault(f"It caught an error of its own launch, and went on: {summary(error)}")
+        except BaseException as error:
+            finding = finding_for_exception(only_raised_here(observer.raised) or error, self.target.is_interpreted)
+            if finding.status.is_failure:
+                finding.message = _with_hazard(finding.message, observer)
+                finding.call = self._labelled(label, setting, observer)
+            raise finding from None
+        finally:
+            self.launches |= observer.launches
+
+    def judge(self, call: Call, problem: Problem[Any]) -> None:
+        self._latest = call.output, problem
+        form = problem.output_form(self.kernel.parameters)
+        verdict = problem.judge(call.output, form, partial(self.expected, problem), self.numerics)
+        self.accuracy = verdict.accuracy.worse(self.accuracy)
+        if verdict.complaint:
+            status = Status.MEMORY if call.observer.hazards else Status.MISMATCH
+            self.rejected, self.earlier = (call, problem), None if self._passed is problem else self._passed
+            raise Finding(status, _with_hazard(verdict.complaint, call.observer), call.label)
+        self._passed = problem
+        self.answers_were_zero = self.answers_were_zero and (verdict.is_zero or problem.is_empty)
+        self.is_blind |= verdict.blind and problem.case == self.case
+        for hazard in call.observer.hazards:
+            self.notes.setdefault(f"With no effect on the output, {hazard}")
+
+    def judge_again(self, call: Call, earlier: Call, problem: Problem[Any], must_agree: bool) -> None:
+        """Judge a further call on a problem for which `earlier` has passed."""
+        if call.output.has_bits_of(earlier.output):
+            return
+        self.judge(call, problem)
+        expected = partial(self.expected, problem)
+        if must_agree and (count := problem.differing_elements(call.output, earlier.output, expected)):
+            why = "the kernel declares determinism" if self.kernel.declaration.deterministic else "the data is exact"
+            raise Finding(Status.MISMATCH, f"{count} elements differ from the first call, though {why}", call.label)
+
+    def peer_verdicts(self) -> dict[str, bool]:
+        """Of the latest call's output, if it gave one."""
+        if self._latest is None or not self.case.has_bounds:
+            return {}
+        output, problem = self._latest
+        metrics = PeerMetrics.of(lambda: paired_with_reference(output, self.expected(problem)))
+        return metrics.accepted_by(by_cosine=problem.peers_use_cosine)
+
+    @property
+    def must_repeat(self) -> bool:
+        is_exact = self.case.has_one_answer and not self.numerics.is_relaxed
+        return self.case.can_repeat and (bool(self.kernel.declaration.deterministic) or is_exact)
+
+    def expected(self, problem: Problem[Any]) -> Iterable[Piece]:
+        if problem.case.cost().output_bytes > PIECE_ELEMENTS:
+            return problem.expected(self.numerics)
+        if problem not in self._expectations:
+            self._expectations[problem] = list(problem.expected(self.numerics))
+        return self._expectations[problem]
+
+    def _labelled(self, label: str, setting: Setting, observer: Observer) -> str:
+        configs = self.kernel.declaration.configs
+        details = [f"config {configs[setting.config]!r}"] if configs else []
+        details += [f"autotuned to {config}" for config in observer.chosen]
+        return f"{label} ({'; '.join(details)})" if details else label
+
+
+def _with_hazard(message: str, observer: Observer) -> str:
+    return "\n".join([message, *(f"cause: {hazard}" for hazard in list(observer.hazards)[:3])])

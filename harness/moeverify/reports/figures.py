@@ -1,0 +1,44 @@
+"""Tables and charts as data, which each form of the report draws in its own way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    explanation: str = ""
+    # So many of the last columns are long. The page shows them when a row is opened, and Markdown leaves them out.
+    details: int = 0
+
+    @property
+    def shown(self) -> int:
+        return len(self.columns) - self.details
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    # A reference and a limit are drawn in grey, so that colour is left to the kernels.
+    style: Literal["dots", "line", "reference dots", "reference line", "limit"]
+    # x, y, and what a pointer on it is told.
+    points: list[tuple[float, float, str]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    x: str
+    y: str
+    series: list[Series]
+    # Both axes are logarithmic, unless x counts these.
+    categories: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    # The reader chooses one.
+    views: dict[str, Chart]

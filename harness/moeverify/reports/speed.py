@@ -1,0 +1,115 @@
+"""Timings as a table, on a roofline, and against the number of tokens."""
+
+from collections.abc import Iterable, Iterator
+
+from moeverify.cases.case import Case
+from moeverify.reports.figures import Chart, Figure, Series, Table
+from moeverify.reports.report import Report
+from moeverify.reports.summary import grouped
+from moeverify.results.part import Label
+from moeverify.results.result import Result
+from moeverify.results.timing import Ceilings, Timing
+
+_COLUMNS = ("case", "kernel", "time, us", "95% interval", "TFLOP/s", "GB/s", "of roofline", "PyTorch, us", "speed-up")
+
+Timed = list[tuple[Result, Timing]]
+
+
+def timings(results: Iterable[Result]) -> Table:
+    timed = [(result, result.timing) for result in results if result.timing]
+    rows = [(result.case, result.kernel, *_figures(timing), _manner(timing)) for result, timing in timed]
+    baselines = dict.fromkeys(f"{result.op}: {timing.baseline}." for result, timing in timed if timing.baseline)
+    explanation = f"Medians, with a cold cache. The PyTorch baselines: {' '.join(baselines) or 'none.'}"
+    return Table("Timing", (*_COLUMNS, "how"), rows, explanation)
+
+
+def _figures(timing: Timing) -> tuple[str, ...]:
+    other, share = timing.baseline_microseconds, timing.roofline_share
+    return (
+        f"{timing.microseconds:.1f}",
+        " to ".join(f"{end:.1f}" for end in timing.interval) or "-",
+        f"{timing.tflops:.1f}" if timing.flops else "-",
+        f"{timing.gigabytes_per_second:.0f}" if timing.useful_bytes else "-",
+        "-" if share is None else f"{share:.0%} ({timing.limited_by})",
+        *((f"{other:.1f}", f"{other / timing.microseconds:.2f}") if other else ("-", "-")),
+    )
+
+
+def _manner(timing: Timing) -> str:
+    remarks = [timing.method]
+    if timing.baseline_microseconds and timing.baseline_method != timing.method:
+        remarks.append(f"PyTorch {timing.baseline_method}")
+    if timing.is_launch_only:
+        remarks.append("launch only")
+    if timing.rounds and not timing.is_stable:
+        remarks.append("unstable")
+    return ", ".join([*remarks, *([f"config {timing.config}"] if timing.config else [])])
+
+
+def speed_figures(report: Report, label: Label) -> list[Figure]:
+    timed = [(result, result.timing) for result in report.by_label[label] if result.timing]
+    ceilings = next((part.ceilings for part in report.run.parts_under(label) if part.ceilings), None)
+    figures = []
+    for op, own in sorted(grouped(timed, lambda pair: pair[0].op).items()):
+        if products := [(result, timing) for result, timing in own if timing.flops and timing.useful_bytes]:
+            figures.append(Figure(f"{op}: roofline", {"": _roofline(products, ceilings)}))
+        longest_first = sorted(_curves(report, own), key=lambda item: -len(item[1]))
+        views = {shape: _against_tokens(report, some) for shape, some in longest_first}
+        figures.append(Figure(f"{op}: time against tokens", views))
+    return figures
+
+
+def _roofline(timed: Timed, ceilings: Ceilings | None) -> Chart:
+    def point(result: Result, timing: Timing, microseconds: float) -> tuple[float, float, str]:
+        tflops = timing.flops / microseconds / 1e6
+        return timing.flops / timing.useful_bytes, tflops, f"{tflops:.3g} TFLOP/s\n{result.case}"
+
+    kernels = grouped(timed, lambda pair: pair[0].kernel).items()
+    series = [Series(kernel, "dots", [point(r, t, t.microseconds) for r, t in own]) for kernel, own in kernels]
+    baselines = [point(r, t, t.baseline_microseconds) for r, t in _one_a_case(timed) if t.baseline_microseconds]
+    intensities = [timing.flops / timing.useful_bytes for _, timing in timed]
+    roofs = _roofs(ceilings, min(intensities), max(intensities)) if ceilings else ()
+    return Chart("FLOPs per byte", "TFLOP/s", [*series, Series("PyTorch", "reference dots", baselines), *roofs])
+
+
+def _roofs(ceilings: Ceilings, least: float, most: float) -> Iterator[Series]:
+    slope = ceilings.gigabytes_per_second / 1e3
+    for name, tflops in (("bf16", ceilings.bf16_tflops), ("FP8", ceilings.fp8_tflops)):
+        if tflops:
+            ridge = tflops / slope
+            corners = (min(least, ridge) / 2, ridge, 2 * max(most, ridge))
+            yield Series(f"{name} ceiling", "limit", [(x, min(tflops, slope * x), "") for x in corners])
+
+
+def _against_tokens(report: Report, timed: Timed) -> Chart:
+    def points(some: Timed, name: str) -> list[tuple[float, float, str]]:
+        times = ((result.case, getattr(timing, name)) for result, timing in some)
+        return sorted((report.case(case).T, time, f"{time:.1f} us\n{case}") for case, time in times if time)
+
+    kernels = grouped(timed, lambda pair: pair[0].kernel).items()
+    series = [
+        *(Series(kernel, "line", points(own, "microseconds")) for kernel, own in kernels),
+        Series("PyTorch", "reference line", points(_one_a_case(timed), "baseline_microseconds")),
+        Series("roofline", "limit", points(_one_a_case(timed), "floor_microseconds")),
+    ]
+    return Chart("tokens", "time, us", series)
+
+
+def _one_a_case(timed: Timed) -> Timed:
+    """The kernels on a case share its baseline."""
+    return list({result.case: (result, timing) for result, timing in timed}.values())
+
+
+def _curves(report: Report, timed: Timed) -> Iterator[tuple[str, Timed]]:
+    """The sort block usually grows with the tokens. It splits a curve only if some tokens were timed under several."""
+    for shape, some in grouped(timed, lambda pair: _without(report.case(pair[0].case), "block_size_m=")).items():
+        cases = {report.case(result.case) for result, _ in some}
+        if len({case.T for case in cases}) == len(cases):
+            yield shape, some
+        else:
+            yield from grouped(some, lambda pair: _without(report.case(pair[0].case))).items()
+
+
+def _without(case: Case, *more: str) -> str:
+    entries = case.id.partition(":")[2].split(",")
+    return ", ".join(entry for entry in entries if not entry.startswith(("T=", "gen=", *more)))

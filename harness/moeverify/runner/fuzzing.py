@@ -1,0 +1,72 @@
+"""The fuzzer: one test for each batch of fresh cases, and which of their failures to keep."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+
+from hypothesis import strategies as st
+
+from moeverify.cases import strategies
+from moeverify.cases.case import PROPERTIES
+from moeverify.ops import case_type
+from moeverify.outcome import Status
+from moeverify.reports.text import counted
+from moeverify.results.grouping import smallest_first, symptom
+from moeverify.results.result import Result
+from moeverify.runner.checker import Checker
+from moeverify.runner.planning import Plan
+from moeverify.runner.recording import Recorder
+
+_BATCH = 12
+_MOST_INTERPRETED_STEPS = 150
+_MOST_GPU_STEPS = 20_000
+
+
+def test_batch(
+    moeverify_item: str, moeverify_plan: Plan, moeverify_checker: Checker, moeverify_record: Callable[[Result], None]
+) -> None:
+    op, seed, deadline = moeverify_item.split()
+    kernel = moeverify_plan.kernels[op]
+    steps = _MOST_INTERPRETED_STEPS if moeverify_checker.target.is_interpreted else _MOST_GPU_STEPS
+    strategy = strategies.cases(case_type(op), steps)
+    if int(seed) % 5 == 0 and (
+        names := [name for name in strategies.properties_of(case_type(op)) if name in PROPERTIES]
+    ):
+        strategy = st.sampled_from(names).flatmap(lambda name: strategies.property_cases(case_type(op), steps, name))
+    for case in kernel.fitted(strategies.examples(strategy, _BATCH, int(seed))):
+        moeverify_record(moeverify_checker.check(kernel, case))
+        if time.time() > float(deadline):
+            return
+
+
+class DistinctFailures:
+    """Records every result but the repeats of a failure, of which the smallest stays."""
+
+    def __init__(self, recorder: Recorder, keep_repeats: bool = False) -> None:
+        self._recorder, self._keep_repeats = recorder, keep_repeats
+        self._kept: dict[Hashable, Result] = {}
+        self._counts: Counter[Hashable] = Counter()
+        self._seen: set[tuple[str, Status]] = set()
+
+    def add(self, result: Result) -> bool:
+        """False if the case had been drawn before, and ended alike. A flaky one must not hide behind its first pass."""
+        if (result.case, result.status) in self._seen:
+            return False
+        self._seen.add((result.case, result.status))
+        if self._keep_repeats or not result.status.is_failure:
+            self._recorder.add(result)
+            return True
+        fits = frozenset(result.explanation.fits if result.explanation else ())
+        key, results = (result.op, result.cause, fits, symptom(result)), self._recorder.run.results
+        self._counts[key] += 1
+        if key not in self._kept:
+            self._recorder.add(result)
+            self._kept[key] = result
+        elif smallest_first([self._kept[key], result])[0] is result:
+            results[results.index(self._kept[key])] = self._kept[key] = result
+        return True
+
+    def remarks(self) -> Iterator[str]:
+        for key, count in self._counts.items():
+            if count > 1:
+                yield f"{counted(count - 1, 'more case')} failed as {self._kept[key].case} does."

@@ -1,0 +1,105 @@
+"""Carrying out a plan for the command line. pytest and xdist schedule it, out of sight."""
+
+import io
+import os
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from moeverify.errors import UsageError
+from moeverify.machine.leases import worker_count
+from moeverify.results.result import Result
+from moeverify.runner.checker import Checker
+from moeverify.runner.planning import Plan
+from moeverify.runner.workers import Controller, Listener
+
+_NORMAL_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED)
+# The user's pytest settings and plugins are for the user's tests.
+_ISOLATION = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+
+
+class Stop(Exception):
+    """Raised by a listener to end the run once the cases in progress have."""
+
+
+def carry_out(
+    plan: Plan,
+    test: Callable[..., None],
+    workers: int | None,
+    listener: Listener,
+    brief: object = None,
+    checker: Checker | None = None,
+    tx: Sequence[str] = (),
+) -> bool:
+    """Have pytest run this test function once for each of the plan's items. False if it was stopped.
+
+    The tests get `brief` as a fixture. If they run in this process they use `checker`, which saves starting torch.
+    `tx` names the workers, as xdist takes them, in place of `workers` on this host.
+    """
+    if not plan.items:
+        return True
+    arguments = [
+        # No argument names a path of this host. With no code under the root, tests have the same ids everywhere.
+        *("--pyargs", f"{test.__module__}::{test.__name__}", f"--rootdir={Path(os.devnull).parent}"),
+        *(_on_hosts(tx) if tx else _on_this_host(plan, workers)),
+        *(
+            f"--config-file={os.devnull}",
+            "--noconftest",
+            "--import-mode=importlib",
+            "-q",
+            "--tb=short",
+            "--assert=plain",
+        ),
+        *("-pno:cacheprovider", "-pxdist.plugin", "-pmoeverify.plugin"),
+        # With larger chunks, a worker's queue grows with every quick case, and the others end up waiting for it.
+        *("--maxschedchunk=1", f"--max-worker-restart={len(plan.items)}"),
+    ]
+    guard, output = _Guard(listener), io.StringIO()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with patch.dict(os.environ, _ISOLATION), redirect_stdout(output):
+        status = pytest.main(arguments, plugins=[guard, Controller(plan, guard.listen, brief, checker)])
+    if guard.error:
+        raise guard.error
+    if status not in _NORMAL_ENDS:
+        raise UsageError(f"pytest could not carry out the run:\n{output.getvalue()[-3000:]}")
+    return status != pytest.ExitCode.INTERRUPTED and not guard.has_stopped
+
+
+def workers_for(plan: Plan, asked: int | None) -> int:
+    """A single worker is this very process."""
+    return max(1, min(worker_count(plan.machine) if asked is None else asked, len(plan.items)))
+
+
+def _on_this_host(plan: Plan, workers: int | None) -> list[str]:
+    count = workers_for(plan, workers)
+    return ["-n", str(count if count > 1 else 0)]
+
+
+def _on_hosts(tx: Sequence[str]) -> list[str]:
+    settings = "".join(f"//env:{name}={value}" for name, value in _ISOLATION.items())
+    return ["--dist=load", *(f"--tx={spec}{settings}" for spec in tx)]
+
+
+class _Guard:
+    """Turns what a listener raises into an orderly end of the session."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self.error: UsageError | None = None
+        self.has_stopped = False
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+
+    def listen(self, item: str, results: list[Result]) -> None:
+        try:
+            self._listener(item, results)
+        except (Stop, UsageError) as reason:
+            self.error = self.error or (reason if isinstance(reason, UsageError) else None)
+            self.has_stopped = True
+            scheduler = self._session.config.pluginmanager.get_plugin("dsession")
+            (scheduler or self._session).shouldstop = "stopped"

@@ -1,1 +1,0 @@
-"""From a failing case to the smallest that fails alike, and to the fields that matter."""

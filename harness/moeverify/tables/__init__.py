@@ -1,1 +1,0 @@
-"""Reading the CSV tables of aiter. Nothing here imports torch."""

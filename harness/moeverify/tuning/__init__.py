@@ -1,1 +1,0 @@
-"""Searching a kernel's configs for the fastest one that is right."""
