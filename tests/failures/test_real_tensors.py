@@ -58,6 +58,12 @@ def test_uninitialised_padding_is_the_callers_fault(operands, routing, junk, wor
     assert all(part in verdict.message for part in ("the caller's routing", f"sorted_token_ids[{slot}]", words))
 
 
+def test_bounds_that_would_pass_zeros_give_no_verdict_unless_zeros_are_right(operands, routing):
+    zeros = torch.zeros_like(gradient(**operands, **routing))
+    assert moeverify.verify(zeros, **operands, **routing, extra_roundings=1000).status == "invalid"
+    assert moeverify.verify(zeros, **{**operands, "grad": 0 * operands["grad"]}, **routing)
+
+
 def test_the_wrong_block_size_is_named(operands, routing):
     names = ("sorted_ids", "sorted_weights", "sorted_expert_ids", "num_valid_ids")
     packed = dict(zip(names, sort_routes(*routing.values(), E, 32), strict=True))
