@@ -1,8 +1,5 @@
 """Looking a launch up in the tables that `moeverify tune` writes. Free of torch and Triton."""
 
-import codecs
-import csv
-import io
 import json
 import os
 import re
@@ -12,6 +9,9 @@ from difflib import get_close_matches
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
+
+from moeverify_kernels.table_files import DELIMITERS, lines_of, records, text_of
+from moeverify_kernels.table_files import TableError as TableError
 
 FORMAT_VERSION = 1
 TABLE_VARIABLE = "MOEVERIFY_TUNED"
@@ -29,10 +29,6 @@ _COLUMN_OF_FIELD = {
     "K": "inter_dim",
 }
 _NEEDED = ("format_version", "gfx", "cu_num", "kernel_name", *SIZE_COLUMNS, "block_m", "options", "searched", "config")
-
-
-class TableError(ValueError):
-    """A table cannot be read. The message names the file, and the line if there is one."""
 
 
 @dataclass(frozen=True)
@@ -153,7 +149,7 @@ def _entries(own: str | None) -> list[Entry]:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    lines = io.StringIO(_text_of(path), newline=None).readlines()
+    lines = lines_of(text_of(path))
     start = next((index for index, line in enumerate(lines) if "format_version" in _column(line)), None)
     if start is None:
         if any(map(str.strip, lines)):
@@ -161,38 +157,23 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             guess = _guess("format_version", re.findall(r"\w+", lines[0]))
             raise TableError(f"{path}, line 1: {problem}{guess}")
         return
-    uncommented = ("\n" if line.lstrip().startswith(("#", "```")) else line for line in lines[start:])
-    reader = csv.reader(uncommented, delimiter=max(",;\t|", key=lines[start].count), skipinitialspace=True)
     header: list[str] = []
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if "format_version" in (names := [_column(cell) for cell in cells]):
-                header = [name if name in _NEEDED else cell for name, cell in zip(names, cells, strict=True)]
-                if faulty := [name for name in _NEEDED if header.count(name) != 1]:
-                    raise csv.Error(f"the header must have the column {faulty[0]} once{_guess(faulty[0], header)}")
-            elif any(cells):
-                if not header or any(header[len(cells) :]) or any(cells[len(header) :]):
-                    raise csv.Error(f"{len(cells)} cells for {len(header)} columns")
-                # The apostrophe keeps a spreadsheet from taking a cell for a formula.
-                named = {name: cell.removeprefix("'") for name, cell in zip(header, cells, strict=False) if name}
-                yield start + reader.line_num, named
-    except csv.Error as error:
-        raise TableError(f"{path}, line {start + reader.line_num}: {error}") from None
+    for line, row in records(path, lines, start, max(DELIMITERS, key=lines[start].count)):
+        cells, place = [cell.strip() for cell in row], f"{path}, line {line}"
+        if "format_version" in (names := [_column(cell) for cell in cells]):
+            header = [name if name in _NEEDED else cell for name, cell in zip(names, cells, strict=True)]
+            if faulty := next((name for name in _NEEDED if header.count(name) != 1), None):
+                raise TableError(f"{place}: the header must have the column {faulty} once{_guess(faulty, header)}")
+        elif any(cells):
+            if not header or any(header[len(cells) :]) or any(cells[len(header) :]):
+                raise TableError(f"{place}: {len(cells)} cells for {len(header)} columns")
+            # The apostrophe keeps a spreadsheet from taking a cell for a formula.
+            yield line, {name: cell.removeprefix("'") for name, cell in zip(header, cells, strict=False) if name}
 
 
 def _guess(column: str, names: list[str]) -> str:
     near = get_close_matches(column, [name for name in names if name not in _NEEDED], 1, cutoff=0.75)
     return f". Did you mean {column!r} by {near[0]!r}?" if near else ""
-
-
-def _text_of(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise TableError(f"cannot read the tuned table {path}: {error.strerror}") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
 
 
 def _column(text: str) -> str:

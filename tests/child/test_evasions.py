@@ -19,7 +19,7 @@ from moeverify.results.grouping import groups_of
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.timing import Timing
 from moeverify.runner.checker import Checker
-from moeverify.suites import suite_cases
+from moeverify.suites import built_in_kernel, suite_cases
 
 ONE_TOKEN = "wgrad:T=1,N=16,K=16"
 SIGNATURE = "def wgrad(grad, input, topk_ids, topk_weights, weight_shape):\n"
@@ -88,7 +88,7 @@ def test_a_gpus_buffers_are_treated_alike(check, name, status):
 def test_only_a_pass_on_a_real_answer_judges_a_kernel(check, cpu_checker, op):
     case = parse_case(f"{op}:T=2")
     empty = [case.but(T=0), *([case.but(routing="none")] if "routing" not in case.lacks else [])]
-    results = [check(case.built_in(), one.id, using=cpu_checker) for one in (case, *empty)]
+    results = [check(built_in_kernel(op), one.id, using=cpu_checker) for one in (case, *empty)]
     assert [(r.status, r.judges_kernel) for r in results] == [("passed", True)] + [("passed", False)] * len(empty)
 
 

@@ -7,8 +7,9 @@ from contextlib import closing
 import pytest
 
 from moeverify.child.target import Conditions
-from moeverify.ops import case_type, op_names
+from moeverify.ops import op_names
 from moeverify.runner.checker import Checker
+from moeverify.suites import built_in_kernel
 
 
 @pytest.mark.parametrize(("arch", "path"), [("gfx950", "PATH=scaled"), ("gfx942", "FNUZ=True, PATH=decoded")])
@@ -24,7 +25,7 @@ def test_each_fp8_flavour_takes_its_own_path(machine, check, arch, path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", op_names())
 def test_none_waits_for_the_device(check, op):
-    result = check(case_type(op).built_in(), f"{op}:sequence=graph")
+    result = check(built_in_kernel(op), f"{op}:sequence=graph")
     assert (result.status, result.notes) == ("passed", [])
 
 

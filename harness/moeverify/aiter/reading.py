@@ -1,8 +1,5 @@
 """A CSV table as people save it, read into rows of text."""
 
-import csv
-import io
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,17 +7,15 @@ from pathlib import Path
 
 from moeverify.aiter.columns import COLUMNS, SIZES, misspelling
 from moeverify.errors import UsageError, meant_by, squashed
-from moeverify.project.files import text_of
+from moeverify.project.files import as_usage_errors, text_of
+from moeverify_kernels.table_files import DELIMITERS, lines_of, records
 
 MOST_ROWS = 50_000
 
-_DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _SPELLINGS = {squashed(name): name for name in COLUMNS}
 # A line with this many delimiters inside a quoted cell is a row that the quotation has swallowed.
 _ROW_LIKE = 4
-# A row that begins with a spreadsheet's error value is no comment.
-_COMMENT = re.compile(r"\s*(```|#(?!N/A|(DIV/0|REF|VALUE|NUM|NULL)!|NAME\?))")
 
 
 @dataclass(frozen=True)
@@ -40,7 +35,7 @@ class TextRow:
 
 def read_text_rows(path: Path) -> list[TextRow]:
     """A header is a line that names all the sizes. In joined tables, each holds until the next."""
-    lines = io.StringIO(text_of(path), newline=None).readlines()
+    lines = lines_of(text_of(path))
     start, delimiter = _find_header(path, lines)
     header = Header(0, {})
     rows = []
@@ -64,7 +59,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
     likeliest: list[str] = []
     stray_rows: list[int] = []
     for above, line in enumerate(lines[:_MOST_TITLE_LINES]):
-        for delimiter in _DELIMITERS:
+        for delimiter in DELIMITERS:
             names = _as_names(next((cells for _, cells in _records(path, [line], 0, delimiter, False)), []))
             if not _missing_sizes(names):
                 if stray_rows:  # They would be lost as a title.
@@ -102,12 +97,8 @@ def _header(place: str, names: list[str]) -> Header:
 def _records(
     path: Path, lines: list[str], start: int, delimiter: str, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
-    uncommented = ("\n" if _COMMENT.match(line) else line for line in lines[start:])
-    reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            if strict and any(line.count(delimiter) >= _ROW_LIKE for cell in cells for line in cell.split("\n")[1:]):
-                raise csv.Error("a quotation mark on an earlier line is never closed")
-            yield start + reader.line_num, [" ".join(cell.split()) for cell in cells]
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {start + reader.line_num}: {error}") from None
+    with as_usage_errors():
+        for line, cells in records(path, lines, start, delimiter):
+            if strict and any(part.count(delimiter) >= _ROW_LIKE for cell in cells for part in cell.split("\n")[1:]):
+                raise UsageError(f"{path}, line {line}: a quotation mark on an earlier line is never closed")
+            yield line, [" ".join(cell.split()) for cell in cells]

@@ -1,6 +1,5 @@
 """The user's project, and its text and TOML files."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moeverify.errors import UsageError, unknown
+from moeverify_kernels import table_files
 
 MOST_BYTES = 1 << 24
 
@@ -23,24 +23,17 @@ TEXT, NUMBER, WHOLE, SWITCH, TEXTS, LIST = (
 _TYPES = {TEXT: (str,), NUMBER: (int, float), WHOLE: (int,), SWITCH: (bool,), TEXTS: (list,), LIST: (list,)}
 
 
-def text_of(path: Path) -> str:
+@contextmanager
+def as_usage_errors() -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MOST_BYTES:
-        raise UsageError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UsageError(f"{path} is a workbook or an archive; save it as CSV or plain text")
-    # Only titles and comments can hold anything but ASCII, so a legacy code page does no harm.
-    return data.decode(encoding_of(data), errors="replace").replace("\ufeff", "").replace("\x1a", "")
+        yield
+    except table_files.TableError as error:
+        raise UsageError(str(error)) from None
 
 
-def encoding_of(start: bytes) -> str:
-    """From a file's first two bytes."""
-    marked = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
-    return marked.get(start[:2]) or {0: "utf-16-be", 1: "utf-16-le"}.get(start[:2].find(0), "utf-8")
+def text_of(path: Path) -> str:
+    with as_usage_errors():
+        return table_files.text_of(path, MOST_BYTES)
 
 
 def project_folders() -> list[Path]:

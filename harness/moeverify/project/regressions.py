@@ -1,5 +1,7 @@
 """The regression file: case ids that every run includes, one to a line."""
 
+import codecs
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from filelock import FileLock
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError, missing_file
 from moeverify.ops import parse_case
-from moeverify.project.files import encoding_of, project_folders, text_of
+from moeverify.project.files import project_folders, text_of
 from moeverify.project.pyproject import settings_in
 from moeverify.results.stored import refuse_newer
 
@@ -67,7 +69,7 @@ def save_regression(path: Path, case: Case, note: str) -> bool:
                 lines.insert(0, _HEADER)
             end = "\r\n" if "\r\n" in text else "\n"
             file.seek(0)
-            encoding = encoding_of(file.read(2))
+            encoding = _encoding_after(file.read(4))
             start = end if text and not text.endswith(("\n", "\r")) else ""
             file.write((start + end.join(lines)).encode(encoding, errors="backslashreplace"))
     except OSError as error:
@@ -76,6 +78,13 @@ def save_regression(path: Path, case: Case, note: str) -> bool:
         if lock.is_file():
             lock.unlink(missing_ok=True)
     return True
+
+
+def _encoding_after(start: bytes) -> str:
+    """Of a file that begins so, in a form that writes no second byte order mark."""
+    name = json.detect_encoding(start).removesuffix("-sig")
+    order = "-le" if start.startswith(codecs.BOM_UTF16_LE) else "-be"
+    return name + order if name in ("utf-16", "utf-32") else name
 
 
 def _nearest() -> tuple[Path, Path | None]:
