@@ -41,6 +41,19 @@ jobs:
           path: reports/runs
           overwrite: true
 
+  sweeps:
+    if: ${{ github.event_name != 'pull_request' }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: scripts/sweeps
+
   gpu:
     # Self-hosted runners are for code that has been reviewed.
     if: ${{ github.event_name != 'pull_request' }}

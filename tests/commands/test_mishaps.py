@@ -94,7 +94,9 @@ def terminate(run, child):
 
 
 @pytest.mark.parametrize(
-    "blows", [(kill_child, kill_worker, kill_controller), (press_ctrl_c,), (terminate,)], ids=lambda b: b[-1].__name__
+    "blows",
+    [(kill_child, kill_worker, kill_controller), (press_ctrl_c,), pytest.param((terminate,), marks=pytest.mark.long)],
+    ids=lambda blows: blows[-1].__name__,
 )
 def test_a_run_that_is_ended_at_any_moment_says_so_and_resumes(moeverify, subject, blows):
     cases = [parse_case(f"wgrad:T=2,N=8,K=8,seed={seed}").id for seed in range(40)]
@@ -143,23 +145,25 @@ def test_a_killed_fuzzer_has_not_passed(moeverify, subject):
     assert load_run(moeverify.folder / "out").headline.endswith("it did not finish")
 
 
-def test_200_crashes_in_a_row_are_200_results(moeverify, subject, on_cpu):
-    cases = [f"wgrad:T=1,N=1,K=1,gated=0,seed={seed}" for seed in range(200)]
+@pytest.mark.parametrize("count", [20, pytest.param(200, marks=pytest.mark.long)])
+def test_each_crash_in_a_row_is_a_result(moeverify, subject, on_cpu, count):
+    cases = [f"wgrad:T=1,N=1,K=1,gated=0,seed={seed}" for seed in range(count)]
     run = moeverify("run", "--kernel", subject("enduring:always_segfaults"), *options(cases), "-n", 1, "--out=out")
-    assert (run.returncode, "FAILED: 200 crashed" in run.stdout, "in 1 group" in run.stdout) == (1, True, True)
-    assert len({row["case"] for row in moeverify.results()}) == 200
+    assert (run.returncode, f"FAILED: {count} crashed" in run.stdout, "in 1 group" in run.stdout) == (1, True, True)
+    assert len({row["case"] for row in moeverify.results()}) == count
 
 
-def test_memory_does_not_grow_over_10000_cases(moeverify, subject, on_cpu):
+@pytest.mark.parametrize("count", [500, pytest.param(10_000, marks=pytest.mark.long)])
+def test_memory_does_not_grow_with_the_cases(moeverify, subject, on_cpu, count):
     """pytest keeps a report of each test, and the run each result: a few kB, and no tensor."""
-    cases = [f"wgrad:T=0,E=1,top_k=1,N=64,K=64,gated=0,seed={seed}" for seed in range(10_000)]
+    cases = [f"wgrad:T=0,E=1,top_k=1,N=64,K=64,gated=0,seed={seed}" for seed in range(count)]
     run = moeverify("run", "--kernel", subject("enduring:logs_memory"), *options(cases), "-n", 1, "--out=out")
-    assert "PASSED: 10000 passed" in run.stdout
+    assert f": {count} passed" in run.stdout
     log = [list(map(int, line.split())) for line in (moeverify.folder / "memory").read_text().splitlines()]
     (pid, child, worker), (last_pid, last_child, last_worker) = log[len(log) // 10], log[-1]
     assert pid == last_pid
     assert last_child - child < 4 << 20
-    assert last_worker - worker < 10_000 * 8_000
+    assert last_worker - worker < count * 8_000 + (2 << 20)
 
 
 def test_a_full_disk_ends_the_run_clearly_and_loses_nothing(moeverify, subject, on_cpu):

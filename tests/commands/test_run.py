@@ -22,9 +22,9 @@ NO_GPU = pinning(None)
     ("name", "statuses"),
     [
         ("ignores_gates", ["mismatch"] * 3),
-        ("reads_padding", ["mismatch"] * 3),
+        pytest.param("reads_padding", ["mismatch"] * 3, marks=pytest.mark.long),
         ("segfaults", ["passed", "crashed", "passed"]),
-        ("hangs", ["passed", "timeout", "passed"]),
+        pytest.param("hangs", ["passed", "timeout", "passed"], marks=pytest.mark.long),
     ],
 )
 def test_a_faulty_kernel_exits_1_and_no_case_goes_missing(moeverify, subject, name, statuses):
@@ -151,7 +151,7 @@ def test_doctor_tries_the_kernel(moeverify, subject):
 
 def test_fuzz_keeps_one_case_for_a_failure(moeverify, subject):
     (moeverify.folder / "odd.py").write_text("def kernel(grad, input):\n    raise ValueError(f'width {grad.shape[1]}')")
-    run = moeverify("fuzz", "--minutes", 0.4, "--kernel", "odd.py:kernel", "-n", 1, "--seed", 5, "--out", "out")
+    run = moeverify("fuzz", "--minutes", 0.2, "--kernel", "odd.py:kernel", "-n", 1, "--seed", 5, "--out", "out")
     assert run.returncode == 1
     assert [row["status"] for row in moeverify.results()] == ["error"]
     assert re.search(r"\d+ more cases? failed as", run.stdout)

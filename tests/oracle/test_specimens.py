@@ -34,7 +34,12 @@ standard = cache(lambda op: suite_cases("standard", op))
 
 
 def each(specimens):
-    marked = [pytest.param(s, id=s.name, marks=[pytest.mark.gpu] * s.needs_gpu) for s in specimens]
+    """The first of each cause is in the quick tests, and so is the first of each op."""
+    firsts = {key: s for s in reversed(specimens) if not s.needs_gpu for key in (s.op, s.cause)}.values()
+    marked = [
+        pytest.param(s, id=s.name, marks=[pytest.mark.gpu] * s.needs_gpu + [pytest.mark.long] * (s not in firsts))
+        for s in specimens
+    ]
     return pytest.mark.parametrize("specimen", marked)
 
 

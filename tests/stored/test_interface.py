@@ -17,7 +17,8 @@ PACKAGES = ("moeverify", "moeverify_references", "moeverify_kernels")
 def options():
     for name, command in typer.main.get_command(app).commands.items():
         yield f"moeverify {name}"
-        yield from (f"moeverify {name} {flag}" for one in command.params for flag in one.opts if flag[0] == "-")
+        shown = (one for one in command.params if not one.hidden)
+        yield from (f"moeverify {name} {flag}" for one in shown for flag in one.opts if flag[0] == "-")
     flags = []
     plugin.pytest_addoption(
         SimpleNamespace(getgroup=lambda *_: SimpleNamespace(addoption=lambda f, **_: flags.append(f)))

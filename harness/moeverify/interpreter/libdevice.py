@@ -1,13 +1,13 @@
 """Stand-ins for the vendors' maths libraries. Any other code from outside the language is refused."""
 
 import inspect
+import math
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 import triton.language as tl
-from scipy import special
 from triton.runtime import interpreter
 
 from moeverify.architectures import Architecture
@@ -19,15 +19,15 @@ _NAMED_AS_IN_NUMPY = "abs ceil copysign cos cosh exp exp2 expm1 floor fmod isinf
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _NAMED_AS_IN_NUMPY.split()},
     "div_rn": np.divide,
-    "erf": special.erf,
-    "erfc": special.erfc,
+    "erf": np.vectorize(math.erf, otypes="d"),
+    "erfc": np.vectorize(math.erfc, otypes="d"),
     "fast_dividef": np.divide,
     "fast_expf": np.exp,
     "fast_tanhf": np.tanh,
     "fma": lambda x, y, z: x * y + z,
     "ldexp": lambda x, exponent: x * 2.0**exponent,
     "nearbyint": np.rint,
-    "normcdf": special.ndtr,
+    "normcdf": np.vectorize(lambda x: math.erfc(-x / math.sqrt(2)) / 2, otypes="d"),
     "pow": np.power,
     "rcp_rn": np.reciprocal,
     "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
