@@ -25,5 +25,5 @@ def test_a_built_in_kernel_builds_within_lds_without_spills_and_on_matrix_cores(
     for result in results:
         instructions = {name for build in result.builds for name in build.matrix_instructions}
         assert bool(instructions) == is_a_product
-        if arch == "gfx950" and case_type(op).has_mx_operands():
+        if arch == "gfx950" and "mxfp8" in case_type(op)().formats:
             assert all(name.startswith("v_mfma_scale_") for name in instructions)
