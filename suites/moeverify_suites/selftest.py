@@ -7,14 +7,14 @@ from dataclasses import replace
 from moeverify.ops import parse_case
 from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
-from moeverify.runner.planning import Plan
+from moeverify.runner.planning import RunPlan
 from moeverify.runner.selection import Selection
 from moeverify_suites.scorecard import SPECIMENS
 from moeverify_suites.specimens.specimen import Specimen
 
 
 def test_specimen(
-    moeverify_item: str, moeverify_plan: Plan, moeverify_checker: Checker, moeverify_record: Callable[[Result], None]
+    moeverify_item: str, moeverify_plan: RunPlan, moeverify_checker: Checker, moeverify_record: Callable[[Result], None]
 ) -> None:
     """A faulty kernel runs until it is caught, beginning with its witness."""
     name, suite, shard = moeverify_item.split()
@@ -32,7 +32,7 @@ def test_specimen(
                 return
 
 
-def _checkers_for(specimen: Specimen, plan: Plan, usual: Checker) -> Iterator[Checker]:
+def _checkers_for(specimen: Specimen, plan: RunPlan, usual: Checker) -> Iterator[Checker]:
     """This machine's device, and then the interpreter if a GPU need not show the fault."""
     conditions = replace(plan.conditions, arch=specimen.arch or plan.conditions.arch)
     if specimen.arch in (None, usual.target.formats):

@@ -1,4 +1,5 @@
 import re
+from itertools import product
 
 import pytest
 
@@ -14,8 +15,17 @@ VERSION = tuple(map(int, re.findall(r"\d+", triton_version() or "")[:2]))
 pytestmark = pytest.mark.skipif(VERSION < (3, 8), reason="registers and LDS are held to Triton 3.8 and later")
 
 
-@pytest.mark.parametrize("op", op_names())
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+# Each architecture, and each kernel that multiplies, is built once in the quick tests.
+QUICK = {("gfx942", "dgrad"), ("gfx950", "stage1"), ("gfx950", "stage2"), ("gfx1250", "quantize"), ("sm_90", "wgrad")}
+
+
+@pytest.mark.parametrize(
+    ("arch", "op"),
+    [
+        pytest.param(*pair, marks=[] if pair in QUICK else pytest.mark.long)
+        for pair in product(ARCHITECTURES, op_names())
+    ],
+)
 def test_a_built_in_kernel_builds_within_lds_without_spills_and_on_matrix_cores(builder, arch, op):
     is_a_product = len(case_type(op).dimensions()) > 1
     kernel = builder.describe(built_in_kernel(op), [arch])

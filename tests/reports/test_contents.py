@@ -61,7 +61,12 @@ def test_the_cases_of_absent_shards_are_untested(make):
 
 def test_a_sentinel_that_the_kernel_never_sees_is_not_covered(make):
     (section,) = sections(Report(make.run([make.result("sentinel=max")], parameters=["topk_ids"])))
-    assert {value.gap for value in section.coverages[0].fields["sentinel"]} == {"the kernel takes no sorted layout"}
+    assert {value.gap for value in section.coverages[0].fields["sentinel"]} == {"the kernel takes no sorted routes"}
+
+
+def test_an_order_that_the_packed_form_never_has_is_not_covered(make):
+    (section,) = sections(Report(make.run([make.result("order=shuffled")], parameters=["sorted_ids"])))
+    assert "does not vary it" in section.coverages[0].fields["order"][-1].gap
 
 
 def test_builds_show_their_resources_and_claim_no_coverage(make):

@@ -66,7 +66,10 @@ def _cases_of(row: Row) -> list[Case]:
         raise row.error(f"block_m must be one of {', '.join(map(str, SORT_BLOCKS))}, not {block}")
     try:
         first, second = (parse_case(case_id) for case_id in layer.case_ids(tokens, block))
-        cases = [_under(first, row, "kernelName1"), *_in_parts(_under(second, row, "kernelName2"))]
+        cases = [
+            _with_opus_plan(first, row, "kernelName1"),
+            *_with_buffer_and_reduce(_with_opus_plan(second, row, "kernelName2")),
+        ]
     except UsageError as error:
         raise row.error(str(error.__context__ or error)) from None
     for case in cases:
@@ -76,14 +79,14 @@ def _cases_of(row: Row) -> list[Case]:
     return cases
 
 
-def _under(case: Case, row: Row, column: str) -> Case:
+def _with_opus_plan(case: Case, row: Row, column: str) -> Case:
     if not row.names_opus(column):
         return case
     plan = case.domains()["plan"].parse(column, row.text(column))
     return case.but(plan=plan, **({"block_size_m": case.block_size_m} if row.integer("block_m") else {}))
 
 
-def _in_parts(case: Case) -> list[Case]:
+def _with_buffer_and_reduce(case: Case) -> list[Case]:
     """Under a plan with a buffer of routes, that buffer and its reduce are also judged apart."""
     assert isinstance(case, Stage2Case)
     if case.plan is None or case.out_mode == "atomic":

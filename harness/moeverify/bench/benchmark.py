@@ -17,7 +17,7 @@ from moeverify.results.result import Result
 from moeverify.results.stored import restored
 from moeverify.results.timing import Timing
 from moeverify.runner.checker import Checker
-from moeverify.runner.planning import Plan, Planner
+from moeverify.runner.planning import Planner, RunPlan
 from moeverify.runner.selection import Selection
 
 _ROUTINGS = ("uniform", "skewed")
@@ -46,7 +46,7 @@ class Benchmark:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
-    def plan(self, planner: Planner, selection: Selection, routings: Sequence[str]) -> Plan:
+    def plan(self, planner: Planner, selection: Selection, routings: Sequence[str]) -> RunPlan:
         """The plan names each op's first kernel. A case that the user named keeps its routing, unless one is given."""
         firsts = {op: next(iter(named.values())) for op, named in self.kernels.items()}
         cases = []
@@ -60,7 +60,7 @@ class Benchmark:
             for caveat in kernel.caveats(op)
         ]
         remarks = [*caveats, *planner.target.remarks, *selection.remarks]
-        return Plan(planner.machine, planner.conditions, firsts, [case.id for case in dict.fromkeys(cases)], remarks)
+        return RunPlan(planner.machine, planner.conditions, firsts, [case.id for case in dict.fromkeys(cases)], remarks)
 
     def with_ceilings(self, checker: Checker) -> "Benchmark":
         return replace(self, pace=replace(self.pace, ceilings=Timer(checker, self.pace).ceilings()))

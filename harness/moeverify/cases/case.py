@@ -50,6 +50,7 @@ class Slot:
     """One tensor that a kernel is given or returns, in logical order. Scales come with it, as its format says.
 
     The leading axes say whose the rows are: "token" alone, "token" and "slot" for a row per route, or "expert".
+    That axis is named, as kernels name it, for a token's top_k slots, and has nothing to do with this class.
     """
 
     name: str

@@ -5,14 +5,13 @@ Neither is a hang, so that time does not count. A subprocess that spins for ever
 """
 
 import os
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic, time
 
 import psutil
-
-from moeverify.machine.leases import lock_folder
 
 # Builds may take this many times the limit, on top of it.
 BUILD_ALLOWANCE = 10
@@ -119,3 +118,12 @@ def _another_is_building() -> bool:
         return abs(time() - _news().lstat().st_mtime) < _SECONDS_OF_NEWS
     except OSError:
         return False
+
+
+def lock_folder() -> Path:
+    """Where the runs of one machine mark their builds, and their seats at a GPU."""
+    folder = Path(os.environ.get("MOEVERIFY_LOCK_DIR") or Path(tempfile.gettempdir(), "moeverify-locks"))
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)  # Other users' runs share these GPUs.
+    return folder

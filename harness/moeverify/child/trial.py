@@ -221,6 +221,7 @@ class Trial:
         return self.case.can_repeat and (bool(self.kernel.declaration.deterministic) or is_exact)
 
     def expected(self, problem: Problem[Any]) -> Iterable[Piece]:
+        # An element takes at least about a byte, so what is kept is never much more than one piece.
         if problem.case.cost().output_bytes > PIECE_ELEMENTS:
             return problem.expected(self.numerics)
         if problem not in self._expectations:

@@ -18,15 +18,15 @@ from moeverify.reports.terminal import closing_lines
 from moeverify.reports.text import printable
 from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
-from moeverify.runner.planning import Plan, Planner, asked_for
+from moeverify.runner.planning import Planner, RunPlan, asked_for
 from moeverify.runner.recording import Recorder, remaining_of
 from moeverify.runner.scheduling import Stop, carry_out, workers_for
 from moeverify.runner.selection import Selection
-from moeverify.runner.under_pytest import test_kernel
+from moeverify.runner.workers import test_kernel
 
 
 def run_checks(
-    plan: Plan,
+    plan: RunPlan,
     recorder: Recorder,
     workers: int | None,
     exit_first: bool = False,
@@ -52,7 +52,7 @@ def run_checks(
     raise typer.Exit(recorder.run.exit_status)
 
 
-def run_benchmark(plan: Plan, benchmark: Benchmark, selection: Selection, out: Path | None) -> NoReturn:
+def run_benchmark(plan: RunPlan, benchmark: Benchmark, selection: Selection, out: Path | None) -> NoReturn:
     recorder = Recorder(plan, out)
     run = recorder.run
     run.rivals = {op: list(named.values())[1:] for op, named in benchmark.kernels.items()}
@@ -82,7 +82,7 @@ def run_benchmark(plan: Plan, benchmark: Benchmark, selection: Selection, out: P
     raise typer.Exit(run.exit_status)
 
 
-def run_builds(plan: Plan, recorder: Recorder, workers: int | None) -> NoReturn:
+def run_builds(plan: RunPlan, recorder: Recorder, workers: int | None) -> NoReturn:
     with finishing(recorder), progress(len(plan.items), "cases") as advance:
 
         def record(result: Result) -> None:

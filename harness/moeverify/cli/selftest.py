@@ -26,7 +26,7 @@ def selftest(
     from moeverify.child.target import Conditions
     from moeverify.cli.progress import progress
     from moeverify.results.result import Result
-    from moeverify.runner.planning import Plan, Planner
+    from moeverify.runner.planning import Planner, RunPlan
     from moeverify.runner.scheduling import carry_out
     from moeverify_suites.scorecard import Scorecard
     from moeverify_suites.selftest import test_specimen
@@ -34,7 +34,7 @@ def selftest(
     scorecard = Scorecard(names or [], suite)
     count = options.worker_number(workers)
     with closing(Planner(Conditions(arch, timeout, calibration=calibration))) as planner:
-        plan = Plan(planner.machine, planner.conditions, {}, scorecard.items(bool(planner.machine.gpus)))
+        plan = RunPlan(planner.machine, planner.conditions, {}, scorecard.items(bool(planner.machine.gpus)))
     with progress(len(plan.items), "parts") as advance:
 
         def record(item: str, results: list[Result]) -> None:

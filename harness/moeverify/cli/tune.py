@@ -57,7 +57,7 @@ def tune(
     from moeverify.bench.benchmark import selected_cases
     from moeverify.bench.timer import Pace, timed_gpu
     from moeverify.child.target import Conditions
-    from moeverify.runner.planning import Plan, Planner
+    from moeverify.runner.planning import Planner, RunPlan
     from moeverify.runner.selection import Selection
     from moeverify.tune.entrants import Search
     from moeverify.tune.tuner import Tuner
@@ -68,7 +68,7 @@ def tune(
     with closing(Planner(Conditions(timeout=timeout, calibration=calibration))) as planner:
         kernels = planner.kernels(kernel, selection.implied_ops())
     search = Search(selected_cases(selection, {op: [found] for op, found in kernels.items()}), configs, not no_plans)
-    plan = Plan(planner.machine, planner.conditions, kernels, [])
+    plan = RunPlan(planner.machine, planner.conditions, kernels, [])
     tuner = Tuner(plan, timed_gpu(plan.machine, "tune"), search, pace, out, table, resume)
     _search(tuner, count, selection.remarks)
 

@@ -15,16 +15,18 @@ from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.part import Label
 from moeverify.results.result import COMPILED, Result
 from moeverify.results.run import Run
-from moeverify.runner.planning import Plan, asked_for, kernels_by_op, once_if_unloadable, require_kernels_for
+from moeverify.runner.planning import RunPlan, asked_for, kernels_by_op, once_if_unloadable, require_kernels_for
 from moeverify.runner.recording import new_run
 from moeverify.runner.scheduling import carry_out
 from moeverify.runner.selection import Selection
 from moeverify.suites import suite_cases
 
+_BUILDER = pytest.StashKey[Builder]()
+
 
 def plan_builds(
     spec: str | None, archs: Sequence[str], selection: Selection, timeout: float | None
-) -> tuple[Plan, Run]:
+) -> tuple[RunPlan, Run]:
     """With the run, which has a part for each architecture and no results yet."""
     targets = [architecture(name) for name in dict.fromkeys(archs or ARCHITECTURES)]
     names, conditions = [target.name for target in targets], Conditions(timeout=timeout)
@@ -44,7 +46,7 @@ def plan_builds(
             if not target.lds
         ),
     ]
-    plan = Plan(machine, conditions, kernels, cases, remarks)
+    plan = RunPlan(machine, conditions, kernels, cases, remarks)
     run = replace(new_run(plan), labels=[Label(name, name, COMPILED) for name in names])
     named, tables = asked_for(selection, cases, kernels)
     run.parts = [replace(run.all_parts[0], labels=[label], named=named, tables=tables) for label in run.labels]
@@ -52,7 +54,7 @@ def plan_builds(
     return replace(plan, items=[f"{name} {case}" for name in names for case in cases]), run
 
 
-def carry_out_builds(plan: Plan, workers: int | None, record: Callable[[Result], None]) -> None:
+def carry_out_builds(plan: RunPlan, workers: int | None, record: Callable[[Result], None]) -> None:
     def listen(item: str, results: list[Result]) -> None:
         for result in results:
             record(result)
@@ -70,15 +72,18 @@ def telling_cases(kernels: dict[str, KernelInfo]) -> Iterator[Case]:
         yield from kernel.fitted(cases)
 
 
-@pytest.fixture(scope="session")
-def moeverify_builder(moeverify_plan: Plan) -> Iterator[Builder]:
-    with closing(Builder(moeverify_plan.conditions.timeout)) as builder:
-        yield builder
+@pytest.fixture
+def moeverify_builder(moeverify_plan: RunPlan, pytestconfig: pytest.Config) -> Builder:
+    """One for the life of the worker."""
+    if _BUILDER not in pytestconfig.stash:
+        pytestconfig.stash[_BUILDER] = Builder(moeverify_plan.conditions.timeout)
+        pytestconfig.add_cleanup(pytestconfig.stash[_BUILDER].close)
+    return pytestconfig.stash[_BUILDER]
 
 
 def test_build(
     moeverify_item: str,
-    moeverify_plan: Plan,
+    moeverify_plan: RunPlan,
     moeverify_builder: Builder,
     moeverify_record: Callable[[Result], None],
 ) -> None:

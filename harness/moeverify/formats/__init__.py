@@ -66,7 +66,8 @@ _ENTRIES = (
         scale_dtypes=_E8M0,
         bits=8 + 8 / MX_BLOCK,
         block=(1, MX_BLOCK),
-        promoted_every=32,
+        # Each block has its own scale, which is applied to its sum in fp32.
+        promoted_every=MX_BLOCK,
     ),
     Format(
         name="mxfp4",

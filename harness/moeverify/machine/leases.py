@@ -3,14 +3,13 @@
 import itertools
 import math
 import os
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from moeverify.child.deadline import lock_folder
 from moeverify.child.target import GIB
 from moeverify.errors import UsageError
 from moeverify.results.machine import Gpu, Machine
@@ -92,14 +91,6 @@ class Lease:
                     if wanted:
                         time.sleep(0.02)
             yield
-
-
-def lock_folder() -> Path:
-    folder = Path(os.environ.get("MOEVERIFY_LOCK_DIR") or Path(tempfile.gettempdir(), "moeverify-locks"))
-    with suppress(FileExistsError):
-        folder.mkdir(parents=True)
-        folder.chmod(0o777)  # Other users' runs share these GPUs.
-    return folder
 
 
 def _lock(gpu: Gpu, name: str) -> BaseFileLock:

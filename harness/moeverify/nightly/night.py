@@ -22,7 +22,7 @@ from moeverify.results.merging import merged
 from moeverify.results.night import NIGHT_FILE, Night, Step
 from moeverify.results.rounds import Change, least_effect
 from moeverify.results.run import Run
-from moeverify.runner.planning import Plan, Planner
+from moeverify.runner.planning import Planner, RunPlan
 from moeverify.runner.recording import command_line, new_folder, new_run, now
 
 
@@ -36,7 +36,7 @@ def run_night(settings: Settings, launcher: Sequence[str], seed: int, accept: bo
             steps.note(Step("an earlier night", "skipped", damage))
         programmes = list(_programmes(planner, settings, steps, past.baseline))
     runs = [run for programme in programmes for run in programme.runs(machine, seed, past.failed_cases()) if run]
-    run = _whole(runs) if runs else new_run(Plan(machine, settings.conditions, {}, []))
+    run = _whole(runs) if runs else new_run(RunPlan(machine, settings.conditions, {}, []))
     night = Night(hardware, seed, steps.taken, past.baseline_name)
     if past.baseline:
         night.suspected = suspects(compared(past.baseline, run))

@@ -130,7 +130,7 @@ class _Tally:
             bias_share=0.0 if correlated is None else summary.bias_share(correlated),
             relative_l2=math.sqrt(self.squared_error / self.squared_reference) if self.squared_reference else 0.0,
         )
-        is_zero = not self.estimated
+        is_zero = not self.estimated  # A piece without an estimate is zero by design.
         return Judgement(accuracy, self._complaint(accuracy), not is_zero and not self.told_from_zero, is_zero)
 
     def _complaint(self, accuracy: Accuracy) -> str | None:

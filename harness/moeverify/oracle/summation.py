@@ -19,6 +19,7 @@ _EPILOGUE_ROUNDINGS = 4
 _EXACT_BITS = 22
 # No tile sums fewer terms than this before it adds them to the output.
 _LEAST_PARTIAL_SUM = 16
+# The K of one FP8 matrix instruction.
 _FP8_INSTRUCTION_TERMS = 32
 
 
@@ -30,7 +31,7 @@ class Numerics:
     tf32: bool
     accumulates_in_output: bool = False
     extra_roundings: int = 0
-    # After how many terms an FP8 instruction's accumulator is added to an fp32 one. None if there is no such step.
+    # After how many terms an FP8 instruction's accumulator is added to an fp32 one, if `for_formats` found such a step.
     promoted_every: int | None = None
 
     def for_formats(self, names: Iterable[str]) -> "Numerics":
@@ -118,7 +119,8 @@ def with_fp8_instructions(estimate: Estimate, sums: Sums, numerics: Numerics) ->
     # By Cauchy-Schwarz, this is at least the sum over instructions of each one's largest term.
     largest_terms = torch.minimum(magnitude, (sums.energy * (sums.count / terms).ceil()).sqrt())
     bound, drift = cut * ((terms + 1) * largest_terms + magnitude), 2 * cut * sums.value.abs()
-    # These begin from a running sum that may dwarf their terms. Even exact data is built to fit only one instruction.
+    # Further instructions before a promotion, of which MXFP8 has none, begin from a running sum that may dwarf their
+    # terms. Even exact data is built to fit only one instruction.
     if chained := math.ceil(numerics.promoted_every / terms) - 1:
         bound = bound + (terms + 2) * chained * cut * sums.inexact_magnitude(kept_bits)
         drift = drift + terms * chained * cut * sums.value.abs()

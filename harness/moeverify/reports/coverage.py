@@ -17,6 +17,7 @@ from moeverify.reports.text import counted
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.part import Label
 from moeverify.results.result import COMPILED, Result
+from moeverify.routing import forms_named
 
 _NOT_CHOSEN = "no case of this run has it"
 
@@ -121,7 +122,9 @@ def _values(
 def _obstacle(kind: type[Case], name: str, value: object, kernel: KernelInfo) -> str:
     shapes_the_layout = name in (*SORTED_FIELDS, "block_size_m") and name not in kind.options()
     if shapes_the_layout and not (name in kernel.parameters or kernel.takes_blocks):
-        return "the kernel takes no sorted layout"
+        return "the kernel takes no sorted routes"
+    if any(name in form.fixed_fields for form in forms_named(kernel.parameters)) and value != getattr(kind, name):
+        return "the kernel's form of routing does not vary it"
     if name in kernel.unnamed_options(kind.op) and value != getattr(kind, name):
         return "the kernel does not name it"
     if name == "strided" and value not in ("all", *kernel.parameters):

@@ -80,17 +80,17 @@ def unjudged(records: Sequence[KernelRecord]) -> Iterator[str]:
     """Neither a build, another kernel nor another architecture makes up for a kernel that got no verdict."""
     judged = {record.labels for record in records if record.is_judged}
     if not judged:
-        yield f"{NOTHING_JUDGED}{only_zeros([result for record in records for result in record.results])}"
+        yield f"{NOTHING_JUDGED}{remark_on_zeros([result for record in records for result in record.results])}"
         return
     for record in records:
         if record.is_judged or record.is_only_built or record.is_left_to_other_shards:
             continue
         place = " and ".join(map(str, record.labels))
         subject = f"of {record.name} on {place}" if record.labels in judged else f"on {place}"
-        yield f"{NOTHING_JUDGED} {subject}{only_zeros(record.results)}"
+        yield f"{NOTHING_JUDGED} {subject}{remark_on_zeros(record.results)}"
 
 
-def only_zeros(results: Iterable[Result]) -> str:
+def remark_on_zeros(results: Iterable[Result]) -> str:
     return " but cases whose answer is zero" if any(result.answer_is_zero for result in results) else ""
 
 

@@ -83,7 +83,7 @@ class Result:
     builds: list[Build] = field(default_factory=list)
     # Of the exception, if the kernel raised one.
     traceback: str = ""
-    # Whether it passed on an answer that is empty or all zeros, as a kernel that computes nothing would.
+    # Whether it passed on an answer that is zero by design: one that is empty, or has no route.
     answer_is_zero: bool = False
     # The files that the kernel loaded when called. Each is listed once by each worker, not with every result.
     sources: list[Source] = field(default_factory=list)
@@ -102,6 +102,7 @@ class Result:
 
     @property
     def judges_kernel(self) -> bool:
+        """A pass on an answer of zero does not count, since a stub would pass too."""
         return self.has_verdict and not self.answer_is_zero
 
     @property

@@ -2,8 +2,8 @@
 
 `routes` draws the routing itself: `topk_ids` and `topk_weights`, which any kernel may name. A kernel that names the
 arguments of a `RoutingForm` gets that form too. The form is plain data, so that cases can be planned without torch. Its
-`rows_type` is the `SortedRows` that builds its arrays, reads them back and lists its typical faults. `given` checks the
-routing that a caller made. docs/development.md says how to add a form.
+`rows_type` is the `SortedRows` that builds its arrays, reads them back and lists its typical faults. `blocked` has both
+forms that ship, and `given` checks the routing that a caller made. docs/development.md says how to add a form.
 """
 
 from collections.abc import Collection
@@ -24,7 +24,10 @@ class RoutingForm:
     is_blocked: bool = False
     # Whether a kernel gets its row operands with one row for each sorted row, and returns rows in that order.
     sorts_rows: bool = False
+    # The largest top_k that it can hold.
     most_slots: int | None = None
+    # Those of the SORTED_FIELDS that its contract leaves no room to vary.
+    fixed_fields: tuple[str, ...] = ()
 
     def fitted(self, case: Case) -> Case:
         """A kernel that sees only sorted rows cannot add up a token's, so each route becomes a token of its own."""
@@ -39,7 +42,7 @@ class RoutingForm:
 
 
 ALIGNED = RoutingForm(
-    name="flat ids",
+    name="aligned ids",
     rows_type="moeverify.routing.blocked:AlignedRows",
     arguments=("sorted_token_ids", "expert_ids", "num_tokens_post_padded"),
     is_blocked=True,
@@ -52,6 +55,8 @@ PACKED = RoutingForm(
     is_blocked=True,
     # The slot is the top byte of an int32, and padding has top_k there.
     most_slots=127,
+    # Each expert's routes are in the order of their tokens, and a kernel may rely on that.
+    fixed_fields=("order",),
 )
 FORMS = (ALIGNED, PACKED)
 

@@ -148,14 +148,14 @@ class Checker:
         self, kernel: KernelInfo, case: Case, failure: Result, earlier: list[Case]
     ) -> tuple[Result, list[Case]]:
         """A kernel can keep state between calls. Find which earlier cases a fresh process needs to fail too."""
-        symptom = (kernel.spec, failure.status)
-        if self._failed_alone[symptom] >= _FAILURES_TO_CONFIRM:
+        kind = (kernel.spec, failure.status)
+        if self._failed_alone[kind] >= _FAILURES_TO_CONFIRM:
             return failure, []
         first_and_latest = list(dict.fromkeys([earlier[0], *earlier[-_MOST_EARLIER_CASES:]]))
         for after in ([], earlier[-1:], earlier[:1], first_and_latest)[: 4 if len(earlier) > 1 else 2]:
             self.sandbox.replace_child()
             if self._result_after(kernel, case, after, VERDICT_ONLY).status.is_failure:
-                self._failed_alone[symptom] += not after
+                self._failed_alone[kind] += not after
                 remark = "\nIt passes alone: the kernel keeps state from earlier calls, or fails only sometimes."
                 return replace(failure, message=failure.message + remark * bool(after)), after
         remark = "\nIt passed when tried again: it fails only sometimes, or only after many calls."

@@ -14,7 +14,7 @@ from moeverify.reports.text import counted
 from moeverify.results.grouping import smallest_first, symptom
 from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
-from moeverify.runner.planning import Plan
+from moeverify.runner.planning import RunPlan
 from moeverify.runner.recording import Recorder
 
 _BATCH = 12
@@ -23,7 +23,7 @@ _MOST_GPU_STEPS = 20_000
 
 
 def test_batch(
-    moeverify_item: str, moeverify_plan: Plan, moeverify_checker: Checker, moeverify_record: Callable[[Result], None]
+    moeverify_item: str, moeverify_plan: RunPlan, moeverify_checker: Checker, moeverify_record: Callable[[Result], None]
 ) -> None:
     op, seed, deadline = moeverify_item.split()
     kernel = moeverify_plan.kernels[op]

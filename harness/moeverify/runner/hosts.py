@@ -16,7 +16,7 @@ from moeverify.results.judged import sources_of
 from moeverify.results.machine import Machine
 from moeverify.results.sources import differing, hashes_here, listed, unshared
 from moeverify.results.stored import restored
-from moeverify.runner.planning import Kernels, Plan, Planner, plan_for
+from moeverify.runner.planning import Kernels, Planner, RunPlan, plan_for
 from moeverify.runner.recording import current_commit
 from moeverify.runner.selection import Selection
 
@@ -39,7 +39,7 @@ class _Host:
     commit: str | None
 
 
-def plan_on_hosts(tx: Sequence[str], specs: Sequence[str], selection: Selection, conditions: Conditions) -> Plan:
+def plan_on_hosts(tx: Sequence[str], specs: Sequence[str], selection: Selection, conditions: Conditions) -> RunPlan:
     """`tx` is as xdist takes it. A case goes to whichever worker is free, so the hosts must be interchangeable."""
     selection.check()
     question = json.dumps({"specs": specs, "ops": selection.implied_ops(), "conditions": asdict(conditions)})

@@ -18,14 +18,14 @@ from moeverify.errors import UsageError
 from moeverify.ops import op_of, parse_case
 from moeverify.outcome import Status
 from moeverify.reports.summary import meaning, title
-from moeverify.results.judged import NOTHING_JUDGED, main_refusal, only_zeros
+from moeverify.results.judged import NOTHING_JUDGED, main_refusal, remark_on_zeros
 from moeverify.results.machine import Machine
 from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import Assignment, Planner, assignment_for, require_kernels_for
 from moeverify.runner.selection import Selection
-from moeverify.runner.under_pytest import conclude, conditions_of, selection_of, single_option
-from moeverify.runner.workers import Worker
+from moeverify.runner.under_pytest import conditions_of, selection_of, single_option
+from moeverify.runner.workers import Worker, conclude
 
 _SESSION = pytest.StashKey["_OwnTests"]()
 
@@ -186,7 +186,7 @@ class _OwnTests:
                 return f"{NOTHING_JUDGED}{place}. {unused_gpu}"
             if not _lacks_only_a_gpu(results):
                 reason = f". The main reason: {main_refusal(results)}" if main_refusal(results) else ""
-                return f"{NOTHING_JUDGED}{place}{only_zeros(results)}{reason}"
+                return f"{NOTHING_JUDGED}{place}{remark_on_zeros(results)}{reason}"
             subject = "it needs" if any(r.lacked_gpu and r.input_hashes for r in results) else "it or its cases need"
             remarks.append(f"NOT JUDGED{place}: {subject} a GPU, and there is none.")
         return None

@@ -39,7 +39,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     machine: Machine
     conditions: Conditions
     # Each op's first.
@@ -68,8 +68,8 @@ class Plan:
         return asdict(self)
 
     @staticmethod
-    def from_json(row: dict[str, Any]) -> "Plan":
-        return restored(Plan, row)
+    def from_json(row: dict[str, Any]) -> "RunPlan":
+        return restored(RunPlan, row)
 
 
 class Planner:
@@ -106,20 +106,20 @@ class Planner:
         """With no spec, the built-in kernels."""
         return [self.kernels(spec, ops) for spec in dict.fromkeys(specs)] or [self.kernels(None, ops)]
 
-    def plan(self, specs: Sequence[str], selection: Selection) -> Plan:
+    def plan(self, specs: Sequence[str], selection: Selection) -> RunPlan:
         return plan_for(self.machine, self.conditions, self.kernels_of_each(specs, selection.implied_ops()), selection)
 
     def _describe(self, spec: str) -> KernelInfo:
         return describe_kernel(self._sandbox, spec, self.target, self.conditions.timeout)
 
 
-def make_plan(specs: Sequence[str], selection: Selection, conditions: Conditions) -> Plan:
+def make_plan(specs: Sequence[str], selection: Selection, conditions: Conditions) -> RunPlan:
     selection.check()
     with closing(Planner(conditions)) as planner:
         return planner.plan(specs, selection)
 
 
-def plan_for(machine: Machine, conditions: Conditions, given: Sequence[Kernels], selection: Selection) -> Plan:
+def plan_for(machine: Machine, conditions: Conditions, given: Sequence[Kernels], selection: Selection) -> RunPlan:
     firsts = {op: next(kernels[op] for kernels in given if op in kernels) for kernels in given for op in kernels}
     require_kernels_for(selection, firsts)
     assignments = [assignment_for(selection, kernels) for kernels in _told_apart(given)]
@@ -128,7 +128,7 @@ def plan_for(machine: Machine, conditions: Conditions, given: Sequence[Kernels],
         remarks.append(f"{conditions.calibration} is not used, because the interpreter has no matrix cores.")
     if idle := [op for op in selection.ops if op not in firsts]:
         remarks.append(f"Not checked, because no kernel that was given is of that op: {', '.join(idle)}.")
-    plan = Plan(machine, conditions, firsts, [], remarks, assignments)
+    plan = RunPlan(machine, conditions, firsts, [], remarks, assignments)
     items = [plan.item_for(one.kernels[op_of(case)], case) for one in assignments for case in one.planned]
     return replace(plan, items=items)
 

@@ -22,7 +22,7 @@ from moeverify.results.merging import merged
 from moeverify.results.result import Result
 from moeverify.results.run import Run
 from moeverify.results.sources import Source, differing, hashes_here, listed
-from moeverify.runner.planning import Plan
+from moeverify.runner.planning import RunPlan
 
 RUNS = Path("reports", "runs")
 
@@ -35,13 +35,13 @@ Hasher = Callable[[list[str]], list[str | None]]
 
 class Recorder:
     def __init__(
-        self, plan: Plan | Run, out: Path | None, resume: bool = False, hashes_of: Hasher = hashes_here
+        self, plan: RunPlan | Run, out: Path | None, resume: bool = False, hashes_of: Hasher = hashes_here
     ) -> None:
         if resume and out is None:
             raise UsageError("--resume needs the --out of the run to complete")
         self.folder = RunFolder(out or new_folder())
         self.run = plan if isinstance(plan, Run) else new_run(plan)
-        self._can_resume = isinstance(plan, Plan)
+        self._can_resume = isinstance(plan, RunPlan)
         try:
             if self.folder.holds_run:
                 self.run = resumed(load_run(self.folder.path), self.run, hashes_of) if resume else self._refuse()
@@ -80,7 +80,7 @@ class Recorder:
         raise UsageError(f"{self.folder.path} already holds a run; give another --out{advice}")
 
 
-def new_run(plan: Plan) -> Run:
+def new_run(plan: RunPlan) -> Run:
     run = Run(command_line(), now(), current_commit(), plan.machine, plan.kernels, list(plan.items), plan.remarks)
     run = replace(run, labels=plan.labels, hosts=plan.hosts)
     if not plan.assignments:
@@ -97,7 +97,7 @@ def new_run(plan: Plan) -> Run:
     return replace(run, planned=planned, shard=runs[0].shard, parts=[one.all_parts[0] for one in runs])
 
 
-def remaining_of(plan: Plan, run: Run) -> Plan:
+def remaining_of(plan: RunPlan, run: Run) -> RunPlan:
     missing = ((part.kernels[op_of(case)], case) for part, cases in run.missing_by_part for case in cases)
     return replace(plan, items=[plan.item_for(kernel, case) for kernel, case in missing])
 

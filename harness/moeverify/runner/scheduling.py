@@ -14,7 +14,7 @@ from moeverify.errors import UsageError
 from moeverify.machine.leases import worker_count
 from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
-from moeverify.runner.planning import Plan
+from moeverify.runner.planning import RunPlan
 from moeverify.runner.workers import Controller, Listener
 
 _NORMAL_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED)
@@ -27,7 +27,7 @@ class Stop(Exception):
 
 
 def carry_out(
-    plan: Plan,
+    plan: RunPlan,
     test: Callable[..., None],
     workers: int | None,
     listener: Listener,
@@ -69,12 +69,12 @@ def carry_out(
     return status != pytest.ExitCode.INTERRUPTED and not guard.has_stopped
 
 
-def workers_for(plan: Plan, asked: int | None) -> int:
+def workers_for(plan: RunPlan, asked: int | None) -> int:
     """A single worker is this very process."""
     return max(1, min(worker_count(plan.machine) if asked is None else asked, len(plan.items)))
 
 
-def _on_this_host(plan: Plan, workers: int | None) -> list[str]:
+def _on_this_host(plan: RunPlan, workers: int | None) -> list[str]:
     count = workers_for(plan, workers)
     return ["-n", str(count if count > 1 else 0)]
 

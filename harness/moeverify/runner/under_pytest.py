@@ -1,7 +1,7 @@
 """A run that the user started with pytest itself."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,22 +13,19 @@ from moeverify.cases.case import stable_hash
 from moeverify.child.target import Conditions
 from moeverify.errors import UsageError
 from moeverify.machine.leases import worker_count
-from moeverify.outcome import Status
-from moeverify.reports.failures import result_lines
 from moeverify.reports.terminal import closing_lines
 from moeverify.results.result import Result
-from moeverify.runner.checker import Checker
 from moeverify.runner.hosts import plan_on_hosts
-from moeverify.runner.planning import Plan, make_plan
+from moeverify.runner.planning import RunPlan, make_plan
 from moeverify.runner.recording import Recorder, new_run
 from moeverify.runner.selection import Selection
 from moeverify.runner.workers import Controller, Worker, item_of
 
-_PLAN = pytest.StashKey[Plan]()
+_PLAN = pytest.StashKey[RunPlan]()
 
 
 def join_as_worker(config: pytest.Config, plan_text: str) -> None:
-    config.pluginmanager.register(Worker(Plan.from_json(json.loads(plan_text))))
+    config.pluginmanager.register(Worker(RunPlan.from_json(json.loads(plan_text))))
 
 
 def auto_workers(config: pytest.Config) -> int:
@@ -66,24 +63,7 @@ def single_option(config: pytest.Config, name: str) -> Any:
     return first
 
 
-def test_kernel(
-    moeverify_item: str, moeverify_plan: Plan, moeverify_checker: Checker, moeverify_record: Callable[[Result], None]
-) -> None:
-    """One for each case of the plan, under `moeverify run` too."""
-    result = moeverify_checker.check(*moeverify_plan.subject_of(moeverify_item))
-    moeverify_record(result)
-    conclude(result)
-
-
-def conclude(result: Result) -> None:
-    """End a test as its case ended. `invalid` is no verdict, but a skip would let it go unnoticed."""
-    if result.status is Status.UNSUPPORTED:
-        pytest.skip(result.message)
-    if result.status is not Status.PASSED:
-        pytest.fail("\n".join(result_lines(result)), pytrace=False)
-
-
-def _plan(config: pytest.Config) -> Plan:
+def _plan(config: pytest.Config) -> RunPlan:
     if _PLAN not in config.stash:
         try:
             # A test's node id holds its case's id, which need not be in any suite.
@@ -151,7 +131,7 @@ class _SuiteRun:
             except UsageError as error:
                 raise pytest.UsageError(f"moeverify: {error}") from None
 
-    def _narrowed_to(self, items: list[str]) -> Plan:
+    def _narrowed_to(self, items: list[str]) -> RunPlan:
         """A shard that pytest has cut down completes only the shards that were cut by the same rule."""
         plan, option, left_out = self._plan, self._config.option, len(self._plan.items) - len(items)
         rule = [option.keyword, option.markexpr, option.deselect]

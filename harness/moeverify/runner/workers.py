@@ -1,4 +1,7 @@
-"""The two pytest plugins that carry out a plan: the controller hands it out, and each worker checks its cases."""
+"""The two pytest plugins that carry out a plan: the controller hands it out, and each worker checks its cases.
+
+`test_kernel` is the test that they run for each case, under `moeverify run` and under a user's own pytest alike.
+"""
 
 import json
 import re
@@ -13,15 +16,17 @@ import pytest
 from moeverify.child.sandbox import Sandbox
 from moeverify.child.target import Target
 from moeverify.outcome import Status
+from moeverify.reports.failures import result_lines
 from moeverify.results.result import Result
 from moeverify.results.stored import restored
 from moeverify.runner.checker import Checker, discover_machine
-from moeverify.runner.planning import Plan
+from moeverify.runner.planning import RunPlan
 from moeverify.runner.repro import repro_command
 
 ITEM_ARGUMENT = "moeverify_item"
 RESULT_PROPERTY = "moeverify_result"
 BRIEF_KEY = "moeverify_brief"
+_BRIEF = pytest.StashKey[Any]()
 
 PLAN_KEY = "moeverify_plan"
 
@@ -29,8 +34,24 @@ PLAN_KEY = "moeverify_plan"
 Listener = Callable[[str, list[Result]], None]
 
 
+def test_kernel(
+    moeverify_item: str, moeverify_plan: RunPlan, moeverify_checker: Checker, moeverify_record: Callable[[Result], None]
+) -> None:
+    result = moeverify_checker.check(*moeverify_plan.subject_of(moeverify_item))
+    moeverify_record(result)
+    conclude(result)
+
+
+def conclude(result: Result) -> None:
+    """End a test as its case ended. `invalid` is no verdict, but a skip would let it go unnoticed."""
+    if result.status is Status.UNSUPPORTED:
+        pytest.skip(result.message)
+    if result.status is not Status.PASSED:
+        pytest.fail("\n".join(result_lines(result)), pytrace=False)
+
+
 class Worker:
-    def __init__(self, plan: Plan, brief: object = None, lent: Checker | None = None) -> None:
+    def __init__(self, plan: RunPlan, brief: object = None, lent: Checker | None = None) -> None:
         self._plan, self._brief = plan, brief
         self._checker = self._lent = lent
 
@@ -43,15 +64,17 @@ class Worker:
         if self._checker and not self._lent:
             self._checker.close()
 
-    @pytest.fixture(scope="session")
-    def moeverify_plan(self) -> Plan:
+    @pytest.fixture
+    def moeverify_plan(self) -> RunPlan:
         return self._plan
 
-    @pytest.fixture(scope="session")
+    @pytest.fixture
     def moeverify_brief(self, pytestconfig: pytest.Config) -> Any:
         """Whatever else the command has to tell its tests, as JSON holds it."""
-        sent = getattr(pytestconfig, "workerinput", {}).get(BRIEF_KEY)
-        return json.loads(sent or json.dumps(self._brief))
+        if _BRIEF not in pytestconfig.stash:
+            sent = getattr(pytestconfig, "workerinput", {}).get(BRIEF_KEY)
+            pytestconfig.stash[_BRIEF] = json.loads(sent or json.dumps(self._brief))
+        return pytestconfig.stash[_BRIEF]
 
     @pytest.fixture
     def moeverify_checker(self) -> Checker:
@@ -73,7 +96,7 @@ class Worker:
 class Controller:
     controls_moeverify = True
 
-    def __init__(self, plan: Plan, listener: Listener, brief: object = None, checker: Checker | None = None) -> None:
+    def __init__(self, plan: RunPlan, listener: Listener, brief: object = None, checker: Checker | None = None) -> None:
         self._plan, self._listener, self._brief, self._checker = plan, listener, brief, checker
         self._pending = set(plan.items)
 

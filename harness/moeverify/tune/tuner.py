@@ -11,7 +11,7 @@ from moeverify.outcome import Status
 from moeverify.results.machine import Gpu
 from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
-from moeverify.runner.planning import Plan
+from moeverify.runner.planning import RunPlan
 from moeverify.runner.recording import current_commit
 from moeverify.runner.scheduling import carry_out
 from moeverify.tune.contest import Standing
@@ -25,7 +25,7 @@ class Tuner:
     """Holds its folder until `close`. The plan gives the machine and the kernels, and `gpu` the table's key."""
 
     def __init__(
-        self, plan: Plan, gpu: Gpu, search: Search, pace: Pace, out: Path | None, table: Path | None, resume: bool
+        self, plan: RunPlan, gpu: Gpu, search: Search, pace: Pace, out: Path | None, table: Path | None, resume: bool
     ) -> None:
         self._plan, self._gpu, self._pace = plan, gpu, pace
         self._kernels = {kernel.spec: kernel for kernel in plan.kernels.values()}
