@@ -15,7 +15,7 @@ from moeverify.results.result import Result
 from moeverify.results.rounds import typical
 from moeverify.results.timing import Timing
 from moeverify.tune.contest import Contest, boundary_cases
-from moeverify.tune.entrants import Field, Search, distinct_shapes
+from moeverify.tune.entrants import ContestMaker, Search, distinct_shapes
 from moeverify.tune.journal import Journal
 from moeverify.tune.steps import CHECK, FINAL, HEAT, TuningStep
 from moeverify.tune.summary import candidate_rows, closing_lines, exit_status
@@ -119,7 +119,7 @@ def test_shapes_that_share_an_entry_are_tuned_once():
 def contests(fake_checker, subject):
     def contests(name, entries=(), **more):
         kernel = fake_checker.describe(name if "/" in name else subject(name))
-        return Field(Search([SHAPE], **more), fake_checker, GPU, entries).contests({"wgrad": kernel})
+        return ContestMaker(Search([SHAPE], **more), fake_checker, GPU, entries).contests({"wgrad": kernel})
 
     return contests
 

@@ -75,8 +75,8 @@ def _judged(result: Result, returned: object, given: Given, numerics: Numerics) 
     output, expected = form.read(returned), partial(problem.expected, numerics)
     verdict = problem.judge(output, form, expected, numerics)
     result = replace(result, accuracy=verdict.accuracy, notes=list(given.remarks(verdict.blind)))
-    is_nonzero = (piece.estimate.value.any() for piece in expected() if piece.estimate)
-    if verdict.complaint is None and verdict.blind and any(is_nonzero):
+    is_blind_pass = verdict.complaint is None and verdict.blind
+    if is_blind_pass and any(piece.estimate.value.any() for piece in expected() if piece.estimate):
         raise Finding(Status.INVALID, "there is no verdict, because an output of zeros would have passed as well")
     if verdict.complaint is None:
         return result

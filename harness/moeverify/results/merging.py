@@ -43,7 +43,8 @@ def merged(runs: Sequence[Run], command: str) -> Run:
 
 
 def _shortfalls(run: Run) -> list[str]:
-    return [*run.shortfalls, UNFINISHED] if run.finished is None and not run.missing else run.shortfalls
+    """The fuzzer plans no cases, so none would be missed."""
+    return [*run.shortfalls, UNFINISHED] if run.finished is None and not run.planned else run.shortfalls
 
 
 def _rank(part: Part) -> tuple[int, list[Label], int, str]:
