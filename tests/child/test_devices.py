@@ -12,7 +12,7 @@ from moeverify.child.requests import DiscoverMachine
 from moeverify.child.target import GIB, Conditions, Target
 from moeverify.errors import UsageError
 from moeverify.machine import unseen_gpus
-from moeverify.machine.discovery import describe_gpu, survey, visible_selectors
+from moeverify.machine.discovery import describe_gpu, discover, visible_selectors
 from moeverify.machine.leases import Lease, pinning, worker_count
 from moeverify.ops import parse_case
 from moeverify.results.machine import Gpu, Machine
@@ -117,7 +117,7 @@ def rocm(monkeypatch):
 
 
 def test_a_rocm_machine_is_discovered(rocm):
-    first, second = survey(DiscoverMachine()).gpus
+    first, second = discover(DiscoverMachine()).gpus
     assert (first.arch, first.compute_units, first.memory) == ("gfx942", 304, 196592 << 20)
     assert (first.selector, second.selector) == ("3", "1")
     assert first.identity != second.identity
@@ -125,13 +125,13 @@ def test_a_rocm_machine_is_discovered(rocm):
 
 def test_the_runtime_says_how_many_gpus_there_are(rocm, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1,9,0")
-    assert [card.selector for card in survey(DiscoverMachine()).gpus] == ["3", "1"]
+    assert [card.selector for card in discover(DiscoverMachine()).gpus] == ["3", "1"]
 
 
 @pytest.mark.parametrize("value", ["1", "true", "ON", "y"])
 def test_no_result_is_the_devices_when_triton_would_interpret(rocm, monkeypatch, value):
     monkeypatch.setenv("TRITON_INTERPRET", value)
-    assert survey(DiscoverMachine()).gpus == []
+    assert discover(DiscoverMachine()).gpus == []
 
 
 @pytest.fixture
@@ -147,7 +147,7 @@ def cpu_torch_beside_an_amd_gpu(tmp_path, monkeypatch):
 
 
 def test_a_run_says_that_it_leaves_a_gpu_unused(cpu_torch_beside_an_amd_gpu):
-    machine = survey(DiscoverMachine())
+    machine = discover(DiscoverMachine())
     assert machine.unused_gpu.startswith("NO GPU IS USED, and kernels are interpreted: there is an AMD driver")
     assert "built for the CPU only. Install a ROCm build" in machine.unused_gpu
     assert Target.on(machine, None, Conditions()).remarks[0] == machine.unused_gpu
@@ -158,12 +158,12 @@ def test_a_run_says_that_it_leaves_a_gpu_unused(cpu_torch_beside_an_amd_gpu):
 def test_it_says_nothing_if_the_user_asked_for_that(cpu_torch_beside_an_amd_gpu, monkeypatch, settings):
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    assert survey(DiscoverMachine()).unused_gpu == ""
+    assert discover(DiscoverMachine()).unused_gpu == ""
 
 
 def test_it_says_nothing_on_a_machine_without_a_gpu(cpu_torch_beside_an_amd_gpu, tmp_path):
     (tmp_path / "kfd").unlink()
-    assert survey(DiscoverMachine()).unused_gpu == ""
+    assert discover(DiscoverMachine()).unused_gpu == ""
 
 
 def test_workers_spread_over_partitions_that_torch_cannot_tell_apart():
