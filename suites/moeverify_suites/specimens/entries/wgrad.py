@@ -177,6 +177,8 @@ SPECIMENS = [
         "has several programs read, add to and store the same tile",
         "races and streams",
         "wgrad:data=exact,block_size_m=16",
+        # On a GPU the race often loses one block whole, which gives the very bits that lost routes do.
+        Cause.ROUTES_LOST,
         threshold="T=17",
         needs_interpreter=True,
     ),
