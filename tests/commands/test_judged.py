@@ -145,13 +145,13 @@ def test_a_fuzzer_that_was_killed_stays_incomplete_when_merged():
 
 
 def test_a_fuzzer_that_was_stopped_early_is_incomplete(moeverify, subject):
-    command = [*moeverify.program, "fuzz", "--minutes=60", "--kernel", subject("plain:sound"), "-n1", "--out=out"]
+    command = [*moeverify.program, "fuzz", "--minutes=3", "--kernel", subject("plain:sound"), "-n1", "--out=out"]
     results = moeverify.folder / "out" / "results.jsonl"
     with subprocess.Popen(command, cwd=moeverify.folder, stdout=subprocess.PIPE, text=True) as fuzzer:
         while fuzzer.poll() is None and not (results.exists() and results.read_text().count("\n") > 3):
             time.sleep(0.1)
         fuzzer.terminate()
-        assert ("it was stopped early" in fuzzer.communicate()[0], fuzzer.returncode) == (True, 2)
+        assert ("it was stopped early" in fuzzer.communicate(timeout=120)[0], fuzzer.returncode) == (True, 2)
 
 
 def test_runs_of_different_ops_are_not_found_alike():
