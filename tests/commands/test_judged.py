@@ -1,7 +1,9 @@
 """A run is green only if each kernel was judged, on all that was asked for, and on one version of its source."""
 
 import json
+import os
 import subprocess
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -152,6 +154,26 @@ def test_a_fuzzer_that_was_stopped_early_is_incomplete(moeverify, subject):
             time.sleep(0.1)
         fuzzer.terminate()
         assert ("it was stopped early" in fuzzer.communicate(timeout=120)[0], fuzzer.returncode) == (True, 2)
+
+
+def test_a_signal_whose_exception_is_dropped_still_stops_a_run(moeverify):
+    script = """
+import contextlib, signal
+from moeverify.runner.planning import Conditions, Selection, make_plan
+from moeverify.runner.scheduling import carry_out
+from moeverify.runner.workers import test_kernel
+
+def listen(item, results):
+    print(item, file=open("heard", "a"))
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGTERM)
+
+plan = make_plan([], Selection(case_ids=["wgrad:T=0", "wgrad:T=1"]), Conditions())
+assert not carry_out(plan, test_kernel, 1, listen)
+"""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], cwd=moeverify.folder, env=environment, check=True)
+    assert len((moeverify.folder / "heard").read_text().split()) == 1
 
 
 def test_runs_of_different_ops_are_not_found_alike():

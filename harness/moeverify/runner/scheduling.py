@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import NoReturn
 from unittest.mock import patch
 
 import pytest
@@ -59,7 +60,9 @@ def carry_out(
         *("--maxschedchunk=1", f"--max-worker-restart={len(plan.items)}"),
     ]
     guard, output = _Guard(listener), io.StringIO()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, guard.interrupt)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, guard.interrupt)
     with patch.dict(os.environ, _ISOLATION), redirect_stdout(output):
         status = pytest.main(arguments, plugins=[guard, Controller(plan, guard.listen, brief, checker)])
     if guard.error:
@@ -95,9 +98,16 @@ class _Guard:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
 
+    def interrupt(self, *_: object) -> NoReturn:
+        """Python drops an exception that is raised in a finalizer or a collector's callback, so it is noted too."""
+        self.has_stopped = True
+        raise KeyboardInterrupt
+
     def listen(self, item: str, results: list[Result]) -> None:
         try:
             self._listener(item, results)
+            if self.has_stopped:
+                raise Stop
         except (Stop, UsageError) as reason:
             self.error = self.error or (reason if isinstance(reason, UsageError) else None)
             self.has_stopped = True
