@@ -99,8 +99,11 @@ def _stated(function: object) -> Mapping[str, Any]:
     if stated is None:
         stated = _stated(inner) if (inner := _inner(function)) else {}
     # A config that is bound is the one that ships, so no other may take its place.
-    is_inherited = isinstance(function, partial) and stated.get("configs") == _stated(function.func).get("configs")
-    if isinstance(function, partial) and "config" in function.keywords and is_inherited:
+    if (
+        isinstance(function, partial)
+        and "config" in function.keywords
+        and stated.get("configs") == _stated(function.func).get("configs")
+    ):
         return {name: value for name, value in stated.items() if name not in ("configs", "candidates")}
     return stated
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher, get_close_matches
 
 from moeverify.cases.case import Case
-from moeverify.errors import UsageError, unknown
+from moeverify.errors import UsageError, squashed, unknown
 from moeverify.ops import case_type, op_named
 from moeverify.outcome import Finding, Status
 from moeverify.product import in_every_format, takes_formats
@@ -179,7 +179,7 @@ def is_built_in(spec: str) -> bool:
 
 def _is_misspelling(name: str, meant: str) -> bool:
     """It differs only in case, underscores or a plural, or by a slip in a long name."""
-    name, meant = (word.lower().replace("_", "").removesuffix("s") for word in (name, meant))
+    name, meant = (squashed(word).removesuffix("s") for word in (name, meant))
     return name == meant or (len(meant) > 7 and SequenceMatcher(None, name, meant).ratio() >= _SLIP)
 
 

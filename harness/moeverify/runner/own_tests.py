@@ -155,13 +155,14 @@ class _OwnTests:
 
     def _unanswered(self) -> str | None:
         """What the --moe options ask for, if it is for none of the session's kernels."""
+        if self._has_suites():
+            return None
         asked = selection_of(self._config)
         try:
-            if not self._has_suites():
-                require_kernels_for(asked, sorted(self._ops))
+            require_kernels_for(asked, sorted(self._ops))
         except UsageError as error:
             return f"{error}, so no test checks it"
-        strays = [] if self._has_suites() else [op for op in asked.ops if op not in self._ops]
+        strays = [op for op in asked.ops if op not in self._ops]
         return f"no test checks a kernel of {strays[0]}" if strays else None
 
     def _current_planner(self) -> Planner:

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,7 +22,7 @@ from moeverify.results.judged import sources_of
 from moeverify.results.merging import merged
 from moeverify.results.result import Result
 from moeverify.results.run import Run
-from moeverify.results.sources import Source, differing, hashes_here, listed
+from moeverify.results.sources import Source, hashes_here, listed
 from moeverify.runner.planning import RunPlan
 
 RUNS = Path("reports", "runs")
@@ -159,9 +160,12 @@ def refuse_edits(recorded: Sequence[Source], imported: Sequence[Source], since: 
     hashes = hashes_of([source.path for source in recorded])
     changed = [source for source, digest in zip(recorded, hashes, strict=True) if digest != source.digest]
     # The path may lead to another checkout now.
-    changed += [source for source in imported if differing([source, *(s for s in recorded if s.name == source.name)])]
+    digests: defaultdict[str, set[str]] = defaultdict(set)
+    for source in recorded:
+        digests[source.name].add(source.digest)
+    changed += [source for source in imported if digests.get(source.name, set()) - {source.digest}]
     if recorded:
-        changed += [source for source in imported if source.is_python and source.name not in {s.name for s in recorded}]
+        changed += [source for source in imported if source.is_python and source.name not in digests]
     else:  # An older moeverify kept none.
         paths = ((source, Path(source.path)) for source in imported)
         changed += [source for source, path in paths if path.exists() and path.stat().st_mtime > since]

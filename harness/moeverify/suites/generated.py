@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from moeverify.ops import case_type, op_names
+from moeverify.ops import case_type, op_names, op_of
 
 _STORED = Path(__file__).with_name("generated.txt")
 _SHAPES_PER_OP = 24
@@ -34,7 +34,7 @@ def _draw(op: str) -> Iterator[str]:
 
 def main(ops: list[str]) -> None:
     """The other ops keep their cases, so that their runs can still be compared."""
-    kept = [case_id for case_id in generated_case_ids() if case_id.partition(":")[0] not in ops]
+    kept = [case_id for case_id in generated_case_ids() if op_of(case_id) not in ops]
     drawn = [case_id for op in dict.fromkeys(ops) for case_id in _draw(op)]
     _STORED.write_text("".join(f"{case_id}\n" for case_id in kept + drawn), encoding="utf-8")
 

@@ -13,9 +13,10 @@ from moeverify.architectures import architecture
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError
 from moeverify.formats import FORMATS
+from moeverify.project.files import as_usage_errors
 from moeverify.reports.text import csv_text
 from moeverify.results.machine import Gpu
-from moeverify_kernels.tuned import FORMAT_VERSION, SIZE_COLUMNS, Entry, TableError, entry_of, key_of, read_table
+from moeverify_kernels.tuned import FORMAT_VERSION, SIZE_COLUMNS, Entry, entry_of, key_of, read_table
 
 _BUILT_IN = "moeverify_kernels"
 # By the block of the weights' scales.
@@ -129,10 +130,8 @@ class TunedTable:
         try:
             path = self.path.resolve()  # A link must stay a link.
             path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_name(f".{path.name}.lock")):
+            with FileLock(path.with_name(f".{path.name}.lock")), as_usage_errors():
                 yield path
-        except TableError as error:
-            raise UsageError(str(error)) from None
         except OSError as error:
             raise UsageError(f"cannot write {self.path}: {error.strerror or error}") from None
 

@@ -18,11 +18,9 @@ from moeverify.cases.case import (
 from moeverify.cases.domains import Boolean, Choice, Integer, Size, every
 from moeverify.formats import FORMATS, MX_BLOCK
 from moeverify.ops import Op
-from moeverify.ops.stage1 import Stage1Case
+from moeverify.ops.stage1 import ACTIVATION_FIELDS, Stage1Case
 from moeverify.ops.stage2 import Stage2Case
 from moeverify.product import ProductCase
-
-ACTIVATION_FIELDS = ("activation", "swiglu_limit", "situ_beta", "situ_linear_beta")
 
 # Each step's own suite tries its tiles' edges, so a few sizes will do to show that the steps agree.
 _WIDTH = Size(least=32, step=MX_BLOCK, levels=(32, 64, 160), edges=(96, 288, 384))

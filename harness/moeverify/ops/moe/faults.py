@@ -11,7 +11,7 @@ from torch import Tensor
 from moeverify.formats import MX_BLOCK
 from moeverify.formats.quantizer import Quantizer
 from moeverify.ops.hypothesis import Hypothesis, misread, tails, varied, with_fields, with_operands
-from moeverify.ops.moe import ACTIVATION_FIELDS
+from moeverify.ops.stage1 import ACTIVATION_FIELDS
 from moeverify.outcome import Cause
 from moeverify_references.activations import ACTIVATIONS
 

@@ -23,13 +23,14 @@ from moeverify.formats.operand import torch_dtypes
 from moeverify.formats.quantizer import Quantizer
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene, varied
-from moeverify.ops.moe import ACTIVATION_FIELDS, MoeCase
+from moeverify.ops.moe import MoeCase
 from moeverify.ops.moe.draws import draw_layer
 from moeverify.ops.moe.faults import layer_faults
 from moeverify.ops.moe.second_stage import SecondStage, UncertainSecondStage
 from moeverify.ops.problem import Baseline, Expected, Problem
 from moeverify.ops.quantize import QuantizeCase
 from moeverify.ops.quantize.problem import QuantizeProblem
+from moeverify.ops.stage1 import ACTIVATION_FIELDS
 from moeverify.ops.stage1.problem import Stage1Problem
 from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, zero_pieces

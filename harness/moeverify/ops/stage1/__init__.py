@@ -14,6 +14,7 @@ from moeverify.ops import Op
 from moeverify.ops._stages import DEPTH_EDGES, DEPTH_LEVELS, PlanName, StageCase, rounded_up
 from moeverify_kernels.opus_plans import STAGE1_PLANS, stage1_plan
 
+ACTIVATION_FIELDS = ("activation", "swiglu_limit", "situ_beta", "situ_linear_beta")
 _ACTIVATIONS = ("silu", "gelu", "swiglu", "situv2")
 _PLAN = PlanName(find=stage1_plan)
 

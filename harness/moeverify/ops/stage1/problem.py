@@ -14,7 +14,7 @@ from moeverify.ops._stages.draws import StageDraws
 from moeverify.ops._stages.problem import StageProblem, given_shapes
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene, adjusted, varied, with_fields
-from moeverify.ops.stage1 import Stage1Case
+from moeverify.ops.stage1 import ACTIVATION_FIELDS, Stage1Case
 from moeverify.oracle.activation import FUNCTION_ERROR, activated
 from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.expectation import Piece
@@ -125,7 +125,7 @@ def _gate_and_up(problem: Stage1Problem) -> Iterator[Hypothesis]:
 
 def _activations(problem: Stage1Problem) -> Iterator[Hypothesis]:
     case = problem.case
-    for name in ("activation", "swiglu_limit", "situ_beta", "situ_linear_beta"):
+    for name in ACTIVATION_FIELDS:
         if not case.is_default(name):
             default = getattr(type(case), name)
             words = f"{name} has no effect: the output is that of its default, {default}"
