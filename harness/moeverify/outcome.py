@@ -4,8 +4,9 @@ from dataclasses import dataclass, fields
 from enum import StrEnum
 
 # An interpreted case that is unsupported with these words in its message would have had a verdict on a GPU.
-REFUSING_CONFIG = "The case was refused by config "
 NEEDS_GPU = "needs a GPU"
+# A note that begins so goes on with the declared config.
+REFUSING_CONFIG = "The case was refused by config "
 
 
 class Status(StrEnum):

@@ -17,7 +17,7 @@ def contents_of(path: Path, rows: Sequence[Row]) -> Iterator[str]:
         for kind in _kinds(row):
             lines_by_kind[kind].append(row.line)
     for (_, label), lines in sorted(lines_by_kind.items()):
-        yield f"  {label}: {counted(len(lines), 'row')} (line{('s' if len(lines) > 1 else '')} {_ranges(lines)})"
+        yield f"  {label}: {counted(len(lines), 'row')} (line{'s' if len(lines) > 1 else ''} {_ranges(lines)})"
 
 
 def totals(rows: Sequence[Row]) -> str:
@@ -26,7 +26,7 @@ def totals(rows: Sequence[Row]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{('s' if count != 1 else '')}"
+    return f"{count} {noun}{'s' if count != 1 else ''}"
 
 
 def _kinds(row: Row) -> Iterator[tuple[int, str]]:
@@ -38,7 +38,7 @@ def _kinds(row: Row) -> Iterator[tuple[int, str]]:
             yield 1, f"stage {stage}, other family, {_family(row.text(column))}"
     if not row.is_a8w4:
         types = " ".join(row.text(name).rpartition(".")[2] or "?" for name in QUANTISATION if name in row.values)
-        yield 2, f"other quantisation, {types}{(' without a gate' if row.integer('use_g1u1') == 0 else '')}"
+        yield 2, f"other quantisation, {types}{' without a gate' if row.integer('use_g1u1') == 0 else ''}"
     if row.is_fallback:
         yield 3, "tagged flydsl_fallback, never launched"
 

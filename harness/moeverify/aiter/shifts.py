@@ -1,4 +1,4 @@
-"""RowFinding the columns that a short row has put out of place.
+"""Finding the columns that a short row has put out of place.
 
 A spreadsheet pads a short row with empty cells, so the number of cells alone does not show one.
 """

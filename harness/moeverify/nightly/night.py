@@ -118,8 +118,10 @@ def unsettled(comparison: Comparison) -> list[TimeChange]:
 
 
 def measured_again(run: Run, suspected: Sequence[TimeChange], programmes: Sequence[Programme]) -> Run:
-    """A neighbour or a hot card seldom strikes the same shape twice."""
-    """The second measurement takes the place of the first, so that a fluke does not become the baseline either."""
+    """A neighbour or a hot card seldom strikes the same shape twice.
+
+    The second measurement takes the place of the first, so that a fluke does not become the baseline either.
+    """
     fresh = {}
     for programme in programmes:
         names = {timing.case: timing.kernel for timing in suspected if programme.is_called(timing.kernel, timing.case)}

@@ -95,12 +95,12 @@ def _of_night(report: Report, results: list[Result]) -> list[ShownGroup]:
     assert report.night
     left = grouped(results, lambda result: (result.kernel, result.case))
 
-    def shown(fault: Fault) -> ShownGroup:
+    def of_fault(fault: Fault) -> ShownGroup:
         members = [result for case in fault.cases for result in left.pop((fault.result.kernel, case), ())]
         shown = ShownGroup(fault.title, fault.result, members or [fault.result], is_new=fault.since is None)
         return replace(shown, since=fault.since, is_shrunk=fault.is_shrunk, conditions=fault.conditions)
 
-    found = list(map(shown, report.night.faults))
+    found = list(map(of_fault, report.night.faults))
     return found + _of_groups(report, [result for results in left.values() for result in results])
 
 

@@ -24,7 +24,7 @@ def clipped(text: str, most: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{('s' if count != 1 else '')}"
+    return f"{count} {noun}{'s' if count != 1 else ''}"
 
 
 def markdown_text(text: object) -> str:
