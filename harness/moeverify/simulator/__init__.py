@@ -4,7 +4,7 @@ The way in is `launch.run`, which takes a `Program`, a grid, the kernel's argume
 The package knows nothing of torch, of Triton or of the rest of moeverify.
 
 Many waves run in lockstep, so that one numpy call serves an instruction for all their lanes. Each instruction is
-decoded once, by its entry in `opcodes.OPCODES`, into a function of the waves' state. An opcode, operand or modifier
+decoded once, by its opcode's entry in `blocks`, into a function of the waves' state. An opcode, operand or modifier
 that no entry takes raises `Unsupported`: nothing is guessed or skipped.
 
 In lockstep, with loads that finish at once, code that lacks a wait or a barrier would still compute the right values.

@@ -14,6 +14,8 @@ from moeverify.simulator.outcome import Unsupported
 # Special registers, by their numbers in the scalar file. `null` takes two numbers of its own, to serve as a pair.
 VCC, TTMP, M0, EXEC, NULL = 106, 108, 124, 126, 128
 SCALAR_REGISTERS = NULL + 2
+# gfx9 has 256 vector registers of each kind, so here its accumulators can simply follow the others.
+_FIRST_ACCUMULATOR = 256
 
 _SPECIAL = {
     "vcc": (VCC, 2),
@@ -72,7 +74,7 @@ def bits_of(operands: Iterable[Operand]) -> int:
 class Instruction:
     """A decoder takes the modifiers that it knows. If any is left, the instruction is refused."""
 
-    def __init__(self, text: str, chip: Chip, first_agpr: int = 0, is_inline: bool = False) -> None:
+    def __init__(self, text: str, chip: Chip, is_inline: bool = False) -> None:
         self.chip, self.is_inline = chip, is_inline
         name, _, rest = text.partition(" ")
         spelling = _ENCODING.fullmatch(name.lower())
@@ -83,11 +85,11 @@ class Instruction:
         # An encoding is taken like any other modifier.
         self.modifiers: dict[str, Any] = {spelling[2]: True} if spelling[2] else {}
         for token in _TOKEN.findall(rest):
-            if operand := _operand(token, first_agpr):
+            if operand := _operand(token):
                 self.operands.append(operand)
             elif modifier := _MODIFIER.fullmatch(token):
                 self.modifiers[modifier[1]] = _modifier_value(modifier[2] or modifier[3])
-            else:
+            elif token not in ("|", "&"):  # These may join modifiers.
                 raise Unsupported(f"the operand `{token}` of {self.opcode}")
         # The registers that must not be waiting for a load when it runs.
         self.needs = bits_of(self.operands)
@@ -110,10 +112,10 @@ class Instruction:
         return self.operands[0].bits
 
 
-def _operand(text: str, first_agpr: int) -> Operand | None:
+def _operand(text: str) -> Operand | None:
     if register := _REGISTER.fullmatch(text):
         bank, low = register[1], int(register[2] or register[3])
-        first, count = low + {"a": first_agpr, "ttmp": TTMP}.get(bank, 0), int(register[4] or low) - low + 1
+        first, count = low + {"a": _FIRST_ACCUMULATOR, "ttmp": TTMP}.get(bank, 0), int(register[4] or low) - low + 1
         half = "lh".index(register[5]) if register[5] else None
         return Operand(text, "vector" if bank in "va" else "scalar", first, count, half=half)
     if text in _SPECIAL:
@@ -124,12 +126,12 @@ def _operand(text: str, first_agpr: int) -> Operand | None:
         return Operand(text, "constant", value=float(text))
     if text == "off":
         return Operand(text, "off")
-    if text.startswith((".L", "(.L")):
+    if text.startswith(".L"):
         return Operand(text, "label")
-    return _modified_operand(text, first_agpr)
+    return _modified_operand(text)
 
 
-def _modified_operand(text: str, first_agpr: int) -> Operand | None:
+def _modified_operand(text: str) -> Operand | None:
     if text.startswith("-"):
         wrapper, inside = "neg", text[1:]
     elif text.startswith("|") and text.endswith("|"):
@@ -138,7 +140,7 @@ def _modified_operand(text: str, first_agpr: int) -> Operand | None:
         wrapper, inside = wrapped.groups()
     else:
         return None
-    inner = _operand(inside, first_agpr)
+    inner = _operand(inside)
     flags: dict[str, Any] = {"neg": {"negated": True}, "abs": {"absolute": True}, "sext": {"sign_extended": True}}
     return inner and replace(inner, text=text, **flags.get(wrapper, {}))
 

@@ -158,7 +158,10 @@ def _extremes() -> None:
                 define(f"v_{name.format(3)}_{kind}", three, _nested(pick, pick), keeps_other_half=True)
         define(f"v_med3_{kind}", three, partial(_median, _larger_unless_signalling), keeps_other_half=True)
         define(f"v_med3_num_{kind}", three, partial(_median, _larger_number))
-        for most, least, suffix, larger in (("max", "min", "_num", _larger_number), ("maximum", "minimum", "", _larger_or_nan)):
+        for most, least, suffix, larger in (
+            ("max", "min", "_num", _larger_number),
+            ("maximum", "minimum", "", _larger_or_nan),
+        ):
             smaller = _smaller(larger)
             define(f"s_{most}{suffix}_{kind}", two, larger)
             define(f"s_{least}{suffix}_{kind}", two, smaller)

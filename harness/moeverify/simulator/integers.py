@@ -204,7 +204,9 @@ def _bit_fields() -> None:
     define("s_flbit_i32_b32 s_clz_i32_u32 v_ffbh_u32 v_clz_i32_u32", "i32 = u32", _leading_zeros)
     define("s_flbit_i32_b64 s_clz_i32_u64", "i32 = u64", _leading_zeros)
     define("s_flbit_i32 s_cls_i32 v_ffbh_i32 v_cls_i32", "i32 = i32", lambda a: _leading_zeros(a ^ (a >> 31)))
-    define("s_ff1_i32_b32 s_ctz_i32_b32 v_ffbl_b32 v_ctz_i32_b32", "i32 = u32", lambda a: _zeros_before_first_one(_bits(a)))
+    define(
+        "s_ff1_i32_b32 s_ctz_i32_b32 v_ffbl_b32 v_ctz_i32_b32", "i32 = u32", lambda a: _zeros_before_first_one(_bits(a))
+    )
     define("s_ff1_i32_b64 s_ctz_i32_b64", "i32 = u64", lambda a: _zeros_before_first_one(_bits(a)))
     # They count a mask's bits below the lane's own.
     define("v_mbcnt_lo_u32_b32", "u32 = u32 u32 lane", lambda a, b, lane: _ones(a & _low_ones(lane.clip(0, 32))) + b)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from moeverify.simulator import floats, integers
@@ -36,7 +37,6 @@ FORMULAS = integers.FORMULAS | floats.FORMULAS
 
 _SDWA_FIELDS = {"DWORD": WHOLE, "WORD_0": HALVES[0], "WORD_1": HALVES[1]} | {f"BYTE_{n}": BYTES[n] for n in range(4)}
 _IMPLIED = {"exec": Operand("exec", "scalar", EXEC, 2), "exec_lo": Operand("exec_lo", "scalar", EXEC, 1)}
-_LARGEST_FP16 = 65504
 # It holds a DPP instruction's permuted source.
 _SPARE = VECTOR_REGISTERS
 
@@ -50,7 +50,9 @@ def _decode(formula: Formula, instruction: Instruction) -> Step:
     destination = written[0]
     source_fields, field, keeps_rest = _fields(formula, instruction)
     writes = [_result(kind, written, field, keeps_rest) for kind in formula.results]
-    reads = [_source(kind, written, destination, part) for kind, part in zip(formula.sources, source_fields, strict=True)]
+    reads = [
+        _source(kind, written, destination, part) for kind, part in zip(formula.sources, source_fields, strict=True)
+    ]
     compute = _computation(formula, instruction)
     if formula.results == ("f16",) and destination.kind == "vector":
         return lambda waves: writes[0](waves, _overflow_checked(waves, compute, [read(waves) for read in reads], "f16"))
@@ -125,13 +127,13 @@ def _within_unit(values: Array) -> Array:
 
 
 def _overflow_checked(waves: Waves, compute: Callable[..., Array], sources: list[Array], kind: str) -> Array:
-    """In the saturating mode, an fp16 result that overflows is the largest finite value. A true Inf stays."""
+    """In the saturating mode, a 16-bit float that overflows is the largest finite value. A true Inf stays."""
     values = compute(*sources)
     values = narrowed(values, kind) if "f" in kind else values.astype(TYPES[kind])
-    if kind != "f16" or not waves.saturates.any():
+    if not kind.endswith("f16") or not waves.saturates.any():
         return values
     overflowed = waves.saturates & np.isinf(values) & np.isfinite(compute(*(a.astype(np.float64) for a in sources)))
-    return np.where(overflowed, np.copysign(np.float16(_LARGEST_FP16), values), values)
+    return np.where(overflowed, np.copysign(ml_dtypes.finfo(values.dtype).max, values), values)
 
 
 def _with_neighbours_source(formula: Formula, instruction: Instruction) -> Step:
@@ -301,7 +303,10 @@ DECODERS: dict[str, Decoder] = {
     **{opcode: partial(_decode, formula) for opcode, formula in FORMULAS.items()},
     **{f"v_dual_{name}": partial(_decode_dual_half, f"v_{name}") for name in _DUAL.split()},
     **{f"v_pk_{name}": partial(_decode_packed, FORMULAS[f"v_{name}"]) for name in _PACKED.split()},
-    **{f"v_pk_{name}_bf16": partial(_decode_packed, _in_bf16(FORMULAS[f"v_{name}_f16"])) for name in _PACKED_BF16.split()},
+    **{
+        f"v_pk_{name}_bf16": partial(_decode_packed, _in_bf16(FORMULAS[f"v_{name}_f16"]))
+        for name in _PACKED_BF16.split()
+    },
     "v_pk_mov_b32": _decode_packed_move,
     "v_fma_mix_f32": partial(_decode_mixed, "f16", WHOLE),
     "v_fma_mix_f32_bf16": partial(_decode_mixed, "bf16", WHOLE),

@@ -106,6 +106,9 @@ def _constant_bits(operand: Operand, kind: str) -> int:
         return value % 2**32
     if kind == "f64" and value not in INLINE_INTEGERS and value < 2**32 and "lit64" not in operand.text:
         return value << 32
+    if kind == "i64" and 2**31 <= value < 2**32:
+        # A literal of 32 bits would be extended by its sign, and the text does not say how many it has.
+        raise refusal(operand)
     return value % 2**64
 
 

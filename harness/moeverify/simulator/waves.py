@@ -58,6 +58,8 @@ class Waves:
         self.scratch = np.empty((self.total, chip.lanes, 0), np.uint8)
         # A workgroup that has used an integer atomic or a volatile load may hold a lock, or be waiting for one.
         self.synchronised = np.zeros(groups, np.bool_)
+        # The stores to global memory that no barrier has followed yet.
+        self.recent_stores: list[Callable[[], None]] = []
         # The source line of the instruction that is running.
         self.source = ""
         # Values that were derived from registers, each with those registers' arrays.
@@ -83,6 +85,7 @@ class Waves:
     def keep(self, rows: Mask) -> None:
         """Remove the other rows."""
         self.ids = self.ids[rows]
+        self._derived.clear()
         for file in (self.vector, self.scalar):
             file[:] = [words if len(words) == 1 else words[rows] for words in file]
         self.scc, self.saturates = (flag if len(flag) == 1 else flag[rows] for flag in (self.scc, self.saturates))
@@ -145,6 +148,12 @@ class Waves:
         if values.shape[:2] != self.shape:
             values = self.full(values)
         return values.reshape(-1, *values.shape[2:]) if self.live is None else values[self.live]
+
+    def waves_of_live(self) -> Array:
+        """The wave of each lane that executes."""
+        key: list[Any] = [self.ids, self.live]
+        waves: Array = self.derived("waves of live", key, lambda _: self.of_live(self.ids[:, None]))
+        return waves
 
     def set_live(self, first: int, words: Array) -> None:
         """Fill consecutive vector registers from [live lane, register]."""
