@@ -34,3 +34,13 @@ def test_each_example_gives_its_answer(report):
 
 def test_each_example_is_legal(report):
     assert {name: rejection for name, rejection in report("compile").items() if rejection} == {}
+
+
+def test_a_remembered_operation_gives_what_the_front_end_gives(subject):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, subject("recipes:").rstrip(":")]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["different"] == []
+    assert report["computed"] > 10_000

@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.compiler.code_generator import CodeGenerator
 from triton.compiler.errors import CompilationError
 from triton.runtime import interpreter
-from triton.runtime.jit import BoundConstexprFunction, ConstexprFunction
+from triton.runtime.jit import BoundConstexprFunction, ConstexprFunction, JITFunction
 
 from moeverify.interpreter.source import KernelSource
 
@@ -75,12 +75,12 @@ class _Call(CodeGenerator):  # type: ignore[misc]
     def visit(self, node: Any) -> Any:
         if node is None:
             return None
-        visitor: Any = getattr(self, f"visit_{type(node).__name__}", self.generic_visit)
-        if not isinstance(node, ast.stmt | ast.Call) or node.lineno == self._line:
-            return visitor(node)
+        visitor, has_frame = _visitor_of(type(node))
+        if not has_frame or node.lineno == self._line:
+            return visitor(self, node)
         outer, self._line = self._line, node.lineno
         try:
-            return self.source.run_at(node.lineno, self.lscope, partial(visitor, node))
+            return self.source.run_at(node.lineno, self.lscope, partial(visitor, self, node))
         except NotImplementedError as error:
             # The front end rejects some constructs so, and that must not pass for the kernel's refusal of a case.
             raise CompilationError(self.source.text, node, repr(error)).with_traceback(error.__traceback__) from None
@@ -88,12 +88,26 @@ class _Call(CodeGenerator):  # type: ignore[misc]
             self._line = outer
 
     def visit_Name(self, node: ast.Name) -> Any:
-        # The full check of a global is slow, and most globals are `tl`.
-        if node.id not in self.lscope and isinstance(node.ctx, ast.Load):
-            found = self.gscope.get(node.id)
-            if type(found) is ModuleType:
+        if type(node.ctx) is ast.Load:
+            if node.id in self.lscope:
+                return self.lscope[node.id]
+            # The full check of a global is slow, and allows all of these.
+            if type(found := self.gscope.get(node.id)) in (ModuleType, JITFunction, tl.constexpr):
                 return found
         return super().visit_Name(node)
+
+    def visit_Constant(self, node: Any) -> Any:
+        if "moeverify_value" not in vars(node):
+            node.moeverify_value = super().visit_Constant(node)
+        return node.moeverify_value
+
+    def visit_Tuple(self, node: Any) -> Any:
+        if "moeverify_value" in vars(node):
+            return node.moeverify_value
+        value = super().visit_Tuple(node)
+        if _only_adds_axes(node):
+            node.moeverify_value = value
+        return value
 
     def visit_Expr(self, node: Any) -> None:
         # The base goes through Python's own ast.py, whose frame would be taken for the kernel's.
@@ -163,7 +177,7 @@ class _Call(CodeGenerator):  # type: ignore[misc]
             del self.lscope[name]
 
     def call_Function(self, node: ast.AST, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
-        if isinstance(function, ConstexprFunction | BoundConstexprFunction):
+        if isinstance(function, (ConstexprFunction, BoundConstexprFunction)):
             return tl.constexpr(function(*args, **keywords))  # Triton leaves it bare when it interprets.
         return super().call_Function(node, function, args, keywords)
 
@@ -171,6 +185,19 @@ class _Call(CodeGenerator):  # type: ignore[misc]
         bound = function.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return evaluate(function, {name: as_value(value) for name, value in bound.arguments.items()})
+
+
+@cache
+def _visitor_of(kind: type) -> tuple[Any, bool]:
+    """With whether such a node gets a frame at its line."""
+    return getattr(_Call, f"visit_{kind.__name__}", _Call.generic_visit), issubclass(kind, ast.stmt | ast.Call)
+
+
+@cache
+def _only_adds_axes(node: ast.Tuple) -> bool:
+    """As in `x[:, None]`. Only an index can hold a `:`, so no variable ever holds such a tuple."""
+    items = set(map(ast.unparse, node.elts))
+    return items == {":", "None"}
 
 
 def _is_true(condition: Any) -> bool:

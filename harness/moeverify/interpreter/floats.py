@@ -4,6 +4,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import triton.language as tl
 from numpy.typing import NDArray
 from triton.runtime import interpreter
 
@@ -18,6 +19,11 @@ _NARROW = {
     "fp8e5": ml_dtypes.float8_e5m2,
     "fp8e5b16": ml_dtypes.float8_e5m2fnuz,
 }
+# Nearly every operation is on one of these, which numpy holds as they are.
+_PLAIN = {
+    name: interpreter._get_np_dtype(tl.dtype(name))
+    for name in (*tl.dtype.SINT_TYPES, *tl.dtype.UINT_TYPES, "fp16", "fp32", "fp64")
+}
 
 
 def is_narrow(dtype: Any) -> bool:
@@ -25,15 +31,19 @@ def is_narrow(dtype: Any) -> bool:
 
 
 def values_of(handle: Any) -> Array:
-    _refuse_unknown(handle.dtype)
-    narrow = _NARROW.get(handle.dtype.scalar.name)
     data: Array = handle.data
-    return data if narrow is None else data.view(narrow).astype(np.float32)
+    name = handle.dtype.scalar.name
+    if name in _PLAIN:
+        return data
+    _refuse_unknown(handle.dtype)
+    return data.view(_NARROW[name]).astype(np.float32) if name in _NARROW else data
 
 
 def handle_of(values: Array, dtype: Any, toward_zero: bool = False) -> Any:
     """Round to `dtype`, to nearest even unless told otherwise. FP8 saturates, as it does on GPUs."""
     dtype = dtype.scalar
+    if dtype.name in _PLAIN and not toward_zero:
+        return interpreter.TensorHandle(np.asarray(values, _PLAIN[dtype.name]), dtype)
     storage = interpreter._get_np_dtype(dtype)
     _refuse_unknown(dtype)
     if dtype.name not in _NARROW and not toward_zero:
