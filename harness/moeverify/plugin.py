@@ -46,6 +46,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--moe-calibration", metavar="FILE", help="an accumulation model from `moeverify calibrate`")
     add("--moe-regressions", action="append", default=[], type=Path, metavar="FILE", help="the regression file")
     add("--moe-emulated", action="store_true", help="label the GPU as an emulator")
+    add("--moe-simulate", action="store_true", help="execute the code compiled for --moe-arch on the CPU")
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)

@@ -15,7 +15,7 @@ from moeverify.child.kernel_state import state_of
 from moeverify.child.phases import Phase, users_code
 from moeverify.child.staging import Staged
 from moeverify.child.trial import Call, Setting, Trial
-from moeverify.interpreter.observer import Observer
+from moeverify.hooks.observer import Observer
 from moeverify.memory import Poison, as_bits
 from moeverify.ops.problem import Problem
 from moeverify.oracle.output import Output

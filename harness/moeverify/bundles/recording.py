@@ -19,7 +19,7 @@ from moeverify.child.sequences import run_sequence
 from moeverify.child.staging import Staged, input_hashes
 from moeverify.child.target import Target
 from moeverify.child.trial import Call, Setting, Trial
-from moeverify.interpreter.observer import Observer, observing
+from moeverify.hooks.observer import Observer, observing
 from moeverify.memory import Poison, as_bits
 from moeverify.ops import parse_case
 from moeverify.ops.problem import Problem

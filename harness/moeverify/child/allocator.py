@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from moeverify.interpreter.observer import Observer
+from moeverify.hooks.observer import Observer
 from moeverify.memory import Poison, guard_bytes, window
 
 _aten = torch.ops.aten

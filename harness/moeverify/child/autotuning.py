@@ -8,8 +8,8 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
-from moeverify.interpreter.observer import Observer, active_observer
-from moeverify.interpreter.patching import wraps_attribute
+from moeverify.hooks.observer import Observer, active_observer
+from moeverify.hooks.patching import wraps_attribute
 
 # An autotuner passes over a config that raises one of these.
 UNUSABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)

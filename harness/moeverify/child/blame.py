@@ -17,6 +17,8 @@ from moeverify.outcome import Finding, Status
 if TYPE_CHECKING:
     from moeverify.child.sandbox import Death
 
+WHILE_BUILDING = "while Triton compiled a launch"
+
 _LIBRARIES = ("moeverify", "torch", "triton", "numpy")
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+) in (?P<function>.+)$', re.MULTILINE)
 _STACK_DUMP = re.compile(r"^(Fatal Python error|Current thread|Thread 0x|Stack \(most recent)", re.MULTILINE)
@@ -67,6 +69,9 @@ def finding_for(death: "Death") -> Finding:
         case Phase.LOADING:
             status = Status.TIMEOUT if death.exit_code is None else Status.ERROR
             return Finding(status, f"while the kernel was being imported, the process {cause}")
+        case Phase.BUILDING:
+            status = Status.ERROR if death.exit_code not in (None, -signal.SIGKILL) else Status.INVALID
+            return Finding(status, f"{WHILE_BUILDING}, the process {cause}")
         case Phase.CALLING:
             return Finding(Status.TIMEOUT if death.exit_code is None else Status.CRASHED, f"the kernel {cause}")
     # A kernel that corrupts the heap can bring the process down later. A kill or an exception is not its doing.

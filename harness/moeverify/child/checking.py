@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from moeverify import interpreter
+from moeverify import interpreter, simulated_gpu
 from moeverify.architectures import architecture
 from moeverify.child.allocator import HostileAllocator
 from moeverify.child.exceptions import (
@@ -27,22 +27,22 @@ from moeverify.child.exceptions import (
 from moeverify.child.given import read_capture
 from moeverify.child.kernel_state import state_of
 from moeverify.child.loading import LoadedKernel, candidates_for, configured, declared_configs, load_kernel
-from moeverify.child.phases import Phase, users_code
+from moeverify.child.phases import Phase, building, users_code
 from moeverify.child.post_mortem import post_mortem
 from moeverify.child.requests import Check, Checked, Describe, Extras, IsBlind, ListConfigs, WarmUp
 from moeverify.child.sequences import run_sequence
 from moeverify.child.source_watch import loaded_sources
 from moeverify.child.target import GIB, Target
-from moeverify.child.trial import Trial
+from moeverify.child.trial import Trial, as_on_target
 from moeverify.errors import UsageError
-from moeverify.interpreter.observer import Observer
+from moeverify.hooks.observer import Observer
 from moeverify.memory import Poison
 from moeverify.ops import parse_case
 from moeverify.oracle.judge import judge
 from moeverify.outcome import NEEDS_GPU, Finding, Status
 from moeverify.results.bundle import Bundle
 from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.result import COMPILED, Result
+from moeverify.results.result import COMPILED, INTERPRETED, SIMULATED, Result
 
 # Told of each finding while its tensors still exist. A debugger is one.
 failure_watchers: list[Callable[[Finding, Trial | None], None]] = []
@@ -92,17 +92,21 @@ def new_trial(spec: str, case_id: str, target: Target, capture: str | None = Non
 
 
 def warm_up(request: WarmUp) -> None:
-    _triton_problems(request.target.formats, request.target.is_interpreted)
+    _triton_problems(request.target.formats, request.target.evidence)
     # Later collections would otherwise walk all of torch's objects, after every large case.
     gc.freeze()
 
 
 @cache
-def _triton_problems(formats: str, interpreted: bool) -> list[str]:
+def _triton_problems(formats: str, evidence: str) -> list[str]:
     """Put Triton, if there is one, in the target's mode. Returns the reasons why it cannot be trusted."""
     if find_spec("triton") is None:
-        return []
-    problems = interpreter.start(architecture(formats)) if interpreted else []
+        return ["simulating needs Triton; install moeverify's extra `triton`"] if evidence == SIMULATED else []
+    problems = []
+    if evidence == INTERPRETED:
+        problems = interpreter.start(architecture(formats))
+    elif evidence == SIMULATED:
+        problems = simulated_gpu.start(architecture(formats), building)
     try:
         import_module("moeverify.child.autotuning").install()
     except Exception as error:
@@ -111,12 +115,13 @@ def _triton_problems(formats: str, interpreted: bool) -> list[str]:
 
 
 def loaded(spec: str, target: Target) -> LoadedKernel:
-    if problems := _triton_problems(target.formats, target.is_interpreted):
+    if problems := _triton_problems(target.formats, target.evidence):
         raise Finding(Status.INVALID, f"no verdict, because Triton failed its start-up probes: {'; '.join(problems)}")
     try:
         # A workspace that is allocated at import is no cleaner than one that is allocated in a call.
         allocator = HostileAllocator(torch.device(target.device), Poison.NAN, Observer(), [])
-        with users_code(Phase.LOADING), state_of(spec), nullcontext() if target.evidence == COMPILED else allocator:
+        memory = nullcontext() if target.evidence == COMPILED else allocator
+        with users_code(Phase.LOADING), state_of(spec), memory, as_on_target(target):
             return load_kernel(spec)
     except UsageError:
         raise
@@ -125,7 +130,7 @@ def loaded(spec: str, target: Target) -> LoadedKernel:
             raise
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             raise Finding(Status.INVALID, "Triton is not installed; install moeverify's extra `triton`") from None
-        if target.is_interpreted and needs_gpu(error):
+        if target.is_on_cpu and needs_gpu(error):
             raise Finding(Status.UNSUPPORTED, f"importing the kernel {NEEDS_GPU}: {summary(error)}") from None
         failure = Finding(Status.ERROR, f"failed to load: {summary(error)}", traceback=traceback_of(error))
         raise machines_fault(error) or failure from None
@@ -164,12 +169,15 @@ def _with_details(result: Result, trial: Trial, extras: Extras) -> Result:
     except Exception as error:  # The verdict stands without it.
         trial.notes.setdefault(f"The failure could not be explained: {finding_of(error).message}")
     notes, launches = list(trial.notes), list(trial.launches)
+    result = replace(result, work=list(trial.work.values()))
     return replace(result, accuracy=trial.accuracy, notes=notes, launches=launches, input_hashes=trial.input_hashes)
 
 
 def _verify(trial: Trial) -> None:
     problem = trial.draw()
     run_sequence(trial, problem)
+    if trial.target.is_simulated and not (trial.has_simulated or trial.answers_were_zero):
+        raise Finding(Status.UNSUPPORTED, "it launches no Triton kernel, so there is nothing to simulate")
     if trial.given:
         trial.notes |= dict.fromkeys(trial.given.remarks(trial.is_blind))
     elif trial.is_blind and trial.numerics.is_relaxed:

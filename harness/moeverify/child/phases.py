@@ -9,10 +9,13 @@ class Phase(StrEnum):
     PREPARING = "preparing"
     LOADING = "loading"
     CALLING = "calling"
+    # Triton compiles a launch for the simulator.
+    BUILDING = "building"
     JUDGING = "judging"
 
 
 _listeners: list[Callable[[Phase], None]] = []
+_current = Phase.PREPARING
 
 
 def listen(listener: Callable[[Phase], None]) -> None:
@@ -28,6 +31,19 @@ def users_code(phase: Phase) -> Iterator[None]:
         _announce(Phase.JUDGING if phase is Phase.CALLING else Phase.PREPARING)
 
 
+@contextmanager
+def building() -> Iterator[None]:
+    """The phase that it interrupts begins anew, with its whole deadline."""
+    interrupted = _current
+    _announce(Phase.BUILDING)
+    try:
+        yield
+    finally:
+        _announce(interrupted)
+
+
 def _announce(phase: Phase) -> None:
+    global _current
+    _current = phase
     for listener in _listeners:
         listener(phase)

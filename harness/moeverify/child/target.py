@@ -13,12 +13,13 @@ from moeverify.outcome import Status
 from moeverify.results.calibration import load_calibration
 from moeverify.results.machine import Gpu, Machine
 from moeverify.results.part import Label
-from moeverify.results.result import Result
+from moeverify.results.result import INTERPRETED, SIMULATED, Result
 from moeverify.results.stored import restored
+from moeverify.simulator.chips import CHIPS
 
 GIB = 1 << 30
 
-_MOST_INTERPRETED_STEPS = 30_000
+_MOST_STEPS_ON_CPU = 30_000
 _MOST_ORACLE_BYTES = 6 * GIB
 _FAR_OPERAND_BYTES = 11 * GIB
 
@@ -32,6 +33,8 @@ class Conditions:
     calibration: str | None = None
     # Use the interpreter even if there is a GPU.
     interpret: bool = False
+    # Execute the compiled code on the CPU, even if there is a GPU.
+    simulate: bool = False
 
     def __post_init__(self) -> None:
         if self.arch is not None:
@@ -40,6 +43,14 @@ class Conditions:
             raise UsageError(f"--timeout must be a positive number of seconds, not {self.timeout:g}")
         if self.calibration is not None:
             load_calibration(Path(self.calibration))
+        if self.simulate and (self.interpret or self.emulated):
+            raise UsageError(f"--simulate does not go with {'--interpret' if self.interpret else '--emulated'}")
+        if self.simulate and self.arch not in (None, *CHIPS):
+            raise UsageError(f"--simulate knows {', '.join(CHIPS)}, and not {self.arch}")
+
+    @property
+    def avoids_gpus(self) -> bool:
+        return self.interpret or self.simulate
 
 
 @dataclass(frozen=True)
@@ -58,10 +69,14 @@ class Target:
 
     @staticmethod
     def on(machine: Machine, gpu: Gpu | None, conditions: Conditions) -> "Target":
+        name = conditions.arch or DEFAULT_INTERPRETED
+        if conditions.simulate:
+            # Where no model is published, the simulator sums at least as well as IEEE does.
+            published = architecture(name).accumulator
+            return Target(name, name, SIMULATED, machine.memory, published if published.source == "published" else IEEE)
         if gpu is None:
-            name = conditions.arch or DEFAULT_INTERPRETED
             unused_gpu = "" if conditions.interpret else machine.unused_gpu
-            return Target(name, name, "interpreted", machine.memory, IEEE, unused_gpu=unused_gpu)
+            return Target(name, name, INTERPRETED, machine.memory, IEEE, unused_gpu=unused_gpu)
         evidence = "emulated" if conditions.emulated else "device"
         target = Target(gpu.arch, conditions.arch or gpu.arch, evidence, gpu.memory, architecture(gpu.arch).accumulator)
         if conditions.calibration is None:
@@ -73,7 +88,7 @@ class Target:
 
     @staticmethod
     def all_on(machine: Machine, conditions: Conditions) -> list["Target"]:
-        """One for each GPU, or else the interpreter."""
+        """One for each GPU, or else the CPU."""
         return [Target.on(machine, gpu, conditions) for gpu in machine.gpus] or [Target.on(machine, None, conditions)]
 
     @staticmethod
@@ -89,18 +104,29 @@ class Target:
 
     @property
     def is_interpreted(self) -> bool:
-        return self.evidence == "interpreted"
+        return self.evidence == INTERPRETED
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.evidence == SIMULATED
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.is_interpreted or self.is_simulated
 
     @property
     def device(self) -> str:
-        return "cpu" if self.is_interpreted else "cuda:0"
+        return "cpu" if self.is_on_cpu else "cuda:0"
 
     @property
     def remarks(self) -> list[str]:
         """On what the results and their bounds rest."""
         model = self.accumulator
         remarks = [f"Accumulation model: {model.source}."]
-        if not self.is_interpreted:
+        if self.is_simulated:
+            rounding = "by the published model" if model.source == "published" else "once, which is an assumption"
+            remarks = [f"The simulated matrix instructions of {self.arch} round {rounding}."]
+        elif not self.is_interpreted:
             bits = f"sums keep {model.kept_bits} bits, and FP8 sums {model.fp8_kept_bits}"
             advice = " `moeverify calibrate` measures it." if model.source == "assumed" else ""
             remarks = [f"Accumulation model of {self.arch}: {model.source} ({bits}).{advice}"]
@@ -115,16 +141,16 @@ class Target:
         cost = case.cost()
         tensors = 3 * (cost.operand_bytes + cost.output_bytes) + cost.scratch_bytes + 16 * case.routes
         far_operands = 0
-        if case.layout in FAR_LAYOUTS and not self.is_interpreted:
+        if case.layout in FAR_LAYOUTS and not self.is_on_cpu:
             far_operands = len(case.operands) if case.strided == "all" else 1
         return tensors + min(64 * tensors, _MOST_ORACLE_BYTES) + far_operands * _FAR_OPERAND_BYTES
 
     def obstacle(self, case: Case) -> str | None:
         """Why this case is skipped here."""
-        if self.is_interpreted and case.sequence in GPU_SEQUENCES:
+        if self.is_on_cpu and case.sequence in GPU_SEQUENCES:
             return f"sequence={case.sequence} needs a GPU"
-        if self.is_interpreted and case.cost().steps > _MOST_INTERPRETED_STEPS:
-            return "too large for the interpreter: it needs a GPU"
+        if self.is_on_cpu and case.cost().steps > _MOST_STEPS_ON_CPU:
+            return f"too large for the {'simulator' if self.is_simulated else 'interpreter'}: it needs a GPU"
         if self.memory_needed(case) > 0.9 * self.memory:
             return f"it needs about {self.memory_needed(case) / GIB:.0f} GiB, of {self.memory / GIB:.0f} GiB here"
         return None

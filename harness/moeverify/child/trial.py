@@ -1,9 +1,11 @@
 """The steps of which every call sequence is made: stage, call, judge."""
 
+import json
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from moeverify.child.loading import LoadedKernel
 from moeverify.child.phases import Phase, users_code
 from moeverify.child.staging import Staged, arguments_for, input_hashes
 from moeverify.child.target import Target
-from moeverify.interpreter.observer import Observer, observing
+from moeverify.hooks.observer import Observer, observing
 from moeverify.memory import Geometry, Poison
 from moeverify.ops.problem import Problem, draw_problem
 from moeverify.oracle.expectation import PIECE_ELEMENTS, Piece
@@ -27,6 +29,7 @@ from moeverify.oracle.output import Arrays, Output
 from moeverify.oracle.peers import PeerMetrics, paired_with_reference
 from moeverify.oracle.summation import Numerics
 from moeverify.outcome import Accuracy, Finding, Status
+from moeverify.results.work import LaunchCounts, Work
 from moeverify.routing.sorted_rows import SortedRows, read_sorted_rows
 
 
@@ -72,6 +75,9 @@ class Trial:
         self.accuracy: Accuracy | None = None
         self.notes: dict[str, None] = {}
         self.launches: dict[str, None] = {}
+        # By declared config, what the first call did in the simulator.
+        self.work: dict[int, Work] = {}
+        self.has_simulated = False
         self.called_settings: dict[Setting, None] = {}
         self.input_hashes: dict[str, str] = {}
         self.is_blind = False
@@ -141,6 +147,8 @@ class Trial:
                 Arrays.of({str(n): t.detach() for n, t in enumerate(tree_leaves(returned))}) if form.order else None
             )
         label, self._latest = self._labelled(label, setting, observer), (output, problem)
+        if observer.counters and setting.config not in self.work:
+            self.work[setting.config] = self._work(problem, setting, observer)
         if damage := staged.damage() or allocator.stray_write():
             raise Finding(Status.MEMORY, _with_hazard(damage, observer), label)
         self._allocations = allocator.held
@@ -159,7 +167,8 @@ class Trial:
 
     def invoke(self, staged: Staged, setting: Setting) -> object:
         configs = self.kernel.declaration.configs
-        return self.kernel({**staged.arguments, **({"config": configs[setting.config]} if configs else {})})
+        with as_on_target(self.target):
+            return self.kernel({**staged.arguments, **({"config": configs[setting.config]} if configs else {})})
 
     @contextmanager
     def running(self, label: str, setting: Setting, observer: Observer) -> Iterator[None]:
@@ -174,13 +183,14 @@ class Trial:
             for error in observer.raised:
                 self.notes.setdefault(f"It caught an error of its own launch, and went on: {summary(error)}")
         except BaseException as error:
-            finding = finding_for_exception(only_raised_here(observer.raised) or error, self.target.is_interpreted)
+            finding = finding_for_exception(only_raised_here(observer.raised) or error, self.target.is_on_cpu)
             if finding.status.is_failure:
                 finding.message = _with_hazard(finding.message, observer)
                 finding.call = self._labelled(label, setting, observer)
             raise finding from None
         finally:
             self.launches |= observer.launches
+            self.has_simulated |= bool(observer.counters)
 
     def judge(self, call: Call, problem: Problem[Any]) -> None:
         self._latest = call.output, problem
@@ -228,11 +238,23 @@ class Trial:
             self._expectations[problem] = list(problem.expected(self.numerics))
         return self._expectations[problem]
 
+    def _work(self, problem: Problem[Any], setting: Setting, observer: Observer) -> Work:
+        configs = self.kernel.declaration.configs
+        launches = [LaunchCounts(name, **asdict(counters)) for name, counters in observer.counters]
+        config = json.dumps(configs[setting.config], default=repr) if configs else None
+        return Work(launches, *problem.least_work(), config)
+
     def _labelled(self, label: str, setting: Setting, observer: Observer) -> str:
         configs = self.kernel.declaration.configs
         details = [f"config {configs[setting.config]!r}"] if configs else []
         details += [f"autotuned to {config}" for config in observer.chosen]
         return f"{label} ({'; '.join(details)})" if details else label
+
+
+def as_on_target(target: Target) -> AbstractContextManager[object]:
+    """For the user's code. A simulated kernel finds its tensors on the GPU."""
+    # By name, since that module needs Triton.
+    return import_module("moeverify.hooks.absent_gpu").AsIfOnGpu() if target.is_simulated else nullcontext()
 
 
 def _with_hazard(message: str, observer: Observer) -> str:

@@ -28,6 +28,7 @@ def bundle(
     timeout: options.Timeout = None,
     calibration: options.Calibration = None,
     interpret: options.Interpret = False,
+    simulate: options.Simulate = False,
 ) -> None:
     """Check one case, and pack it with a standalone script for a bug report.
 
@@ -41,7 +42,7 @@ def bundle(
 
     if out:
         check_is_new(out)
-    conditions = Conditions(arch, timeout, calibration=calibration, interpret=interpret)
+    conditions = Conditions(arch, timeout, calibration=calibration, interpret=interpret, simulate=simulate)
     with replaying(bundle_named(subject) or subject, kernel, after or (), conditions) as replay:
         path = out or Path(f"{replay.case.op}-{stable_hash(replay.case.id, replay.kernel.spec):08x}.zip")
         check_is_new(path)

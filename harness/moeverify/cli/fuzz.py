@@ -26,6 +26,7 @@ def fuzz(
     workers: options.Workers = "auto",
     out: options.Out = None,
     calibration: options.Calibration = None,
+    simulate: options.Simulate = False,
     # For a night, whose ledger may excuse one case of a failure and not another.
     keep_repeats: Annotated[bool, typer.Option("--keep-repeats", hidden=True)] = False,
 ) -> None:
@@ -43,7 +44,7 @@ def fuzz(
     if not 0 < minutes < math.inf:
         raise UsageError(f"--minutes must be a positive number, not {minutes:g}")
     worker_count, first_seed = options.worker_number(workers), secrets.randbits(32) if seed is None else seed
-    conditions = Conditions(arch, timeout, calibration=calibration)
+    conditions = Conditions(arch, timeout, calibration=calibration, simulate=simulate)
     plan = make_plan([] if kernel is None else [kernel], Selection(op or (), ["smoke"]), conditions)
     if all(one.load_failure for one in plan.kernels.values()):
         run_checks(plan, Recorder(plan, out), 1)

@@ -50,6 +50,9 @@ Calibration = Annotated[
 Subject = Annotated[str, Argument(metavar="ID|BUNDLE", help="A case id, as a run prints it, or a bundle.")]
 After = Annotated[list[str] | None, Option("--after", metavar="ID", help="A case to run first, in the same process.")]
 Interpret = Annotated[bool, Option("--interpret", help="Use Triton's interpreter even if there is a GPU.")]
+Simulate = Annotated[
+    bool, Option("--simulate", help="Compile each launch for --arch, and execute that code on the CPU.")
+]
 Regressions = Annotated[
     Path | None,
     Option("--regressions", metavar="FILE", help="The regression file. By default moeverify-regressions.txt."),

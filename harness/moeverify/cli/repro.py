@@ -23,6 +23,7 @@ def repro(
     timeout: options.Timeout = None,
     calibration: options.Calibration = None,
     interpret: options.Interpret = False,
+    simulate: options.Simulate = False,
     pdb: Annotated[bool, typer.Option("--pdb", help="Run in the foreground, and debug the first failure.")] = False,
     only: Annotated[
         str | None, typer.Option("--only", metavar="STATUS", help="Any other kind of failure is no verdict.")
@@ -38,7 +39,8 @@ def repro(
 
     if only not in (None, *(failures := [status.value for status in Status if status.is_failure])):
         raise unknown("status for --only", str(only), failures)
-    conditions, bundle = Conditions(arch, timeout, calibration=calibration, interpret=interpret), bundle_named(subject)
+    conditions = Conditions(arch, timeout, calibration=calibration, interpret=interpret, simulate=simulate)
+    bundle = bundle_named(subject)
     if bundle and bundle.manifest.capture and kernel is None:
         if pdb:
             raise UsageError("--pdb needs the kernel to call; name it with --kernel")

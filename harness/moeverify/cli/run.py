@@ -32,6 +32,7 @@ def run(
     calibration: options.Calibration = None,
     emulated: options.Emulated = False,
     regressions: options.Regressions = None,
+    simulate: options.Simulate = False,
 ) -> None:
     """Check kernels on a suite, on cases or on a table of shapes.
 
@@ -48,7 +49,7 @@ def run(
     selection = Selection(op or (), suite or (), case or (), shapes or (), shard).with_saved(regressions)
     if tx and count is not None:
         raise UsageError(f"-n does not go with --tx; give each host its number of workers, as in {count}*ssh=HOST")
-    conditions = Conditions(arch, timeout, emulated, calibration)
+    conditions = Conditions(arch, timeout, emulated, calibration, simulate=simulate)
     if tx:
         plan = plan_on_hosts(tx, kernel or (), selection, conditions)
         run_checks(plan, Recorder(plan, out, resume, partial(hashes_on_hosts, tx)), count, exit_first, tx)

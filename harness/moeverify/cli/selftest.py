@@ -17,6 +17,7 @@ def selftest(
     timeout: options.Timeout = None,
     workers: options.Workers = "auto",
     calibration: options.Calibration = None,
+    simulate: options.Simulate = False,
 ) -> None:
     """Check the harness itself, on kernels that are known to be faulty or sound.
 
@@ -33,7 +34,7 @@ def selftest(
 
     scorecard = Scorecard(names or [], suite)
     count = options.worker_number(workers)
-    with closing(Planner(Conditions(arch, timeout, calibration=calibration))) as planner:
+    with closing(Planner(Conditions(arch, timeout, calibration=calibration, simulate=simulate))) as planner:
         plan = RunPlan(planner.machine, planner.conditions, {}, scorecard.items(bool(planner.machine.gpus)))
     with progress(len(plan.items), "parts") as advance:
 

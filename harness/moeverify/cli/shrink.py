@@ -36,6 +36,7 @@ def shrink(
     timeout: options.Timeout = None,
     calibration: options.Calibration = None,
     interpret: options.Interpret = False,
+    simulate: options.Simulate = False,
 ) -> None:
     """Reduce a failing case to the smallest that fails alike, and say which fields matter.
 
@@ -56,7 +57,8 @@ def shrink(
     if bundle:
         check_is_new(bundle)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    conditions, source = Conditions(arch, timeout, calibration=calibration, interpret=interpret), bundle_named(subject)
+    conditions = Conditions(arch, timeout, calibration=calibration, interpret=interpret, simulate=simulate)
+    source = bundle_named(subject)
     with replaying(source or subject, kernel, after or (), conditions) as replay:
         if replay.capture:
             print(f"Captured tensors cannot be shrunk, so this tries the generated case of their shape, {replay.case}")
@@ -79,7 +81,7 @@ def shrink(
             if save or regressions:
                 remember(shrunk.case, _note(shrunk), regressions, needs_earlier_cases=bool(shrunk.after))
             with suppress(KeyboardInterrupt):
-                if not stopped and not replay.checker.target.is_interpreted:
+                if not stopped and not replay.checker.target.is_on_cpu:
                     print(printable(_on_a_cpu(smallest, shrunk)))
                 if bundle:
                     write_and_try(bundle, smallest, shrunk.result, None)

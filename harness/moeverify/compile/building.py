@@ -16,10 +16,11 @@ from moeverify.child.kernel_state import state_of
 from moeverify.child.loading import LoadedKernel, declared_configs
 from moeverify.child.phases import Phase, users_code
 from moeverify.child.target import Target
-from moeverify.compile import launches, probe, stand_in
+from moeverify.compile import launches, probe
 from moeverify.compile.builder import Compile, DescribeForBuild, PoseAs, WarmUpCompiler
 from moeverify.compile.launches import Capture, capturing
-from moeverify.compile.operands import Blanks, staged_arguments
+from moeverify.compile.operands import Blanks, BlanksOnGpu, staged_arguments
+from moeverify.hooks.absent_gpu import pose_as
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
 from moeverify.results.build import Build, Flag
@@ -34,7 +35,7 @@ def warm_up(_: WarmUpCompiler) -> None:
 
 
 def stand_in_for(request: PoseAs) -> None:
-    stand_in.install(architecture(request.arch))
+    pose_as(architecture(request.arch))
     try:
         with capturing(Capture(architecture(request.arch))):
             probe.launch()
@@ -63,7 +64,7 @@ def build(request: Compile) -> Result:
 
 def _loaded(spec: str, target: Target) -> LoadedKernel:
     # The sandbox replaces a child that has died or served another kernel, and says nothing.
-    stand_in.install(architecture(target.arch))
+    pose_as(architecture(target.arch))
     with _without_gpu(Capture(architecture(target.arch))):
         return loaded(spec, target)
 
@@ -112,7 +113,7 @@ def _call(kernel: LoadedKernel, call: Callable[[], object], capture: Capture) ->
 
 @contextmanager
 def _without_gpu(capture: Capture) -> Iterator[None]:
-    with capturing(capture), Blanks(), stand_in.AsIfOnGpu():  # type: ignore[no-untyped-call]
+    with capturing(capture), Blanks(), BlanksOnGpu():  # type: ignore[no-untyped-call]
         yield
 
 

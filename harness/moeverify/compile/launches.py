@@ -20,7 +20,7 @@ from moeverify.architectures import Architecture
 from moeverify.child.autotuning import UNUSABLE
 from moeverify.child.exceptions import summary
 from moeverify.compile.operands import forget_values
-from moeverify.interpreter.patching import wraps_attribute
+from moeverify.hooks.patching import wraps_attribute
 from moeverify.outcome import Finding, Status
 from moeverify.results.build import Build, Flag
 

@@ -16,6 +16,7 @@ from moeverify.cases.case import Case
 from moeverify.cases.draws import Draws
 from moeverify.child.loading import LoadedKernel
 from moeverify.child.staging import Staged, arguments_for
+from moeverify.hooks.absent_gpu import AsIfOnGpu
 from moeverify.memory import Poison
 from moeverify.ops.problem import problem_from
 from moeverify.outcome import Finding, Status
@@ -70,6 +71,15 @@ class Blanks(TorchDispatchMode):
         if func._schema.is_mutable:
             return _overwritten(func, args, kwargs)
         return tree_map_only(Tensor, _on_host, _shaped(func, args, kwargs))
+
+
+class BlanksOnGpu(AsIfOnGpu):
+    """These ways to read a tensor's values do not pass through the dispatcher."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and is_blank(args[0]):
+            raise NeedsValues(f"Tensor.{func.__name__}")
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def _is_allocation(func: Any) -> bool:

@@ -19,7 +19,6 @@ _REPAIRS = (
     "descriptors",
     "hints",
     "libdevice",
-    "absent_gpu",
     "watch",
 )
 

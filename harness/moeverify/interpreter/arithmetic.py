@@ -9,8 +9,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from moeverify.architectures import Architecture
+from moeverify.hooks.patching import wraps_attribute
 from moeverify.interpreter.floats import Array, handle_of, is_narrow, values_of
-from moeverify.interpreter.patching import wraps_attribute
 
 _Builder = interpreter.InterpreterBuilder
 _ir = interpreter._ir

@@ -7,9 +7,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from moeverify.architectures import Architecture
+from moeverify.hooks.refusals import NeedsGpu
 from moeverify.interpreter.floats import handle_of
 from moeverify.interpreter.hints import FalseHint
-from moeverify.interpreter.refusals import NeedsGpu
 
 _Builder = interpreter.InterpreterBuilder
 _ir = interpreter._ir

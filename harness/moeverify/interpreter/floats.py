@@ -8,7 +8,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from triton.runtime import interpreter
 
-from moeverify.interpreter.refusals import NeedsGpu
+from moeverify.hooks.refusals import NeedsGpu
 
 Array = NDArray[Any]
 

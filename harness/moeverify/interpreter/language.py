@@ -21,9 +21,10 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from moeverify.architectures import Architecture
+from moeverify.hooks.absent_gpu import Driver, answer_for_torch, triton_target
+from moeverify.hooks.refusals import NeedsGpu, StandIn
 from moeverify.interpreter.evaluation import as_value, evaluate, tuple_like
 from moeverify.interpreter.floats import handle_of
-from moeverify.interpreter.refusals import NeedsGpu, StandIn
 
 # More would take so long that a sound kernel could miss its deadline.
 _MOST_PROGRAMS = 20_000
@@ -39,6 +40,8 @@ class _CompiledKernel(StandIn):
 
 
 def install(architecture: Architecture) -> None:
+    triton.runtime.driver.set_active(Driver(triton_target(architecture)))
+    answer_for_torch(architecture)
     _restore_library()
     interpreter.InterpretedFunction = JITFunction
     JITFunction.run = run

@@ -11,8 +11,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from moeverify.architectures import Architecture
+from moeverify.hooks.refusals import NeedsGpu
 from moeverify.interpreter.floats import handle_of, values_of
-from moeverify.interpreter.refusals import NeedsGpu
 
 _MODULES = ("libdevice", "cuda.libdevice", "hip.libdevice")
 _NAMED_AS_IN_NUMPY = "abs ceil copysign cos cosh exp exp2 expm1 floor fmod isinf isnan log log10 log1p log2 rint signbit sin sinh sqrt tan tanh trunc"  # fmt: skip # noqa: E501

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from moeverify.interpreter.observer import Observer, observing
+from moeverify.hooks.observer import Observer, observing
 from moeverify.memory import as_bits
 from moeverify.outcome import Finding
 from moeverify_references import E2M1, E4M3FN, dequantize

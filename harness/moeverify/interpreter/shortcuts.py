@@ -13,7 +13,7 @@ from triton.compiler import code_generator
 from triton.runtime import interpreter
 
 from moeverify.architectures import Architecture
-from moeverify.interpreter.patching import wraps_attribute
+from moeverify.hooks.patching import wraps_attribute
 
 # What these ask of the builder depends only on their operands' types and on their constants.
 _REFLECTED = ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift")

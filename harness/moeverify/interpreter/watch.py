@@ -15,9 +15,9 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from moeverify.architectures import Architecture
-from moeverify.interpreter.observer import Observer, active_observer
-from moeverify.interpreter.patching import wraps_attribute
-from moeverify.interpreter.regions import Region
+from moeverify.hooks.observer import Observer, active_observer
+from moeverify.hooks.patching import wraps_attribute
+from moeverify.hooks.regions import Region
 from moeverify.interpreter.source import current_line
 from moeverify.outcome import Finding, Status
 
@@ -38,13 +38,7 @@ class _Launch:
     def region(self, tensor: Tensor) -> Region:
         address = tensor.untyped_storage().data_ptr()
         if address not in self._regions:
-            if address in self.observer.operands:
-                name, operand = self.observer.operands[address]
-                region = Region.of_operand(operand, name)
-            else:
-                region = Region.of_storage(tensor, self._names.get(address, "a buffer"))
-                region.unwritten = self.observer.unwritten.get(address)
-            self._regions[address] = region
+            self._regions[address] = self.observer.region(tensor, self._names.get(address, "a buffer"))
         return self._regions[address]
 
 

@@ -100,6 +100,23 @@ class Problem(ABC, Generic[CaseType]):
         """The tensors with a row, or top_k rows, for each token. Zeroing the first makes a token add nothing."""
         return [name for operand in self.inputs if "token" in operand.slot.axes for name in operand.tensors]
 
+    def least_work(self) -> tuple[int, int]:
+        """The FLOPs, and the bytes of operands and output, without dropped routes and idle experts' weights."""
+        cost, live = self.case.cost(), self.routes.live
+        if not live.numel():
+            return cost.flops, cost.operand_bytes + cost.output_bytes
+        shares = {
+            "expert": len(self.routes.topk_ids[live].unique()) / self.routes.num_experts,
+            "slot": float(live.double().mean()),
+            "token": float(live.any(1).double().mean()),
+        }
+        read = sum(
+            tensor.nbytes * next((share for axis, share in shares.items() if axis in operand.slot.axes), 1)
+            for operand in self.inputs
+            for tensor in operand.tensors.values()
+        )
+        return round(cost.flops * shares["slot"]), round(read) + cost.output_bytes
+
     def operand(self, name: str) -> Operand:
         return next(Operand.of(slot, self.operands) for slot in self.case.slots if slot.name == name)
 

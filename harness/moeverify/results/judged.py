@@ -55,7 +55,7 @@ class KernelRecord:
 def kernel_records(parts: Sequence[Part], results: Sequence[Result]) -> list[KernelRecord]:
     by_kernel: defaultdict[tuple[Label, str, str], list[Result]] = defaultdict(list)
     for result in results:
-        by_kernel[result.label, result.op, result.kernel].append(result)
+        by_kernel[result.planned_label, result.op, result.kernel].append(result)
     records: dict[tuple[tuple[Label, ...], str, str], KernelRecord] = {}
     for part in parts:
         labels = tuple(sorted(part.labels))

@@ -8,7 +8,7 @@ from difflib import SequenceMatcher, get_close_matches
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError, squashed, unknown
 from moeverify.ops import case_type, op_named
-from moeverify.outcome import Finding, Status
+from moeverify.outcome import NEEDS_GPU, Finding, Status
 from moeverify.product import in_every_format, takes_formats
 from moeverify.results.sources import Source
 from moeverify.routing import GATES, ROUTING, forms_named
@@ -50,6 +50,10 @@ class KernelInfo:
         if self.load_failure:
             status, message, *traceback = self.load_failure
             raise Finding(Status(status), message, traceback="".join(traceback))
+
+    @property
+    def lacked_gpu(self) -> bool:
+        return self.load_failure is not None and NEEDS_GPU in self.load_failure[1]
 
     @property
     def name(self) -> str:

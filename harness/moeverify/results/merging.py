@@ -13,7 +13,7 @@ from moeverify.results.result import Result
 from moeverify.results.run import UNFINISHED, Run
 from moeverify.results.sources import differing, listed
 
-_STRONGEST_FIRST = ("device", "emulated", "interpreted")
+_STRONGEST_FIRST = ("device", "emulated", "simulated", "interpreted")
 
 
 def merged(runs: Sequence[Run], command: str) -> Run:
@@ -72,8 +72,8 @@ def _results(runs: Sequence[Run], parts: list[Part], namesakes: set[str]) -> lis
             for name in (kernel.name, kernel.spec)
         }
         for line, result in enumerate(run.results):
-            origin = doubled.get((result.label, result.case, result.kernel), (number, line))
-            key = (origin, result.label, result.case, result.kernel)
+            origin = doubled.get((result.planned_label, result.case, result.kernel), (number, line))
+            key = (origin, result.planned_label, result.case, result.kernel)
             named = _by_spec(result, run) if result.kernel in namesakes else result
             kept[key] = max(kept.get(key, named), named, key=_severity)
     return list(kept.values())
@@ -102,7 +102,7 @@ def _namesakes(records: list[KernelRecord]) -> set[str]:
 
 
 def _by_spec(result: Result, run: Run) -> Result:
-    kernels = (part.kernels.get(result.op) for part in run.parts_under(result.label))
+    kernels = (part.kernels.get(result.op) for part in run.parts_under(result.planned_label))
     return replace(result, kernel=next((k.spec for k in kernels if k and k.name == result.kernel), result.kernel))
 
 

@@ -8,7 +8,11 @@ from moeverify.results.build import Build
 from moeverify.results.part import Label
 from moeverify.results.sources import Source
 from moeverify.results.timing import Timing
+from moeverify.results.work import Work
 
+INTERPRETED = "interpreted"
+# The evidence of a kernel whose compiled code was executed on a CPU.
+SIMULATED = "simulated"
 # In place of evidence, for an output that a user computed.
 GIVEN = "given"
 # The evidence of a kernel that was built and never run. `passed` then says nothing of its numerics.
@@ -87,10 +91,19 @@ class Result:
     answer_is_zero: bool = False
     # The files that the kernel loaded when called. Each is listed once by each worker, not with every result.
     sources: list[Source] = field(default_factory=list)
+    # Of a simulated result: one for each declared config.
+    work: list[Work] = field(default_factory=list)
+    # Whether it was simulated unasked, because the interpreter could not run it.
+    replaces_interpreted: bool = False
 
     @property
     def label(self) -> Label:
         return Label(self.arch, self.formats, self.evidence)
+
+    @property
+    def planned_label(self) -> Label:
+        """The label under which its run owed a result."""
+        return self.label._replace(evidence=INTERPRETED) if self.replaces_interpreted else self.label
 
     @property
     def is_only_built(self) -> bool:
@@ -107,7 +120,8 @@ class Result:
 
     @property
     def lacked_gpu(self) -> bool:
-        return self.status is Status.UNSUPPORTED and self.evidence == "interpreted" and NEEDS_GPU in self.message
+        is_on_cpu = self.evidence in (INTERPRETED, SIMULATED)
+        return self.status is Status.UNSUPPORTED and is_on_cpu and NEEDS_GPU in self.message
 
     @property
     def is_refusal(self) -> bool:

@@ -17,7 +17,7 @@ from moeverify.results.judged import (
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.part import Label, Part, Shard, shard_faults
-from moeverify.results.result import Result
+from moeverify.results.result import INTERPRETED, SIMULATED, Result
 from moeverify.results.timing import Ceilings
 
 UNFINISHED = "it did not finish"
@@ -56,12 +56,14 @@ class Run:
         """An ordinary run is its own only part."""
         if self.parts:
             return self.parts
-        labels = self.labels or sorted({result.label for result in self.results})
+        labels = self.labels or sorted({result.planned_label for result in self.results})
         return [Part(**{**{item.name: getattr(self, item.name) for item in fields(Part)}, "labels": labels})]
 
     def parts_under(self, label: Label) -> list[Part]:
         """Their machines gave the results that have this label."""
-        return [part for part in self.all_parts if label in part.labels]
+        parts = [part for part in self.all_parts if label in part.labels]
+        # It was then simulated unasked.
+        return parts if parts or label.evidence != SIMULATED else self.parts_under(label._replace(evidence=INTERPRETED))
 
     @property
     def counts(self) -> Counter[Status]:
@@ -92,7 +94,7 @@ class Run:
             return [(self.all_parts[0], [case for case in self.planned if case not in cases])]
         done: dict[tuple[Label, str], set[str]] = {}
         for result in self.results:
-            done.setdefault((result.label, result.kernel), set()).add(result.case)
+            done.setdefault((result.planned_label, result.kernel), set()).add(result.case)
         missing = []
         for part in self.parts:
             names = {name for kernel in part.kernels.values() for name in (kernel.name, kernel.spec)}

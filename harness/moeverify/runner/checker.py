@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from pkgutil import resolve_name
 from typing import Any
 
 from moeverify.cases.case import FRESH_PROCESS_SEQUENCES, Case
@@ -32,12 +31,17 @@ from moeverify.errors import UsageError
 from moeverify.machine.leases import Lease, pinning
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
-from moeverify.results.grouping import symptom
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.result import Result
 from moeverify.results.sources import Source
 from moeverify.runner.repro import program, repro_command
+from moeverify.runner.second_opinions import (
+    CompilersOpinion,
+    held_against_interpreter,
+    may_simulate_unasked,
+    simulated_in_place,
+)
 
 DEFAULT_SECONDS = 120.0
 
@@ -77,16 +81,21 @@ class Checker:
         gpu = self._lease.gpu if self._lease else None
         self.target = Target.on(machine, gpu, conditions)
         self.sandbox = sandbox(pinning(gpu), WarmUp(self.target))
-        self._conditions = conditions
+        self._machine, self._conditions = machine, conditions
         # By spec and config.
         self._hangs: Counter[tuple[str, str | None]] = Counter()
         self._failed_alone: Counter[tuple[str, Status]] = Counter()
-        self._second_opinion = SecondOpinion()
+        self._compilers_opinion = CompilersOpinion()
+        # On a CPU: the checker with the other tool. Its process starts only when first needed.
+        self._other_tool: Checker | None = None
+        self._is_other_tool = False
         # By spec: the files that a result has listed already.
         self._listed_sources: defaultdict[str, set[Source]] = defaultdict(set)
 
     def close(self) -> None:
-        self._second_opinion.close()
+        self._compilers_opinion.close()
+        if self._other_tool:
+            self._other_tool.close()
         self.sandbox.close()
         if self._lease:
             self._lease.release()
@@ -100,10 +109,13 @@ class Checker:
         fresh = case.sequence in FRESH_PROCESS_SEQUENCES
         served = [] if fresh else list(self.sandbox.history)
         result = self._result(kernel, case, Extras(ask_peers=ask_peers))
+        if self._is_for_simulator(result, case):
+            return simulated_in_place(result, self._other().check(kernel, case, ask_peers))
         after: list[Case] = []
         may_need_history = result.status.is_failure and result.status is not Status.TIMEOUT
         if may_need_history and (earlier := _cases_in(served, kernel)):
             result, after = self._traced(kernel, case, result, earlier)
+        result = self._with_interpreters_opinion(result, kernel, case, after)
         if result.status not in (Status.PASSED, Status.UNSUPPORTED):
             result = replace(
                 result, repro=repro_command(case, kernel.spec, self.target.formats, self._conditions, after)
@@ -113,6 +125,10 @@ class Checker:
     def replay(self, kernel: KernelInfo, case: Case, after: Sequence[Case] = (), extras: Extras = EXPLAINED) -> Result:
         """Check the case once, after those others, in the process as it is."""
         result = self._with_new_sources(kernel, self._result_after(kernel, case, after, extras))
+        if self._is_for_simulator(result, case):
+            return simulated_in_place(result, self._other().replay(kernel, case, after, extras))
+        if extras.causes:
+            result = self._with_interpreters_opinion(result, kernel, case, after, extras)
         return replace(result, repro=repro_command(case, kernel.spec, self.target.formats, self._conditions, after))
 
     def is_blind(self, kernel: KernelInfo, case: Case) -> bool:
@@ -143,6 +159,25 @@ class Checker:
             *(("--calibration", calibration) if calibration else ()),
         ]
         return shlex.join([*program(), name, "--case", case.id, "--kernel", kernel.spec, *more, *options])
+
+    def _is_for_simulator(self, result: Result, case: Case) -> bool:
+        is_too_large = self.target.obstacle(case) is not None
+        return result.lacked_gpu and may_simulate_unasked(self.target, self._conditions) and not is_too_large
+
+    def _with_interpreters_opinion(
+        self, result: Result, kernel: KernelInfo, case: Case, after: Sequence[Case], extras: Extras = VERDICT_ONLY
+    ) -> Result:
+        if not (self.target.is_simulated and result.status.is_failure) or self._is_other_tool or kernel.load_failure:
+            return result
+        return held_against_interpreter(result, self._other().replay(kernel, case, after, replace(extras, causes=())))
+
+    def _other(self) -> "Checker":
+        if self._other_tool is None:
+            simulate = self.target.is_interpreted
+            conditions = replace(self._conditions, interpret=not simulate, simulate=simulate)
+            self._other_tool = Checker(self._machine, conditions)
+            self._other_tool._is_other_tool = True
+        return self._other_tool
 
     def _traced(
         self, kernel: KernelInfo, case: Case, failure: Result, earlier: list[Case]
@@ -182,7 +217,7 @@ class Checker:
         result = replace(checked.result, kernel=kernel.name)
         if not checked.raised_in_interpreter:
             return result
-        return self._second_opinion.on(result, kernel, parse_case(checked.raised_in_interpreter))
+        return self._compilers_opinion.on(result, kernel, parse_case(checked.raised_in_interpreter))
 
     def _checked(self, kernel: KernelInfo, case: Case, extras: Extras) -> Checked:
         kernel.require_loaded()
@@ -238,35 +273,3 @@ def _cases_in(requests: list[Request[Any]], kernel: KernelInfo) -> list[Case]:
 def _limits(timeout: float | None) -> dict[Phase, float]:
     seconds = timeout or DEFAULT_SECONDS
     return {Phase.CALLING: seconds, Phase.LOADING: max(seconds, _LEAST_LOADING_SECONDS)}
-
-
-class SecondOpinion:
-    """Whose fault an exception in Triton's interpreter is. The compiler says what the language allows, so it is asked.
-
-    Its process starts only when first needed.
-    """
-
-    def __init__(self) -> None:
-        self._builder: Any = None
-        self._rejected: set[tuple[str, tuple[str, str]]] = set()
-
-    def close(self) -> None:
-        if self._builder:
-            self._builder.close()
-
-    def on(self, error: Result, kernel: KernelInfo, case: Case) -> Result:
-        key = (kernel.spec, symptom(error))
-        if key in self._rejected:
-            return error
-        # By name, because compiling is built on this package.
-        self._builder = self._builder or resolve_name("moeverify.compile.builder:Builder")()
-        # Another case may take another branch, so only a rejection is remembered.
-        built = self._builder.build(kernel, case, error.arch)
-        if built.status.is_failure:
-            self._rejected.add(key)
-            return error
-        if built.status is Status.PASSED:
-            doubt = f"It compiles for {error.arch}, so this is a defect of moeverify's interpreter, not of the kernel."
-        else:
-            doubt = f"This may be a defect of the interpreter, and the compiler could not be asked: {built.message}."
-        return replace(error, status=Status.INVALID, message=f"{error.message}\n{doubt} A GPU can give a verdict.")

@@ -18,7 +18,7 @@ from moeverify.runner.planning import RunPlan
 from moeverify.runner.recording import Recorder
 
 _BATCH = 12
-_MOST_INTERPRETED_STEPS = 150
+_MOST_CPU_STEPS = 150
 _MOST_GPU_STEPS = 20_000
 
 
@@ -27,7 +27,7 @@ def test_batch(
 ) -> None:
     op, seed, deadline = moeverify_item.split()
     kernel = moeverify_plan.kernels[op]
-    steps = _MOST_INTERPRETED_STEPS if moeverify_checker.target.is_interpreted else _MOST_GPU_STEPS
+    steps = _MOST_CPU_STEPS if moeverify_checker.target.is_on_cpu else _MOST_GPU_STEPS
     strategy = strategies.cases(case_type(op), steps)
     if int(seed) % 5 == 0 and (
         names := [name for name in strategies.properties_of(case_type(op)) if name in PROPERTIES]

@@ -20,6 +20,7 @@ from moeverify.results.machine import Machine
 from moeverify.results.part import Label, Shard
 from moeverify.results.stored import restored
 from moeverify.runner.checker import Checker, describe_kernel, discover_machine
+from moeverify.runner.second_opinions import may_simulate_unasked
 from moeverify.runner.selection import Selection
 from moeverify.suites import built_in_kernel
 
@@ -77,13 +78,13 @@ class Planner:
 
     def __init__(self, conditions: Conditions) -> None:
         self.conditions = conditions
-        self._sandbox = Sandbox(pinning(None) if conditions.interpret else None)
+        self._sandbox = Sandbox(pinning(None) if conditions.avoids_gpus else None)
         try:
             self.machine = discover_machine(self._sandbox)
             self.target = Target.all_on(self.machine, conditions)[0]
             if self.target.unused_gpu:
                 print(f"moeverify: {self.target.unused_gpu}", file=sys.stderr, flush=True)
-            if self.target.is_interpreted:
+            if self.target.is_on_cpu:
                 self._sandbox.warm(pinning(None), WarmUp(self.target))
         except BaseException:
             self.close()
@@ -94,7 +95,7 @@ class Planner:
 
     def checker(self) -> Checker:
         """With no GPU to be pinned to, it takes over the process that has imported torch already."""
-        if self.target.is_interpreted:
+        if self.target.is_on_cpu:
             return Checker(self.machine, self.conditions, self._sandbox.warm)
         self.close()
         return Checker(self.machine, self.conditions)
@@ -110,7 +111,12 @@ class Planner:
         return plan_for(self.machine, self.conditions, self.kernels_of_each(specs, selection.implied_ops()), selection)
 
     def _describe(self, spec: str) -> KernelInfo:
-        return describe_kernel(self._sandbox, spec, self.target, self.conditions.timeout)
+        kernel = describe_kernel(self._sandbox, spec, self.target, self.conditions.timeout)
+        if not (kernel.lacked_gpu and may_simulate_unasked(self.target, self.conditions)):
+            return kernel
+        with closing(Checker(self.machine, replace(self.conditions, simulate=True))) as checker:
+            simulated = checker.describe(spec)
+        return kernel if simulated.load_failure else simulated
 
 
 def make_plan(specs: Sequence[str], selection: Selection, conditions: Conditions) -> RunPlan:
@@ -125,7 +131,7 @@ def plan_for(machine: Machine, conditions: Conditions, given: Sequence[Kernels],
     assignments = [assignment_for(selection, kernels) for kernels in _told_apart(given)]
     remarks = [*Target.all_on(machine, conditions)[0].remarks, *selection.remarks]
     if conditions.calibration and not machine.gpus:
-        remarks.append(f"{conditions.calibration} is not used, because the interpreter has no matrix cores.")
+        remarks.append(f"{conditions.calibration} is not used, because it describes a GPU, and none is in use.")
     if idle := [op for op in selection.ops if op not in firsts]:
         remarks.append(f"Not checked, because no kernel that was given is of that op: {', '.join(idle)}.")
     plan = RunPlan(machine, conditions, firsts, [], remarks, assignments)

@@ -143,7 +143,7 @@ def resumed(earlier: Run, fresh: Run, hashes_of: Hasher) -> Run:
         "conditions": earlier.remarks != fresh.remarks,
         "commits": earlier.commit != fresh.commit,
         "cases": [part.planned for part in before] != [part.planned for part in now],
-        "architectures": any(result.label not in fresh.labels for result in earlier.results),
+        "architectures": any(result.planned_label not in fresh.labels for result in earlier.results),
     }
     if different := [name for name, differs in differences.items() if differs]:
         raise UsageError(f"--resume: the earlier run had other {' and '.join(different)}. It was: {earlier.command}")

@@ -19,7 +19,9 @@ def repro_command(case: Case, spec: str, formats: str, conditions: Conditions, a
         command += ["--timeout", f"{conditions.timeout:g}"]
     if conditions.calibration is not None:
         command += ["--calibration", conditions.calibration]
-    return shlex.join(command + (["--interpret"] if conditions.interpret else []))
+    if conditions.avoids_gpus:
+        command.append("--simulate" if conditions.simulate else "--interpret")
+    return shlex.join(command)
 
 
 def pytest_command(case: Case, spec: str, formats: str) -> str:

@@ -47,7 +47,8 @@ def selection_of(config: pytest.Config, more_cases: Sequence[str] = ()) -> Selec
 
 def conditions_of(config: pytest.Config) -> Conditions:
     option = config.option
-    return Conditions(single_option(config, "arch"), option.moe_timeout, option.moe_emulated, option.moe_calibration)
+    arch, simulate = single_option(config, "arch"), option.moe_simulate
+    return Conditions(arch, option.moe_timeout, option.moe_emulated, option.moe_calibration, simulate=simulate)
 
 
 def repeated_option(config: pytest.Config, name: str) -> list[Any]:

@@ -1,6 +1,6 @@
 """Executes the gfx942, gfx950 and gfx1250 assembly that Triton emits, on the CPU, with numpy.
 
-The way in is `launch.run`, which takes a `Program`, a grid, the kernel's arguments and the memory that it may touch.
+The way in is `launch.run`, which takes a `Kernel`, a grid, the kernel's arguments and the memory that it may touch.
 The package knows nothing of torch, of Triton or of the rest of moeverify.
 
 Many waves run in lockstep, so that one numpy call serves an instruction for all their lanes. Each instruction is

@@ -38,7 +38,9 @@ _ENCODING = re.compile(r"(\w+?)(?:_e32|_e64)?(?:_(sdwa|dpp))?")
 _HIGH_REGISTER = re.compile(r"v(?:\d+|\[\d+:\d+\])(?:\.[lh])? /\*(v[^*]+)\*/")
 _COMMENT = re.compile(r"/\*.*?\*/|;.*|//.*")
 # These put nothing in the code but padding. Any other could, as `.long` and `.rept` do.
-_INERT_DIRECTIVE = re.compile(r"\.(amdgcn_target|amdhsa_\w+|text|globl|protected|p2align|type|cfi_\w+|file|section)\b")
+_INERT_DIRECTIVE = re.compile(
+    r"\.(amdgcn_target|amdhsa_\w+|text|globl|protected|p2align|type|size|cfi_\w+|file|section)\b"
+)
 
 
 @dataclass(frozen=True)

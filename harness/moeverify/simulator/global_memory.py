@@ -21,7 +21,7 @@ from moeverify.simulator.cells import POISON_BYTE, Atomic, gather, scatter
 from moeverify.simulator.outcome import Fault, Outcome
 from moeverify.simulator.waves import Array, Mask, Waves
 
-# A stamp's bits, from the lowest: whether no barrier has followed, whether by an atomic, the wave, the workgroup plus 1.
+# From a stamp's lowest bit: whether no barrier has followed, whether by an atomic, the wave, the workgroup plus 1.
 _RECENT, _ATOMIC, _WAVE_SHIFT, _GROUP_SHIFT = 1, 2, 2, 7
 _MOST_GROUPS = 2**25 - 1
 

@@ -190,7 +190,10 @@ def _dpp_origin(instruction: Instruction, lane: Array) -> Array:
 
 
 def _decode_packed(formula: Formula, instruction: Instruction) -> Step:
-    """`op_sel` says which half of each source the low result reads, and `op_sel_hi` the high. In fp32 it is a register."""
+    """`op_sel` says which half of each source the low result reads, and `op_sel_hi` the high.
+
+    In fp32 a half is a whole register.
+    """
     kind, count = formula.results[0], len(formula.sources)
     destination, *sources = instruction.expect(1 + count)
     first = registers(destination).start

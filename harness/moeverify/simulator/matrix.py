@@ -1,7 +1,7 @@
 """Decoding matrix instructions: gfx9's MFMA, and gfx1250's WMMA. They compute D = A * B' + C, and ignore EXEC.
 
-A wave's lanes fall into groups of one lane for each row. In A and B a lane holds elements of its row, and the groups take
-turns along the depth, in runs. In C and D a lane holds elements of its column.
+A wave's lanes fall into groups of one lane for each row. In A and B a lane holds elements of its row, and the groups
+take turns along the depth, in runs. In C and D a lane holds elements of its column.
 """
 
 from dataclasses import dataclass
@@ -76,9 +76,10 @@ def _kinds(shape: _Shape, instruction: Instruction) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class _Scale:
-    """Where an operand's E8M0 scales are. `place` is a byte of the register on gfx9, and a half of the wave on gfx1250."""
+    """Where an operand's E8M0 scales are."""
 
     read: Read
+    # A byte of the register on gfx9, and a half of the wave on gfx1250.
     place: int
 
     def factors(self, waves: Waves, words: Array, rows: int) -> Array:

@@ -339,7 +339,8 @@ _STORES = _WORDS | _spelt(
     }
 )
 _SCALAR_LOADS = {
-    **{name: _LOADS[name] for name in "dword dwordx2 dwordx4 b32 b64 b96 b128 u8 i8 u16 i16".split()},
+    **{name: _WORDS[name] for name in _WORDS if name != "dwordx3"},
+    **{name: _LOADS[name] for name in ("u8", "i8", "u16", "i16")},
     **_spelt({"dwordx8 b256": Width(32), "dwordx16 b512": Width(64)}),
 }
 _GFX9_ATOMICS = {

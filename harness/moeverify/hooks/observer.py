@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from moeverify.hooks.regions import Region
+from moeverify.simulator.outcome import Counters
+
 
 @dataclass
 class Observer:
@@ -24,6 +27,18 @@ class Observer:
     chosen: dict[str, None] = field(default_factory=dict)
     # What launches raised. A launcher may catch that, and go on by another path.
     raised: list[Exception] = field(default_factory=list)
+    # Of each simulated launch, with its function's name.
+    counters: list[tuple[str, Counters]] = field(default_factory=list)
+
+    def region(self, tensor: Tensor, name: str) -> Region:
+        """What a launch may touch through this tensor. An operand goes by its own name."""
+        address = tensor.untyped_storage().data_ptr()
+        if address in self.operands:
+            name, operand = self.operands[address]
+            return Region.of_operand(operand, name)
+        region = Region.of_storage(tensor, name)
+        region.unwritten = self.unwritten.get(address)
+        return region
 
 
 _active: list[Observer] = []

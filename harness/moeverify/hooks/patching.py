@@ -1,4 +1,4 @@
-"""Wrapping the interpreter's private functions."""
+"""Wrapping Triton's private functions."""
 
 from collections.abc import Callable
 from typing import Any
