@@ -75,7 +75,7 @@ class _Call(CodeGenerator):  # type: ignore[misc]
     def visit(self, node: Any) -> Any:
         if node is None:
             return None
-        visitor, has_frame = _visitor_of(type(node))
+        visitor, has_frame = _visitor_of(node.__class__)
         if not has_frame or node.lineno == self._line:
             return visitor(self, node)
         outer, self._line = self._line, node.lineno

@@ -16,6 +16,7 @@ from moeverify.results.run import Run
 EVIDENCE = {
     "device": "ran on this hardware",
     "emulated": "ran on an emulator, by the user's word",
+    "simulated": "ran this architecture's compiled code in a simulator on a CPU, not on a GPU",
     "interpreted": "ran on a CPU with this architecture's number formats, not on a GPU",
     COMPILED: "were built for this architecture, and never run",
 }

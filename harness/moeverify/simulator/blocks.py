@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,14 +26,14 @@ from moeverify.simulator.waves import Array, Decoder, Step, Waves
 _FAMILIES = (control, cross_lane, lanewise, lds_instructions, matrix, memory_instructions, minifloats, tensor_copies)
 _DECODERS: dict[str, Decoder] = {opcode: decode for family in _FAMILIES for opcode, decode in family.DECODERS.items()}
 # Whether each wave takes the branch.
-_BRANCHES: dict[str, Callable[[Waves], Array]] = {
+_BRANCHES: dict[str, Callable[[Waves], Any]] = {
     "s_branch": lambda waves: np.ones(1, np.bool_),
     "s_cbranch_scc0": lambda waves: ~waves.scc[:, 0],
     "s_cbranch_scc1": lambda waves: waves.scc[:, 0],
     "s_cbranch_vccz": lambda waves: ~waves.mask(VCC).any(axis=1),
-    "s_cbranch_vccnz": lambda waves: np.asarray(waves.mask(VCC).any(axis=1)),
+    "s_cbranch_vccnz": lambda waves: waves.mask(VCC).any(axis=1),
     "s_cbranch_execz": lambda waves: ~waves.mask(EXEC).any(axis=1),
-    "s_cbranch_execnz": lambda waves: np.asarray(waves.mask(EXEC).any(axis=1)),
+    "s_cbranch_execnz": lambda waves: waves.mask(EXEC).any(axis=1),
 }
 _BARRIERS = ("s_barrier", "s_barrier_wait")
 _END = "s_endpgm"

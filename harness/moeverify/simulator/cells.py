@@ -71,7 +71,7 @@ class Width:
     def destination(self, operand: Operand) -> int:
         if operand.half is not None and operand.half == self.half:
             return operand.first
-        return registers(operand, count=self.registers).start
+        return int(registers(operand, count=self.registers).start)
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,10 @@ def _add_halves(kind: str, a: Array, b: Array) -> Array:
     return total.view(np.uint32)
 
 
+def _swap_if_equal(old: Array, new: Array, expected: Array) -> Array:
+    return np.where(old == expected, new, old)
+
+
 # By the ends of gfx1250's opcodes.
 ATOMICS = {
     **{f"add_{kind}": Atomic(kind, np.add) for kind in ("u32", "u64")},
@@ -119,9 +123,6 @@ ATOMICS = {
     **{f"or_b{size}": Atomic(f"u{size}", np.bitwise_or) for size in (32, 64)},
     **{f"xor_b{size}": Atomic(f"u{size}", np.bitwise_xor) for size in (32, 64)},
     **{f"swap_b{size}": Atomic(f"u{size}", lambda _, new: np.ascontiguousarray(new), reads=False) for size in (32, 64)},
-    **{
-        f"cmpswap_b{size}": Atomic(f"u{size}", lambda old, new, expected: np.where(old == expected, new, old), 2)
-        for size in (32, 64)
-    },
+    **{f"cmpswap_b{size}": Atomic(f"u{size}", _swap_if_equal, 2) for size in (32, 64)},
     **{f"pk_add_{kind}": Atomic("u32", partial(_add_halves, kind), synchronises=False) for kind in ("f16", "bf16")},
 }

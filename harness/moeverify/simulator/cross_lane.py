@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -127,15 +128,14 @@ def _decode_swizzle(instruction: Instruction) -> Step:
     return step
 
 
-def _swizzled(pattern: str, lane: Array) -> Array:
+def _swizzled(pattern: str, lane: Array) -> Any:
     mode, *arguments = re.findall(r"\w+", pattern.removeprefix("swizzle"))
     if mode == "BITMASK_PERM":
         # A letter for each of the lane number's five low bits: 0, 1, preserved or inverted.
         kept, flipped = (int("".join("01"[letter in chosen] for letter in arguments[0]), 2) for chosen in ("pi", "1i"))
         return (lane & (~31 | kept)) ^ flipped
     if mode == "QUAD_PERM":
-        picked: Array = np.array(arguments, np.int64)[lane & 3]
-        return (lane & ~3) | picked
+        return (lane & ~3) | np.array(arguments, np.int64)[lane & 3]
     if mode == "SWAP":
         return lane ^ int(arguments[0])
     if mode == "REVERSE":

@@ -139,7 +139,8 @@ def _arithmetic() -> None:
 
 
 def _functions() -> None:
-    functions = {"rcp": np.reciprocal, "sqrt": np.sqrt, "rsq": lambda a: 1 / np.sqrt(a), "exp": np.exp2, "log": np.log2}
+    functions: dict[str, Callable[[Array], Array]] = {"rcp": np.reciprocal, "rsq": lambda a: 1 / np.sqrt(a)}
+    functions |= {"sqrt": np.sqrt, "exp": np.exp2, "log": np.log2}
     for name, function in functions.items():
         define(f"v_{name}_f32 v_s_{name}_f32", "f32 = f32", partial(_transcendental, function))
         define(f"v_{name}_f16", "f16 = f16", partial(_transcendental, function))

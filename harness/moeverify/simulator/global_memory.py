@@ -42,7 +42,7 @@ class Region(Protocol):
 class _Mapped:
     def __init__(self, region: Region) -> None:
         self.region = region
-        self.bytes = np.frombuffer((ctypes.c_uint8 * region.size).from_address(region.start), np.uint8)
+        self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * region.size).from_address(region.start))
         # Four bytes for each of the region's, once it has been written.
         self._stamps: Array | None = None
 

@@ -49,7 +49,7 @@ def _low_ones(count: Array) -> Array:
     return ((1 << _wide(count)) - 1).astype(np.uint32)
 
 
-def _extracted(a: Array, offset: Array, width: Array) -> Array:
+def _extracted(a: Array, offset: Array, width: Array) -> Any:
     """A field of bits, extended by its sign if `a` is signed."""
     spare = 8 * a.itemsize - np.minimum(width, 8 * a.itemsize)
     return np.where(width == 0, a.dtype.type(0), _right(_left(_right(a, offset), spare), spare))

@@ -363,7 +363,6 @@ _GFX9_ATOMICS = {
     },
 }
 _ATOMICS = ATOMICS | {name: ATOMICS[meaning] for name, meaning in _GFX9_ATOMICS.items()}
-_SPACES = {"global": _GLOBAL, "buffer": _BUFFER}
 _ASYNC = ("b8", "b32", "b64", "b128")
 
 DECODERS: dict[str, Decoder] = {
@@ -371,19 +370,13 @@ DECODERS: dict[str, Decoder] = {
     **{f"scratch_load_{name}": partial(_decode_scratch_load, width) for name, width in _LOADS.items()},
     **{f"scratch_store_{name}": partial(_decode_scratch_store, width) for name, width in _STORES.items()},
     **{
-        f"{prefix}_{verb}_{name}": partial(decode, space, entry)
-        for prefix, space in _SPACES.items()
-        for verb, decode, table in (
-            ("load", _decode_load, _LOADS),
-            ("store", _decode_store, _STORES),
-            ("atomic", _decode_atomic, _ATOMICS),
-        )
-        for name, entry in table.items()
-    },
-    **{
         f"global_load_lds_{name}": partial(_decode_load_to_lds, _GLOBAL, _LOADS[name])
         for name in ("ubyte", "ushort", "dword", "dwordx3", "dwordx4")
     },
     **{f"global_load_async_to_lds_{name}": partial(_decode_async_load, _STORES[name]) for name in _ASYNC},
     **{f"global_store_async_from_lds_{name}": partial(_decode_async_store, _STORES[name]) for name in _ASYNC},
 }
+for _prefix, _space in (("global", _GLOBAL), ("buffer", _BUFFER)):
+    DECODERS |= {f"{_prefix}_load_{name}": partial(_decode_load, _space, width) for name, width in _LOADS.items()}
+    DECODERS |= {f"{_prefix}_store_{name}": partial(_decode_store, _space, width) for name, width in _STORES.items()}
+    DECODERS |= {f"{_prefix}_atomic_{name}": partial(_decode_atomic, _space, one) for name, one in _ATOMICS.items()}

@@ -24,7 +24,8 @@ SCALES = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
 @cache
 def values_of(dtype: Any) -> Array:
     """By code, as float64."""
-    return np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8).view(dtype).astype(np.float64)
+    codes: Array = np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8).view(dtype)
+    return codes.astype(np.float64)
 
 
 def _scale_reader(operand: Operand | None) -> Read:

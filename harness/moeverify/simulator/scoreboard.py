@@ -53,7 +53,7 @@ class Scoreboard:
             ticket.place = places[number]
             if ticket.on_finish:
                 ticket.on_finish(finished[number])
-        self._tickets[counter] = [ticket for ticket, stays in zip(tickets, places.any(axis=1), strict=True) if stays]
+        self._tickets[counter] = [tickets[number] for number in np.flatnonzero(places.any(axis=1))]
         self.pending = 0
         for queue in self._tickets.values():
             for ticket in queue:

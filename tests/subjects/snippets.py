@@ -1,0 +1,60 @@
+"""Running a few lines of assembly in the simulator, from registers that a test chooses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from moeverify.hooks.regions import Region
+from moeverify.simulator.assembly import Program
+from moeverify.simulator.blocks import Blocks
+from moeverify.simulator.chips import CHIPS
+from moeverify.simulator.global_memory import GlobalMemory
+from moeverify.simulator.lds import Lds
+from moeverify.simulator.outcome import Outcome
+from moeverify.simulator.scheduler import run_batch
+from moeverify.simulator.waves import Waves
+
+
+@dataclass
+class Ended:
+    """The state in which the waves ended, if they all ended together."""
+
+    waves: Waves
+
+    def v(self, register):
+        """As uint32 [wave, lane]. Accumulators follow from 256."""
+        return self.waves.full(self.waves.vector[register])
+
+    def s(self, register):
+        """As uint32 [wave]."""
+        return self.waves.full(self.waves.scalar[register])[:, 0]
+
+    @property
+    def scc(self):
+        return self.waves.full(self.waves.scc)[:, 0]
+
+    @property
+    def hazards(self):
+        return list(self.waves.outcome.hazards)
+
+    @property
+    def counters(self):
+        return self.waves.outcome.counters
+
+
+def execute(arch, code, v=None, s=None, scc=False, memory=(), groups=1, per_group=1, lds=0, scratch=0):
+    """`v` maps a register to what broadcasts to [wave, lane], and `s` to [wave]. `memory` holds tensors or regions."""
+    chip, total = CHIPS[arch], groups * per_group
+    regions = [Region.of_storage(one, f"tensor {n}") if torch.is_tensor(one) else one for n, one in enumerate(memory)]
+    waves = Waves(chip, 0, groups, per_group, GlobalMemory(regions, Outcome()), Lds(groups, per_group, lds))
+    waves.scratch = np.full((total, chip.lanes, scratch), 255, np.uint8)
+    waves.scc = np.array(scc, np.bool_).reshape(-1, 1)
+    for register, words in (v or {}).items():
+        waves.vector[register] = np.atleast_2d(np.asarray(words).astype(np.uint32))
+    for register, words in (s or {}).items():
+        waves.scalar[register] = np.asarray(words).astype(np.uint32).reshape(-1, 1)
+    with np.errstate(all="ignore"):
+        for _ in run_batch(Blocks(Program(f"{code}\ns_endpgm", chip)), waves):
+            pass
+    return Ended(waves)
