@@ -83,10 +83,10 @@ def pack(path: Path, replay: Replay, result: Result, with_tensors: bool) -> None
     write_bundle(path, manifest, files)
 
 
-def script_fails(path: Path, interpreted: bool, seconds: float, should_hang: bool) -> bool:
+def script_fails(path: Path, on_cpu: bool, seconds: float, should_hang: bool) -> bool:
     """Whether the script of a bundle that was just made shows a failure."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    environment |= pinning(None) if interpreted else {}
+    environment |= pinning(None) if on_cpu else {}
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(path) as archive:
         archive.extractall(folder)
         command = [sys.executable, str(Path(folder, SCRIPT))]

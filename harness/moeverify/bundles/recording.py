@@ -1,7 +1,7 @@
 """The calls that a case makes, with their arguments and the allowed outputs, in a form that needs no harness."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from moeverify import interpreter
+from moeverify import interpreter, simulated_gpu
 from moeverify.architectures import architecture
 from moeverify.cases.case import GPU_SEQUENCES
 from moeverify.child.checking import new_trial
@@ -18,13 +18,14 @@ from moeverify.child.loading import LoadedKernel
 from moeverify.child.sequences import run_sequence
 from moeverify.child.staging import Staged, input_hashes
 from moeverify.child.target import Target
-from moeverify.child.trial import Call, Setting, Trial
+from moeverify.child.trial import Call, Setting, Trial, posing_if
 from moeverify.hooks.observer import Observer, observing
 from moeverify.memory import Poison, as_bits
 from moeverify.ops import parse_case
 from moeverify.ops.problem import Problem
 from moeverify.oracle.allowed import in_full
 from moeverify.oracle.output import Output, OutputForm
+from moeverify.results.result import INTERPRETED
 
 # The script imports this module where only torch is installed, and packing needs more.
 if TYPE_CHECKING:
@@ -129,20 +130,26 @@ def regenerate(
     kernel: Callable[..., object], manifest: dict[str, Any], on_gpu: bool
 ) -> tuple[Calls, dict[str, Tensor]]:
     target = Target.from_json(manifest["environment"]["target"])
-    target = replace(target, evidence="device" if on_gpu else "interpreted")
+    target = replace(target, evidence="device" if on_gpu else INTERPRETED)
     recording = _Recording()
     for case_id in (*manifest["after"], manifest["case"]):
         recording.add(Trial(LoadedKernel.of(manifest["kernel"], kernel), parse_case(case_id), target))
     return recording.calls, recording.tensors
 
 
-def interpreter_watch(formats: str) -> Callable[[dict[str, Any]], AbstractContextManager[None]]:
-    """Repair Triton's interpreter. Within the context that this gives, it checks each access to the arguments."""
-    if problems := interpreter.start(architecture(formats)):
+def cpu_watch(formats: str, simulate: bool) -> Callable[[dict[str, Any]], AbstractContextManager[None]]:
+    """Start the simulator, or repair Triton's interpreter. Within the context that this gives, accesses are checked."""
+    start = simulated_gpu.start if simulate else interpreter.start
+    if problems := start(architecture(formats)):
         raise ImportError("; ".join(problems))
 
-    def watch(arguments: dict[str, Any]) -> AbstractContextManager[None]:
+    @contextmanager
+    def watch(arguments: dict[str, Any]) -> Iterator[None]:
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-        return observing(Observer(operands={t.untyped_storage().data_ptr(): (name, t) for name, t in tensors.items()}))
+        observer = Observer(operands={t.untyped_storage().data_ptr(): (name, t) for name, t in tensors.items()})
+        with observing(observer), posing_if(simulate):
+            yield
+        for hazard in observer.hazards:
+            print(hazard)
 
     return watch

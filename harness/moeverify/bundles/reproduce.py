@@ -4,7 +4,7 @@
 
 Exit status: 0 if every output is right, 1 if the kernel failed, 2 if it could not be tried.
 It needs torch, the kernel, and Triton if the kernel does. support.zip is a copy of moeverify. It is used only to
-draw tensors that the bundle leaves out and, without a GPU, to repair Triton's interpreter.
+draw tensors that the bundle leaves out and, without a GPU, to repair Triton's interpreter or simulate one.
 
 Each call in bundle.json names its arguments and, for each dtype that the output may have, the tensors `low` and `high`
 between which every `judged` element must lie. Begin reading at `main` and `replay`.
@@ -49,8 +49,9 @@ def main() -> int:
     manifest = json.loads((HERE / "bundle.json").read_bytes())
     sys.path.insert(0, str(HERE / "support.zip"))
     try:
-        watch = start_interpreter(manifest["formats"])
-        kernel = load_kernel(sys.argv[1] if sys.argv[1:] else manifest["kernel"])
+        watch = start_on_cpu(manifest["formats"], manifest["evidence"] == "simulated")
+        with watch({}):
+            kernel = load_kernel(sys.argv[1] if sys.argv[1:] else manifest["kernel"])
         if manifest["calls"] is None:
             calls, tensors = support().regenerate(kernel, manifest, DEVICE == "cuda")
         else:
@@ -67,6 +68,9 @@ def main() -> int:
         print(f"The kernel refuses this case: {error}")
         return 2
     except Exception as error:
+        if getattr(error, "status", None) in ("unsupported", "invalid"):
+            print(f"There is no verdict on a CPU: {error}")
+            return 2
         print(f"FAILED: {error if isinstance(error, Failure) else traceback.format_exc()}")
         return 1
     print("PASSED")
@@ -263,13 +267,15 @@ def run_untimed(trial: Callable[[], object], quantiles: Any) -> list[float]:
     return [0.0, 0.0, 0.0]
 
 
-def start_interpreter(formats: str) -> Watch:
-    """Without a GPU, Triton kernels are interpreted. It must be set up before the kernel is imported."""
+def start_on_cpu(formats: str, simulate: bool) -> Watch:
+    """Without a GPU, Triton kernels are interpreted or simulated. That must be set up before the kernel is imported."""
     if DEVICE == "cpu" and importlib.util.find_spec("triton"):
-        os.environ["TRITON_INTERPRET"] = "1"
+        os.environ["TRITON_INTERPRET"] = "0" if simulate else "1"
         try:
-            watch: Watch = support().interpreter_watch(formats)
+            watch: Watch = support().cpu_watch(formats, simulate)
         except ImportError as error:
+            if simulate:
+                raise
             print(f"Triton's interpreter is not repaired, so a Triton kernel may fail falsely: {error}")
         else:
             return watch

@@ -33,7 +33,7 @@ from moeverify.child.requests import Check, Checked, Describe, Extras, IsBlind, 
 from moeverify.child.sequences import run_sequence
 from moeverify.child.source_watch import loaded_sources
 from moeverify.child.target import GIB, Target
-from moeverify.child.trial import Trial, as_on_target
+from moeverify.child.trial import Trial, posing_if
 from moeverify.errors import UsageError
 from moeverify.hooks.observer import Observer
 from moeverify.memory import Poison
@@ -121,7 +121,7 @@ def loaded(spec: str, target: Target) -> LoadedKernel:
         # A workspace that is allocated at import is no cleaner than one that is allocated in a call.
         allocator = HostileAllocator(torch.device(target.device), Poison.NAN, Observer(), [])
         memory = nullcontext() if target.evidence == COMPILED else allocator
-        with users_code(Phase.LOADING), state_of(spec), memory, as_on_target(target):
+        with users_code(Phase.LOADING), state_of(spec), memory, posing_if(target.is_simulated):
             return load_kernel(spec)
     except UsageError:
         raise

@@ -167,7 +167,7 @@ class Trial:
 
     def invoke(self, staged: Staged, setting: Setting) -> object:
         configs = self.kernel.declaration.configs
-        with as_on_target(self.target):
+        with posing_if(self.target.is_simulated):
             return self.kernel({**staged.arguments, **({"config": configs[setting.config]} if configs else {})})
 
     @contextmanager
@@ -251,10 +251,10 @@ class Trial:
         return f"{label} ({'; '.join(details)})" if details else label
 
 
-def as_on_target(target: Target) -> AbstractContextManager[object]:
+def posing_if(is_simulated: bool) -> AbstractContextManager[object]:
     """For the user's code. A simulated kernel finds its tensors on the GPU."""
     # By name, since that module needs Triton.
-    return import_module("moeverify.hooks.absent_gpu").AsIfOnGpu() if target.is_simulated else nullcontext()
+    return import_module("moeverify.hooks.absent_gpu").AsIfOnGpu() if is_simulated else nullcontext()
 
 
 def _with_hazard(message: str, observer: Observer) -> str:

@@ -76,7 +76,7 @@ def write_and_try(path: Path, replay: "Replay", result: "Result", tensors: bool 
     size = f"{path.stat().st_size / 1024:,.0f} KiB, {'with' if with_tensors else 'without'} the tensors"
     print(printable(f"Bundle: {path} ({size}). It does not hold the kernel."), flush=True)
     seconds = _START_SECONDS + (replay.conditions.timeout or DEFAULT_SECONDS) + 3 * result.seconds
-    fails = script_fails(path, replay.checker.target.is_interpreted, seconds, result.status is Status.TIMEOUT)
+    fails = script_fails(path, replay.checker.target.is_on_cpu, seconds, result.status is Status.TIMEOUT)
     if fails == result.status.is_failure:
         print(f"Its reproduce.py {'fails' if fails else 'passes'} here too.")
     else:

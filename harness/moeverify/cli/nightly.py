@@ -10,6 +10,8 @@ from typing import Annotated
 
 import typer
 
+from moeverify.cli import options
+
 History = Annotated[
     Path | None, typer.Option("--history", metavar="DIR", help="Where the nights are kept. By default reports/runs.")
 ]
@@ -21,6 +23,8 @@ def nightly(
     accept: Annotated[
         bool, typer.Option("--accept", help="Make tonight the baseline, although it is slower or runs less.")
     ] = False,
+    arch: options.Arch = None,
+    simulate: options.Simulate = False,
 ) -> None:
     """Check, fuzz, compile and time the kernels in [tool.moeverify], and compare with the last good night.
 
@@ -37,6 +41,8 @@ def nightly(
     settings = read_settings()
     settings = replace(settings, history=history.resolve()) if history else settings
     with chdir(settings.root):
+        own = settings.conditions
+        settings = replace(settings, conditions=replace(own, arch=arch or own.arch, simulate=simulate or own.simulate))
         night, report = run_night(settings, program, secrets.randbits(32) if seed is None else seed, accept)
     print("\n".join(night_lines(night)).strip())
     print(f"Report: {printable(report)}")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from moeverify.compare.environment import environment_changes
 from moeverify.compare.pairing import SUBJECT_LIKENESSES, Subject, by_subject, paired
 from moeverify.compare.speed import time_changes
+from moeverify.compare.work import work_changes, work_rises
 from moeverify.outcome import Status
 from moeverify.results.build import Build
 from moeverify.results.comparison import Comparison, Difference
@@ -51,6 +52,8 @@ def compared(base: Run, new: Run) -> Comparison:
     for earlier, later in pairs:
         _note(found, earlier, later)
         found.resources += resource_changes(earlier, later)
+        found.more_work += work_rises(earlier, later)
+        found.work_changes += work_changes(earlier, later)
     found.timings, remarks = time_changes(base, new, pairs)
     found.remarks += remarks
     # A failure that is now refused is not fixed: nothing is known of it any more.

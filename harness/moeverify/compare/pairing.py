@@ -20,7 +20,7 @@ class Subject(NamedTuple):
 
     @staticmethod
     def of(result: Result) -> "Subject":
-        return Subject(result.op, result.kernel, result.label)
+        return Subject(result.op, result.kernel, result.planned_label)
 
     def kernel_in(self, part: Part) -> KernelInfo | None:
         kernels = [part.kernels.get(self.op), *part.rivals.get(self.op, ())]

@@ -75,6 +75,8 @@ def _first_name(folder: Path) -> str:
 
 
 def hardware_of(machine: Machine, target: Target) -> str:
+    if target.is_simulated:
+        return f"the simulator of {target.arch}"
     return f"{' and '.join(gpu_kinds(machine.gpus)) or 'a CPU'} with the formats of {target.formats}"
 
 

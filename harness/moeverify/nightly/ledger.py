@@ -23,7 +23,7 @@ _KEYS = dict.fromkeys(("kernel", "reason", "status", "cause", "message", "case",
 _CHOICES = {
     "status": [status.value for status in Status if status.is_failure],
     "cause": [cause.value for cause in Cause],
-    "evidence": ["device", "interpreted", "emulated", COMPILED],
+    "evidence": ["device", "interpreted", "simulated", "emulated", COMPILED],
 }
 _RELATIONS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,

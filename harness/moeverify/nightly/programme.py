@@ -59,6 +59,8 @@ class Programme:
         cases = [case.id for case in self.settings.bench_cases if case.op == self.op]
         if not self.settings.bench:
             return self._skip("bench", "bench is false.")
+        if self.settings.conditions.simulate:
+            return self._skip("bench", "The simulator counts work, and times nothing.")
         if not (cases if self.settings.bench_cases else suite_cases("bench", self.op)):
             return self._skip("bench", f"None of the cases to time is of {self.op}.")
         try:
@@ -76,7 +78,8 @@ class Programme:
     @property
     def _conditions(self) -> list[str]:
         values = {name: getattr(self.settings.conditions, name) for name in ("arch", "timeout", "calibration")}
-        return [f"--{name}={value}" for name, value in values.items() if value is not None]
+        options = [f"--{name}={value}" for name, value in values.items() if value is not None]
+        return [*options, "--simulate"] if self.settings.conditions.simulate else options
 
     @property
     def _workers(self) -> list[str]:

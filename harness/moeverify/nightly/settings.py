@@ -66,7 +66,8 @@ def read_settings() -> Settings:
 
 def _settings(given: dict[str, Any]) -> Settings:
     given.pop("regressions", None)
-    conditions = Conditions(**{key: given.pop(key) for key in ("arch", "timeout", "calibration") if key in given})
+    keys = ("arch", "timeout", "calibration", "simulate")
+    conditions = Conditions(**{key: given.pop(key) for key in keys if key in given})
     if "kernels" in given:
         given["kernels"] = list(dict.fromkeys(map(_named, given["kernels"])))
     shapes = read_shapes(Path(given.pop("bench_shapes"))) if "bench_shapes" in given else Shapes([], [])

@@ -20,6 +20,7 @@ _KEYS = {
     "bench-seconds": NUMBER,
     "shrink-seconds": NUMBER,
     "arch": TEXT,
+    "simulate": SWITCH,
     "timeout": NUMBER,
     "calibration": TEXT,
     "workers": WHOLE,

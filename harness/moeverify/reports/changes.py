@@ -25,12 +25,14 @@ def change_lines(comparison: Comparison) -> Iterator[str]:
     tables = (
         _differences("Passed before, and now unsupported", comparison.now_unsupported),
         _times("Slower", comparison.slower),
+        _differences("More work in the simulator", comparison.more_work),
         _differences("Fixed", comparison.fixes),
         _differences("No longer run", comparison.no_longer_run),
         _times("Faster", [timing for timing in reversed(comparison.timings) if timing.change is Change.FASTER]),
         _times("Undecided", [timing for timing in comparison.timings if timing.change is Change.UNDECIDED]),
         _differences("Accuracy drift within the bound", comparison.drifts),
         _differences("Resource changes", comparison.resources),
+        _differences("Changed counts", comparison.work_changes),
         Table("Environment", ("what", "before", "after"), environment),
     )
     for table in tables:

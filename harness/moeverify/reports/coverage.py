@@ -24,6 +24,10 @@ _NOT_CHOSEN = "no case of this run has it"
 # What a kind of evidence cannot show, and why.
 _BEYOND = {
     "emulated": ("speed, and the real hardware's behaviour", "the device is an emulator"),
+    "simulated": (
+        "speed, caches, hazards of timing, the last bit of exp and division, and the chip's own defects",
+        "a simulator executes the assembly, as AMD's manuals describe it",
+    ),
     "interpreted": ("the compiled code, the matrix cores and speed", "the interpreter runs the source on a CPU"),
     COMPILED: ("values, memory safety and speed", "a build is never run"),
 }

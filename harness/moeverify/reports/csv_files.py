@@ -1,4 +1,4 @@
-"""results.csv and builds.csv, for pandas and spreadsheets. What does not apply is an empty cell."""
+"""results.csv, builds.csv and work.csv, for pandas and spreadsheets. What does not apply is an empty cell."""
 
 from dataclasses import fields
 
@@ -8,12 +8,15 @@ from moeverify.reports.report import Report
 from moeverify.reports.text import csv_text
 from moeverify.results.build import Build
 from moeverify.results.result import Result
+from moeverify.results.work import COUNTERS
 
 _PLACE = ("case", "op", "kernel", "arch", "formats", "evidence")
 _RESULT = (*_PLACE, "status", "cause", "message", "repro", "seconds")
 _ACCURACY = tuple(item.name for item in fields(Accuracy))
 _TIMING = ("microseconds", "is_stable", "tflops", "gigabytes_per_second", "roofline_share", "baseline_microseconds")
 _BUILD = tuple(item.name for item in fields(Build))
+_LAUNCH = ("name", *COUNTERS)
+_CALL = ("config", "needed_flops", "least_bytes")
 
 
 def results_csv(report: Report) -> str:
@@ -31,6 +34,17 @@ def builds_csv(report: Report) -> str:
         for build in result.builds
     ]
     return csv_text(rows, (*_PLACE, *_BUILD))
+
+
+def work_csv(report: Report) -> str:
+    """A row for each simulated launch. The last three columns are those of its whole call."""
+    rows = [
+        _cells(result, (*_PLACE, "status")) | _cells(launch, _LAUNCH) | _cells(work, _CALL)
+        for result in report.run.results
+        for work in result.work
+        for launch in work.launches
+    ]
+    return csv_text(rows, (*_PLACE, "status", *_LAUNCH, *_CALL))
 
 
 def _result_row(report: Report, result: Result) -> dict[str, str]:

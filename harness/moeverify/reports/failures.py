@@ -6,6 +6,7 @@ from textwrap import indent
 
 from moeverify.reports.figures import Table
 from moeverify.reports.text import counted, printable
+from moeverify.reports.work import work_lines
 from moeverify.results.grouping import Group
 from moeverify.results.result import GIVEN, Explanation, Result
 
@@ -49,6 +50,7 @@ def detail_lines(result: Result) -> list[str]:
         lines = [f"judged by the bounds of {result.arch}"]
     lines += [f"input {name}: sha256 {digest}" for name, digest in result.input_hashes.items()]
     lines += [f"launched {launch}" for launch in result.launches]
+    lines += work_lines(result)
     if accuracy := result.accuracy:
         lines.append(
             f"error / bound {accuracy.bound_share:.3g}, RMS / limit {accuracy.rms_share:.3g}, "

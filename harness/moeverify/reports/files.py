@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from moeverify.reports.csv_files import builds_csv, results_csv
+from moeverify.reports.csv_files import builds_csv, results_csv, work_csv
 from moeverify.reports.html import html
 from moeverify.reports.junit import junit
 from moeverify.reports.markdown import markdown
@@ -24,6 +24,8 @@ def write_report(folder: RunFolder, report: Report) -> Path:
     forms = {"report.html": html, "report.md": markdown, "junit.xml": junit, "results.csv": results_csv}
     if any(result.builds for result in report.run.results):
         forms["builds.csv"] = builds_csv
+    if any(result.work for result in report.run.results):
+        forms["work.csv"] = work_csv
     for name, render in forms.items():
         folder.write(name, render(report))
     return folder.path / "report.html"

@@ -10,6 +10,7 @@ from moeverify.reports.report import Report
 from moeverify.reports.resources import resource_tables
 from moeverify.reports.speed import timings
 from moeverify.reports.trends import history_table
+from moeverify.reports.work import work_tables
 from moeverify.results.part import Label
 from moeverify.results.result import COMPILED, Result
 
@@ -20,6 +21,7 @@ class Section:
     tally: dict[str, int]
     accuracy: Table
     timings: Table
+    # What builds need, or what the simulator counted.
     resources: list[Table]
     coverages: list[Coverage]
     untested: Table
@@ -40,7 +42,7 @@ def _section(report: Report, label: Label, results: list[Result]) -> Section:
         report.tally(results, len(report.missing.get(label, ()))),
         accuracy_table(report, results),
         timings(results),
-        resource_tables(results),
+        [*resource_tables(results), *work_tables(results)],
         covered,
         untested_table(report, label, covered),
         Table("Remarks", ("kernel", "remark", "cases"), [(*key, str(n)) for key, n in remarks.most_common()]),

@@ -29,7 +29,10 @@ def labels(run: Run) -> list[Label]:
     """Those that were planned count too, so that an architecture with no result is not forgotten."""
     planned = (label for part in run.all_parts for label in part.labels)
     strength = {evidence: rank for rank, evidence in enumerate(EVIDENCE)}
-    found = {*planned, *(result.label for result in run.results)}
+    # A kernel may have been simulated unasked on all its cases.
+    replaced = {result.planned_label for result in run.results if result.replaces_interpreted}
+    idle = replaced if replaced and not run.missing else set()
+    found = {*(set(planned) - idle), *(result.label for result in run.results)}
     # With the length, gfx950 comes before gfx1250.
     return sorted(found, key=lambda label: (strength.get(label.evidence, len(strength)), len(label.arch), label))
 

@@ -9,6 +9,7 @@ from moeverify.reports.resources import resource_tables
 from moeverify.reports.speed import timings
 from moeverify.reports.summary import caveats, failure_lists, grouped, labels, meaning, title
 from moeverify.reports.text import counted, printable
+from moeverify.reports.work import work_tables
 from moeverify.results.run import Run
 
 _MOST_REMARKS = 8
@@ -30,6 +31,10 @@ def _closing_lines(run: Run) -> Iterator[str]:
     for label, results in grouped((result for result in run.results if result.builds), lambda r: r.label).items():
         yield f"\n{title(label)}"
         yield from table_lines(resource_tables(results)[0])
+    for label, results in grouped((result for result in run.results if result.work), lambda r: r.label).items():
+        if (table := work_tables(results)[0]).rows:
+            yield f"\n{title(label)}"
+            yield from table_lines(table)
     yield ""
     yield from caveats(run)
     skips = [f"Not judged: {r.message}" for r in run.results if r.status is Status.UNSUPPORTED]

@@ -1,4 +1,4 @@
-"""What changed between two runs. `comparing.compared` finds it."""
+"""What changed between two runs. `compare.changes` finds it."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -70,6 +70,13 @@ class Comparison:
     remarks: list[str] = field(default_factory=list)
     # Why the verdict is incomplete.
     gaps: list[str] = field(default_factory=list)
+    # Of the simulator's counts: the rises that are regressions, and every change.
+    more_work: list[Difference] = field(default_factory=list)
+    work_changes: list[Difference] = field(default_factory=list)
+
+    @property
+    def cases_with_more_work(self) -> int:
+        return len({(rise.case, rise.kernel, rise.arch) for rise in self.more_work})
 
     @property
     def slower(self) -> list[TimeChange]:
@@ -77,7 +84,8 @@ class Comparison:
 
     @property
     def exit_status(self) -> int:
-        return 1 if self.new_failures or self.now_unsupported or self.slower else 2 if self.gaps else 0
+        has_regressed = self.new_failures or self.now_unsupported or self.slower or self.more_work
+        return 1 if has_regressed else 2 if self.gaps else 0
 
     @property
     def headline(self) -> str:
@@ -86,6 +94,7 @@ class Comparison:
         counts = {
             "newly failing": len(self.new_failures),
             "now unsupported": len(self.now_unsupported),
+            "with more work": self.cases_with_more_work,
             "fixed": len(self.fixes),
             "still failing": len(self.persisting),
             **{change.value: times[change] for change in Change},

@@ -111,6 +111,7 @@ class Night:
         counts = {"failed": sum(len(fault.cases) for fault in self.faults)}
         if self.comparison and not self.is_accepted:
             counts |= {"now unsupported": len(self.comparison.now_unsupported), "slower": len(self.comparison.slower)}
+            counts["with more work"] = self.comparison.cases_with_more_work
         return [f"{count} {what}" for what, count in counts.items() if count]
 
     @property

@@ -16,10 +16,11 @@ from moeverify.outcome import Status
 from moeverify.results.bundle import Bundle
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
-from moeverify.results.result import Result
+from moeverify.results.result import INTERPRETED, SIMULATED, Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import Planner
 from moeverify.runner.selection import Selection
+from moeverify.simulator.chips import CHIPS
 from moeverify.suites import built_in_kernel
 
 
@@ -91,6 +92,8 @@ def replaying(
             )
         subject, after = manifest.case, after or manifest.after
         conditions = replace(conditions, arch=conditions.arch or manifest.formats or manifest.arch)
+        if manifest.evidence == SIMULATED and not conditions.interpret and conditions.arch in CHIPS:
+            conditions = replace(conditions, simulate=True)
     selection = Selection(case_ids=[*after, str(subject)])
     selection.check()
     *earlier, case = selection.named_cases()
@@ -119,7 +122,7 @@ def in_interpreter(replay: Replay) -> Result:
 
 def interpreter_remark(result: Result, found_on: str | None = None) -> str | None:
     """What a replay on the CPU does not show, if it did not fail."""
-    if result.evidence != "interpreted" or result.status.is_failure:
+    if result.evidence != INTERPRETED or result.status.is_failure:
         return None
     if result.status is not Status.PASSED:
         return "The interpreter gave no verdict on this case."
@@ -128,5 +131,5 @@ def interpreter_remark(result: Result, found_on: str | None = None) -> str | Non
     )
     return (
         f"{opening} not show in the interpreter. That does not clear the kernel: the interpreter has no compiler, "
-        "matrix cores, streams or concurrent programs."
+        "matrix cores, streams or concurrent programs. For a gfx architecture, --simulate has the first two."
     )
