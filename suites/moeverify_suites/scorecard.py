@@ -32,8 +32,9 @@ class Scorecard:
         self._left_out: list[Specimen] = []
         self._pending: set[str] = set()
 
-    def items(self, has_gpu: bool) -> list[str]:
-        """One for each test. Faults that need a GPU are left out without one."""
+    def items(self, has_gpu: bool, simulate: bool = False) -> list[str]:
+        """One for each test. Faults that need a GPU are left out without one, and PyTorch cannot be simulated."""
+        self._results = {s: results for s, results in self._results.items() if not (simulate and s.is_in_pytorch)}
         self._left_out = [specimen for specimen in self._results if specimen.needs_gpu and not has_gpu]
         for specimen in self._left_out:
             del self._results[specimen]

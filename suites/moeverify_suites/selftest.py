@@ -35,11 +35,13 @@ def test_specimen(
 def _checkers_for(specimen: Specimen, plan: RunPlan, usual: Checker) -> Iterator[Checker]:
     """This machine's device, and then the interpreter if a GPU need not show the fault."""
     conditions = replace(plan.conditions, arch=specimen.arch or plan.conditions.arch)
-    if specimen.arch in (None, usual.target.formats):
+    if specimen.needs_simulator:
+        conditions = replace(conditions, simulate=True)
+    if specimen.arch in (None, usual.target.formats) and conditions.simulate == plan.conditions.simulate:
         yield usual
     else:
         with closing(Checker(plan.machine, conditions)) as checker:
             yield checker
-    if specimen.needs_interpreter and not usual.target.is_interpreted:
+    if specimen.needs_interpreter and not usual.target.is_on_cpu:
         with closing(Checker(replace(plan.machine, gpus=[]), conditions)) as checker:
             yield checker

@@ -63,6 +63,7 @@ def measure(specimen: Specimen, machine: Machine) -> Measured:
     assert specimen.witness is not None
     timeout = None if machine.gpus else _HANG_SECONDS
     conditions = Conditions(specimen.arch, timeout, interpret=specimen.needs_interpreter and bool(machine.gpus))
+    conditions = replace(conditions, simulate=specimen.needs_simulator)
     with closing(Checker(replace(machine, gpus=[]) if conditions.interpret else machine, conditions)) as checker:
         result = checker.check(checker.describe(specimen.spec), parse_case(specimen.witness))
     replayed, began = _run(result.repro), time.monotonic()

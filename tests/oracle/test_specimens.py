@@ -35,7 +35,9 @@ standard = cache(lambda op: suite_cases("standard", op))
 
 def each(specimens):
     """The first of each cause is in the quick tests, and so is the first of each op."""
-    firsts = {key: s for s in reversed(specimens) if not s.needs_gpu for key in (s.op, s.cause)}.values()
+    firsts = {
+        key: s for s in reversed(specimens) if not s.needs_gpu for key in (s.op, s.cause, s.needs_simulator and s.name)
+    }.values()
     marked = [
         pytest.param(s, id=s.name, marks=[pytest.mark.gpu] * s.needs_gpu + [pytest.mark.long] * (s not in firsts))
         for s in specimens
@@ -48,11 +50,10 @@ def checker_for(machine):
     checkers = {}
 
     def checker_for(specimen):
-        key = (specimen.needs_interpreter and bool(machine.gpus), specimen.arch)
+        key = (specimen.needs_interpreter and bool(machine.gpus), specimen.arch, specimen.needs_simulator)
         if key not in checkers:
-            checkers[key] = Checker(
-                replace(machine, gpus=[]) if key[0] else machine, Conditions(key[1], timeout=60 if machine.gpus else 20)
-            )
+            conditions = Conditions(key[1], timeout=60 if machine.gpus else 20, simulate=key[2])
+            checkers[key] = Checker(replace(machine, gpus=[]) if key[0] else machine, conditions)
         checkers[key].sandbox.replace_child()
         return checkers[key]
 

@@ -35,7 +35,7 @@ def selftest(
     scorecard = Scorecard(names or [], suite)
     count = options.worker_number(workers)
     with closing(Planner(Conditions(arch, timeout, calibration=calibration, simulate=simulate))) as planner:
-        plan = RunPlan(planner.machine, planner.conditions, {}, scorecard.items(bool(planner.machine.gpus)))
+        plan = RunPlan(planner.machine, planner.conditions, {}, scorecard.items(bool(planner.machine.gpus), simulate))
     with progress(len(plan.items), "parts") as advance:
 
         def record(item: str, results: list[Result]) -> None:

@@ -77,7 +77,7 @@ class Checker:
     """Holds a seat at a GPU, if there is one, and a child process to run kernels in."""
 
     def __init__(self, machine: Machine, conditions: Conditions, sandbox: SandboxMaker = Sandbox) -> None:
-        self._lease = Lease(machine.gpus) if machine.gpus else None
+        self._lease = Lease(machine.gpus) if machine.gpus and not conditions.simulate else None
         gpu = self._lease.gpu if self._lease else None
         self.target = Target.on(machine, gpu, conditions)
         self.sandbox = sandbox(pinning(gpu), WarmUp(self.target))
@@ -175,7 +175,7 @@ class Checker:
         if self._other_tool is None:
             simulate = self.target.is_interpreted
             conditions = replace(self._conditions, interpret=not simulate, simulate=simulate)
-            self._other_tool = Checker(self._machine, conditions)
+            self._other_tool = Checker(replace(self._machine, gpus=[]), conditions)
             self._other_tool._is_other_tool = True
         return self._other_tool
 

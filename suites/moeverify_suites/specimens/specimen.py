@@ -23,8 +23,14 @@ class Specimen:
     # The fault cannot show on a CPU, or only in the interpreter is it certain to show.
     needs_gpu: bool = False
     needs_interpreter: bool = False
+    # It is code for `arch` alone, so it is simulated on every machine.
+    needs_simulator: bool = False
     # The formats under which to run it, if not the machine's own.
     arch: str | None = None
+
+    @property
+    def is_in_pytorch(self) -> bool:
+        return self.location.partition(".")[2].startswith("torch_")
 
     @property
     def spec(self) -> str:
