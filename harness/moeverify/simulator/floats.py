@@ -78,8 +78,9 @@ def _nested(inner: _Binary, outer: _Binary) -> Callable[[Array, Array, Array], A
 
 
 def _median(larger: _Binary, a: Array, b: Array, c: Array) -> Array:
-    smaller = _smaller(larger)
-    middle = larger(smaller(a, b), smaller(larger(a, b), c))
+    """The larger of the two that are left without the first to equal the largest. That decides between 0 and -0."""
+    smaller, largest = _smaller(larger), np.maximum(np.maximum(a, b), c)
+    middle = larger(np.where(a == largest, b, a), np.where((a == largest) | (b == largest), c, b))
     return np.where(np.isnan(a) | np.isnan(b) | np.isnan(c), smaller(smaller(a, b), c), middle)
 
 
@@ -98,6 +99,11 @@ def _transcendental(function: Callable[[Array], Array], a: Array) -> Array:
     """Correctly rounded, where the chip is within one unit in the last place. In fp32 it has no denormals."""
     exact = a.astype(np.float64)
     return _flushed(function(_flushed(exact))) if a.dtype == np.float32 else function(exact)
+
+
+def _power_of_two(a: Array) -> Any:
+    """It stays finite in float64 if `a` is, so that an overflow can be told from a true Inf."""
+    return np.exp2(np.where(np.isfinite(a), np.minimum(a, 256), a))
 
 
 def _to_integer(kind: str, a: Array) -> Any:
@@ -140,7 +146,7 @@ def _arithmetic() -> None:
 
 def _functions() -> None:
     functions: dict[str, Callable[[Array], Array]] = {"rcp": np.reciprocal, "rsq": lambda a: 1 / np.sqrt(a)}
-    functions |= {"sqrt": np.sqrt, "exp": np.exp2, "log": np.log2}
+    functions |= {"sqrt": np.sqrt, "exp": _power_of_two, "log": np.log2}
     for name, function in functions.items():
         define(f"v_{name}_f32 v_s_{name}_f32", "f32 = f32", partial(_transcendental, function))
         define(f"v_{name}_f16", "f16 = f16", partial(_transcendental, function))
@@ -200,6 +206,7 @@ def _conversions() -> None:
     define("v_cvt_f32_bf16", "f32 = bf16", lambda a: a)
     define("v_cvt_f32_f64", "f32 = f64", lambda a: a)
     define("v_cvt_f64_f32", "f64 = f32", lambda a: a)
+    define("v_pack_b32_f16", "u32 = f16 f16", packed)
     towards_zero = "v_cvt_pkrtz_f16_f32 v_cvt_pk_rtz_f16_f32 s_cvt_pk_rtz_f16_f32"
     define(towards_zero, "u32 = f32 f32", lambda a, b: packed(_fp16_towards_zero(a), _fp16_towards_zero(b)))
 

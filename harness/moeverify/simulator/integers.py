@@ -127,7 +127,7 @@ def _moves() -> None:
         define(f"s_cselect_b{size}", f"u{size} = u{size} u{size} scc", lambda a, b, scc: np.where(scc, a, b))
     for size in (16, 32):
         define(f"v_cndmask_b{size}", f"u{size} = u{size} u{size} mask", lambda a, b, flags: np.where(flags, b, a))
-    define("s_pack_ll_b32_b16 v_pack_b32_f16", "u32 = u16 u16", lambda a, b: a | (b.astype(np.uint32) << 16))
+    define("s_pack_ll_b32_b16", "u32 = u16 u16", lambda a, b: a | (b.astype(np.uint32) << 16))
     define("s_pack_lh_b32_b16", "u32 = u32 u32", lambda a, b: (a & 0xFFFF) | (b & 0xFFFF0000))
     define("s_pack_hl_b32_b16", "u32 = u32 u32", lambda a, b: (a >> 16) | (b << 16))
     define("s_pack_hh_b32_b16", "u32 = u32 u32", lambda a, b: (a >> 16) | (b & 0xFFFF0000))
@@ -181,7 +181,8 @@ def _shifts() -> None:
     define("v_lshl_add_u32", "u32 = u32 u32 u32", lambda a, n, c: _left(a, n) + c)
     define("v_lshl_or_b32", "u32 = u32 u32 u32", lambda a, n, c: _left(a, n) | c)
     define("v_add_lshl_u32", "u32 = u32 u32 u32", lambda a, b, n: _left(a + b, n))
-    define("v_lshl_add_u64", "u64 = u64 u32 u64", lambda a, n, c: _left(a, n & 7) + c)
+    # It cannot shift by more than 4, and then does not shift at all.
+    define("v_lshl_add_u64", "u64 = u64 u32 u64", lambda a, n, c: _left(a, (n & 7) * (n & 7 <= 4)) + c)
     define("v_alignbit_b32", "u32 = u32 u32 u32", lambda a, b, n: ((_wide(a) << 32) | b) >> (n & 31))
     define("v_alignbyte_b32", "u32 = u32 u32 u32", lambda a, b, n: ((_wide(a) << 32) | b) >> (8 * (n & 3)))
 

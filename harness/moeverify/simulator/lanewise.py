@@ -14,6 +14,7 @@ import numpy as np
 
 from moeverify.simulator import floats, integers
 from moeverify.simulator.assembly import EXEC, VCC, Instruction, Operand
+from moeverify.simulator.chips import Chip
 from moeverify.simulator.floats import fused, narrowed, packed
 from moeverify.simulator.formulas import Formula
 from moeverify.simulator.operands import (
@@ -51,7 +52,8 @@ def _decode(formula: Formula, instruction: Instruction) -> Step:
     source_fields, field, keeps_rest = _fields(formula, instruction)
     writes = [_result(kind, written, field, keeps_rest) for kind in formula.results]
     reads = [
-        _source(kind, written, destination, part) for kind, part in zip(formula.sources, source_fields, strict=True)
+        _source(kind, written, destination, part, instruction.chip)
+        for kind, part in zip(formula.sources, source_fields, strict=True)
     ]
     compute = _computation(formula, instruction)
     if formula.results == ("f16",) and destination.kind == "vector":
@@ -83,7 +85,9 @@ def _fields(formula: Formula, instruction: Instruction) -> tuple[list[Field], Fi
     if not any(is_half) or instruction.opcode.startswith("s_"):
         return [WHOLE] * count, WHOLE, False
     selected = instruction.take("op_sel", [0] * (count + 1))
-    sources = [HALVES[1] if is_half[n] and n < len(selected) - 1 and selected[n] else WHOLE for n in range(count)]
+    # The last flag is the destination's, unless that is a comparison's mask.
+    flagged = len(selected) - (not formula.results[0].startswith("mask"))
+    sources = [HALVES[1] if is_half[n] and n < flagged and selected[n] else WHOLE for n in range(count)]
     if is_half[-1] and (formula.keeps_other_half or selected[-1] or not instruction.chip.is_gfx9):
         return sources, HALVES[selected[-1]], True
     return sources, WHOLE, False
@@ -100,13 +104,17 @@ def _write_scc(waves: Waves, flags: Array) -> None:
     waves.scc = waves.where_active(flags, waves.scc)
 
 
-def _source(kind: str, written: list[Operand], destination: Operand, field: Field) -> Read:
+def _source(kind: str, written: list[Operand], destination: Operand, field: Field, chip: Chip) -> Read:
     if kind == "scc":
         return lambda waves: waves.scc
     if kind == "lane":
         return lambda waves: waves.lane
     kind, _, implied = kind.partition("@")
-    return reader({**_IMPLIED, "old": destination}[implied] if implied else written.pop(0), kind, field)
+    operand = {**_IMPLIED, "old": destination}[implied] if implied else written.pop(0)
+    if kind == "u64" and chip.is_gfx9 and 2**32 <= int(operand.value) % 2**64 < 2**64 + INLINE_INTEGERS.start:
+        # The assembler takes a negative number for a literal of 32 bits, but the manual extends that with zeros.
+        raise refusal(operand)
+    return reader(operand, kind, field)
 
 
 def _computation(formula: Formula, instruction: Instruction) -> Callable[..., Any]:
@@ -142,7 +150,9 @@ def _with_neighbours_source(formula: Formula, instruction: Instruction) -> Step:
     origin = _dpp_origin(instruction, lane)
     rows, banks = instruction.take("row_mask", 15), instruction.take("bank_mask", 15)
     is_enabled = (rows >> (lane // 16)) & (banks >> (lane // 4 % 4)) & 1 == 1
-    reads_zero = instruction.take("bound_ctrl") is not None
+    # gfx9's assembler sets the bit for `bound_ctrl:0` too.
+    bound = instruction.take("bound_ctrl")
+    reads_zero = bound is not None and (bound == 1 or instruction.chip.is_gfx9)
     position = sum(map(_is_written, formula.results))
     source = instruction.operands[position]
     if source.kind != "vector":
@@ -157,9 +167,10 @@ def _with_neighbours_source(formula: Formula, instruction: Instruction) -> Step:
         for n in range(source.count):
             words = waves.widened(waves.vector[source.first + n])[:, origin]
             waves.vector[_SPARE + n] = np.where(has_source, words, np.uint32(0))
-        waves.live = live & is_enabled & (has_source | reads_zero)
+        waves.live = writing = live & is_enabled & (has_source | reads_zero)
         plain(waves)
-        waves.live = before
+        if waves.live is writing:  # Otherwise it has written EXEC.
+            waves.live = before
 
     return step
 
@@ -218,9 +229,6 @@ def _decode_packed(formula: Formula, instruction: Instruction) -> Step:
 
 def _half_reader(instruction: Instruction, operand: Operand, kind: str, half: int) -> Read:
     if "16" in kind:
-        if kind == "bf16" and isinstance(operand.value, float):
-            # This constant is the fp32 pattern, so its value is in the high half.
-            operand = replace(operand, value=int(np.float32(operand.value).view(np.uint32)))
         return reader(operand, kind, HALVES[half])
     if operand.kind != "vector" and not instruction.chip.is_gfx9:
         half = 0  # gfx1250 copies one scalar word to both halves.
@@ -293,7 +301,7 @@ _PACKED = (
 )
 _PACKED_BF16 = "add mul fma max_num min_num"
 _DUAL = (
-    "mov_b32 cndmask_b32 and_b32 bitop2_b32 lshlrev_b32 lshrrev_b32 ashrrev_i32 add_nc_u32 sub_nc_u32 max_i32 min_i32 "
+    "mov_b32 cndmask_b32 bitop2_b32 lshlrev_b32 lshrrev_b32 ashrrev_i32 add_nc_u32 sub_nc_u32 max_i32 min_i32 "
     "add_f32 sub_f32 subrev_f32 mul_f32 fma_f32 fmac_f32 fmaak_f32 fmamk_f32 max_num_f32 min_num_f32"
 )
 

@@ -22,6 +22,8 @@ TYPES: dict[str, np.dtype[Any]] = {
 }
 # Integers that an instruction holds without a literal.
 INLINE_INTEGERS = range(-16, 65)
+# The sizes of such floats. The last two are 1 / 2π, as it is written for 32 bits and for 64.
+_INLINE_FLOATS = (0.0, 0.5, 1.0, 2.0, 4.0, 0.15915494, 0.15915494309189532)
 
 
 class Field(NamedTuple):
@@ -100,7 +102,11 @@ def _constant_bits(operand: Operand, kind: str) -> int:
     """A constant is a bit pattern: 1.0 in an integer instruction is 0x3f800000."""
     value, dtype = operand.value, TYPES[kind]
     if isinstance(value, float):
-        as_float = dtype if "f" in kind else np.dtype(f"f{max(4, dtype.itemsize)}")
+        if (kind == "bf16" or dtype.itemsize == 8) and abs(value) not in _INLINE_FLOATS:
+            # The assembler makes a literal of it, with other bits than an inline constant would have.
+            raise refusal(operand)
+        # bf16 has no constants of its own. It gets fp32's, whose value is in the high half.
+        as_float = dtype if kind == "f16" else np.dtype(f"f{max(4, dtype.itemsize)}")
         return int(np.array(value).astype(as_float).view(f"u{as_float.itemsize}"))
     if dtype.itemsize < 8:
         return value % 2**32
