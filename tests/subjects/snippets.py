@@ -34,6 +34,11 @@ class Ended:
     def scc(self):
         return self.waves.full(self.waves.scc)[:, 0]
 
+    def lds(self):
+        """The bytes that the first wave would read next. One that it may not read yet is poison, with a hazard."""
+        at = np.arange(self.waves.lds.size)
+        return self.waves.lds.read(self.waves, at, np.zeros_like(at), 1).tobytes()
+
     @property
     def hazards(self):
         return list(self.waves.outcome.hazards)
@@ -44,11 +49,20 @@ class Ended:
 
 
 def execute(arch, code, v=None, s=None, scc=False, memory=(), groups=1, per_group=1, lds=0, scratch=0):
-    """`v` maps a register to what broadcasts to [wave, lane], and `s` to [wave]. `memory` holds tensors or regions."""
+    """`v` maps a register to what broadcasts to [wave, lane], and `s` to [wave]. `memory` holds tensors or regions.
+
+    `lds` is a size, or the bytes that each workgroup finds there. `scratch` is a size, or an array of [lane, byte].
+    """
     chip, total = CHIPS[arch], groups * per_group
     regions = [Region.of_storage(one, f"tensor {n}") if torch.is_tensor(one) else one for n, one in enumerate(memory)]
-    waves = Waves(chip, 0, groups, per_group, GlobalMemory(regions, Outcome()), Lds(groups, per_group, lds))
-    waves.scratch = np.full((total, chip.lanes, scratch), 255, np.uint8)
+    lds_size = lds if isinstance(lds, int) else len(lds)
+    waves = Waves(chip, 0, groups, per_group, GlobalMemory(regions, Outcome()), Lds(groups, per_group, lds_size))
+    if not isinstance(lds, int):
+        contents = np.tile(np.frombuffer(lds, np.uint8), (groups, 1))
+        waves.lds.write(waves, np.zeros(groups, np.int64), np.arange(groups) * per_group, contents)
+        waves.lds.pass_barrier(np.ones(groups, np.bool_), is_everyone=True)
+    private = np.full((chip.lanes, scratch), 255, np.uint8) if isinstance(scratch, int) else scratch
+    waves.scratch = np.tile(private, (total, 1, 1))
     waves.scc = np.array(scc, np.bool_).reshape(-1, 1)
     for register, words in (v or {}).items():
         waves.vector[register] = np.atleast_2d(np.asarray(words).astype(np.uint32))

@@ -61,7 +61,8 @@ def _decode_swap_lanes(distance: int, instruction: Instruction) -> Step:
     is_upper, partner = lane & distance != 0, lane ^ distance
 
     def step(waves: Waves) -> None:
-        if waves.live is not None and (waves.live != waves.live[:, partner]).any():
+        # Only gfx1250's manual says that a lane that is off is still read.
+        if waves.chip.is_gfx9 and waves.live is not None and (waves.live != waves.live[:, partner]).any():
             raise Unsupported(f"{instruction.opcode} between a lane that is on and one that is off")
         a, b = waves.widened(waves.vector[first]), waves.widened(waves.vector[second])
         waves.set_vector(first, np.where(is_upper, b[:, partner], a))

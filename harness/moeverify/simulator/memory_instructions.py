@@ -17,6 +17,8 @@ from moeverify.simulator.waves import ZERO, Array, Decoder, Mask, Step, Waves
 CACHE_HINTS = ("sc0", "sc1", "nt", "glc", "th", "scope", "nv")
 # Triton masks a lane of a buffer instruction by giving it one of these offsets, which are out of range.
 _MASKING_OFFSETS = (0x80000000, 0xFFFFFFFF)
+# The size that Triton gives every buffer. A smaller one is a bound that the code means to rely on.
+_NO_BOUND = 0x7FFFFFFE
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ def _buffer_addressing(instruction: Instruction, operands: list[Operand], size: 
             # The first is cut word by word. On the second, AMD's manual and its emulator disagree.
             raise Unsupported("a buffer access that is out of range only in part, or only by its scalar offset")
         offsets = waves.of_live(own)[dropped]
-        if (unmasked := (offsets != _MASKING_OFFSETS[0]) & (offsets != _MASKING_OFFSETS[1])).any():
+        is_unbounded = waves.of_live(limit)[dropped] >= _NO_BOUND
+        if (unmasked := is_unbounded & (offsets != _MASKING_OFFSETS[0]) & (offsets != _MASKING_OFFSETS[1])).any():
             waves.hazard(
                 f"the range check drops a buffer access at byte offset {int(offsets[unmasked][0])}, "
                 "which is negative or past 2 GiB (a 32-bit offset may have overflowed)"
@@ -104,6 +107,8 @@ def _described(waves: Waves, words: list[Array]) -> tuple[Array, Array]:
     """A buffer's base and size."""
     low, high, size, flags = (word.astype(np.int64) for word in words)
     if not waves.chip.is_gfx9:
+        if waves.where_active(flags >> 28, ZERO).any():
+            raise Unsupported("a buffer descriptor that swizzles, checks its stride, or is of another type")
         return low | (high & 0x1FFFFFF) << 32, high >> 25 | size << 7 | (flags & 0x3F) << 39
     if waves.where_active(high >> 31 | flags >> 23 & 1, ZERO).any():
         raise Unsupported("a buffer descriptor that swizzles, or adds the lane's number")
@@ -161,7 +166,7 @@ def _decode_load(space: _Space, width: Width, instruction: Instruction) -> Step:
 
 def _decode_load_to_lds(space: _Space, width: Width, instruction: Instruction) -> Step:
     """gfx9's lanes write one after the other from M0. One that fails the range check writes zeros."""
-    offset = instruction.modifiers.get("offset", 0)
+    offset = np.uint32(instruction.modifiers.get("offset", 0) % 2**32)
     locate = space.addressing(instruction, instruction.expect(space.address_operands), width.size)
     instruction.ignore(*CACHE_HINTS)
     stride = 16 if width.size > 4 else 4
@@ -192,6 +197,7 @@ def _decode_async_load(width: Width, instruction: Instruction) -> Step:
 
 
 def _decode_async_store(width: Width, instruction: Instruction) -> Step:
+    """It shares the loads' counter but may finish before earlier ones, so it takes no place in their queue."""
     vector, in_lds, scalar = instruction.expect(3)
     read, offset = reader(in_lds, "u32"), instruction.modifiers.get("offset", 0) % 2**32
     locate = _global_addressing(instruction, [vector, scalar], width.size)
@@ -200,7 +206,6 @@ def _decode_async_store(width: Width, instruction: Instruction) -> Step:
     def step(waves: Waves) -> None:
         address = waves.of_live(read(waves) + np.uint32(offset))
         _store(waves, locate(waves), waves.lds.read(waves, address, waves.waves_of_live(), width.size))
-        waves.scoreboard.issue("async", waves.running)
 
     return step
 
@@ -223,7 +228,16 @@ def _decode_store(space: _Space, width: Width, instruction: Instruction) -> Step
     return step
 
 
+def _add_without_denormals(*terms: Array) -> Array:
+    """By gfx9's manuals, the fp32 adder in its L2 cache flushes its inputs whatever the mode."""
+    old, added = (term * (np.abs(term) >= np.finfo(np.float32).tiny) for term in terms)
+    total: Array = old + added
+    return total
+
+
 def _decode_atomic(space: _Space, atomic: Atomic, instruction: Instruction) -> Step:
+    if instruction.chip.is_gfx9 and atomic is ATOMICS["add_f32"]:
+        atomic = replace(atomic, update=_add_without_denormals)
     returns = "sc0" in instruction.modifiers or "RETURN" in instruction.modifiers.get("th", "")
     has_own_destination = returns and space is _GLOBAL
     operands = instruction.expect(has_own_destination + 1 + space.address_operands)
@@ -252,11 +266,12 @@ def _decode_scalar_load(width: Width, instruction: Instruction) -> Step:
     first = registers(destination, "scalar", width.registers).start
     read_base, read_offset = reader(base, "i64"), _optional(offset, "i32" if offset.kind == "constant" else "u32")
     scale, immediate = width.size if instruction.take("scale_offset") else 1, instruction.take("offset", 0)
-    filled = instruction.loads_first_operand()
+    filled, aligned = instruction.loads_first_operand(), -min(width.size, 4)
     instruction.ignore(*CACHE_HINTS)
 
     def step(waves: Waves) -> None:
-        address = (read_base(waves) + read_offset(waves) * scale + immediate)[:, 0] & -min(width.size, 4)
+        # Each part is aligned by itself, so low bits never carry.
+        address = ((read_base(waves) & aligned) + (read_offset(waves) * scale & aligned) + (immediate & aligned))[:, 0]
         rows = np.arange(len(waves.ids)) if waves.active is None else np.flatnonzero(waves.active)
         is_uniform = len(address) == 1  # As for the kernel's arguments, which then stay uniform too.
         rows = rows[:1] if is_uniform else rows

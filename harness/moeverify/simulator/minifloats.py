@@ -46,6 +46,9 @@ def _elements_reader(operand: Operand, kind: str) -> list[Read]:
 
 
 def _put_elements(waves: Waves, first: int, kind: str, elements: list[Array]) -> None:
+    if kind != "f32" and waves.saturates.any():  # A scale can take a value past the range of a 16-bit float.
+        largest = float(ml_dtypes.finfo(TYPES[kind]).max)
+        elements = [np.where(waves.saturates & np.isfinite(a), a.clip(-largest, largest), a) for a in elements]
     bits = [narrowed(values, kind).view(f"u{TYPES[kind].itemsize}").astype(np.uint32) for values in elements]
     words = bits if kind == "f32" else [low | (high << 16) for low, high in zip(bits[::2], bits[1::2], strict=True)]
     for n, word in enumerate(words):
@@ -104,9 +107,10 @@ def _codes(waves: Waves, values: Array, narrow: str, is_scaled: bool) -> Array:
     if narrow == "fp4":
         values = np.where(np.isnan(values), 0, values.clip(-largest, largest))
     else:
-        # By gfx1250's manual, its scaled conversions do not saturate an Inf.
-        exempt = np.isinf(values) & (is_scaled and not waves.chip.is_gfx9)
-        values = np.where(waves.saturates & ~exempt, values.clip(-largest, largest), values)
+        saturated = values.clip(-largest, largest)
+        if is_scaled and not waves.chip.is_gfx9:  # By gfx1250's manual, an Inf then becomes NaN, even in BF8.
+            saturated = np.where(np.isinf(values), np.nan, saturated)
+        values = np.where(waves.saturates, saturated, values)
     return values.astype(np.float32).astype(dtype).view(np.uint8).astype(np.uint32)
 
 
