@@ -78,18 +78,9 @@ def check_gfx9_wait(arch, opcode):
     assert [in_flight_after(arch, f"{opcode} lgkmcnt({left})", ["km"]) for left in (0, 1)] == [{"km": 0}, {"km": 3}]
 
 
-def stores_in_flight_after(line):
-    """Nothing in a wave shows whether a store has finished, so this asks the scoreboard."""
-    waves, finished = execute("gfx1250", "").waves, []
-    for _ in range(3):
-        waves.scoreboard.issue("store", waves.running, on_finish=finished.append)
-    blocks.decoded(line, waves.chip).step(waves)
-    return 3 - len(finished)
-
-
 def check_wait(arch, opcode, kind):
     for left in range(3):
-        assert stores_in_flight_after(f"{opcode} {left:#x}") == (left if kind == "store" else 3)
+        assert isa.stores_in_flight_after([f"{opcode} {left:#x}"]) == (left if kind == "store" else 3)
         expected = {} if kind == "store" else {kind: 3 if kind == "km" and left else left}
         assert_leaves(arch, f"{opcode} {left:#x}", **expected)
 
@@ -97,7 +88,7 @@ def check_wait(arch, opcode, kind):
 def check_double_wait(arch, opcode, kind):
     for first, ds in (0, 2), (2, 1), (1, 0):
         line = f"{opcode} {first << 8 | ds:#x}"
-        assert stores_in_flight_after(line) == (first if kind == "store" else 3)
+        assert isa.stores_in_flight_after([line]) == (first if kind == "store" else 3)
         assert_leaves(arch, line, ds=ds, **({"load": first} if kind == "load" else {}))
 
 
@@ -160,6 +151,8 @@ def check_high_registers(arch, opcode):
     ended = isa.run(arch, f"{opcode} 0x40\nv_mov_b32 v0 /*v256*/, v1\n{opcode} 0", v={0: 1, 1: 2})
     assert (ended.v(0)[0, 0], ended.v(256)[0, 0]) == (1, 2)
     check_inert("0", arch, opcode)
+    with pytest.raises(Unsupported, match="inline assembly"):
+        execute(arch, f";;#ASMSTART\n{opcode} 0x40\n;;#ASMEND")
 
 
 def check_trap(arch, opcode):

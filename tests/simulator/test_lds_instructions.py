@@ -89,7 +89,7 @@ def check_atomic(arch, opcode, operation, returns, kind):
 
 
 # For item n of lane t's result: the lane whose address it is read through, and which of that lane's items it is.
-# The manuals do not give these. They are as Triton's compiled code relies on them, and as rocjitsu has them.
+# The manuals do not give these. They are as Triton's compiled code, or AMD's emulator rocjitsu, has them.
 TRANSPOSES = {
     "ds_read_b64_tr_b16": lambda t, n: (t // 16 * 16 + 4 * n + t % 16 // 4, t % 4),
     "ds_read_b64_tr_b8": lambda t, n: (t // 16 * 16 + 2 * n + t % 16 // 8, t % 8),

@@ -12,6 +12,7 @@ import pytest
 import torch
 from snippets import execute
 
+from moeverify.simulator.blocks import decoded
 from moeverify.simulator.outcome import Unsupported
 
 GFX9, GFX950, GFX1250 = ("gfx942", "gfx950"), ("gfx950",), ("gfx1250",)
@@ -125,6 +126,18 @@ def assert_counted(arch, line, kind, **state):
     ended = execute(arch, code, **{"scratch": 4, **state, "v": {**state.get("v", {}), 202: 0}})
     settled = {counter for counter, register in ((load, 200), (ds, 201)) if ended.v(register)[0, 0] != 0x7FFF7FFF}
     assert settled == {kind and counter_for(arch, kind)} & {load, ds}, line
+    if arch in GFX1250:
+        assert (stores_in_flight_after([line, "s_wait_storecnt 3"], **state) == 2) == (kind == "store"), line
+
+
+def stores_in_flight_after(lines, **state):
+    """Of three earlier ones on gfx1250. Nothing in a wave shows that a store has finished, so ask the scoreboard."""
+    waves, finished = execute("gfx1250", "s_mov_b32 s0, s0", **state).waves, []
+    for _ in range(3):
+        waves.scoreboard.issue("store", waves.running, on_finish=finished.append)
+    for line in lines:
+        decoded(line, waves.chip).step(waves)
+    return 3 - len(finished)
 
 
 class Format(NamedTuple):
