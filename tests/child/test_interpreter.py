@@ -60,6 +60,12 @@ def test_an_alignment_hint_must_be_true(check, cpu_checker, pattern):
     assert "(at accesses.py:" in result.message
 
 
+@pytest.fixture(scope="module")
+def interpreter_alone(machine):
+    with closing(Checker(replace(machine, gpus=[]), Conditions(interpret=True))) as checker:
+        yield checker
+
+
 @pytest.mark.parametrize(
     ("kernel", "what"),
     [
@@ -73,8 +79,8 @@ def test_an_alignment_hint_must_be_true(check, cpu_checker, pattern):
         ("unusual:cache_size", "torch.cuda.get_device_properties().L2_cache_size"),
     ],
 )
-def test_what_the_interpreter_cannot_run_is_not_the_kernels_fault(check, cpu_checker, kernel, what):
-    result = check(kernel, CASE, using=cpu_checker)
+def test_what_the_interpreter_cannot_run_is_not_the_kernels_fault(check, interpreter_alone, kernel, what):
+    result = check(kernel, CASE, using=interpreter_alone)
     assert result.status == "unsupported"
     assert result.message.endswith(f"{what} needs a GPU")
 

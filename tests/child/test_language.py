@@ -1,4 +1,4 @@
-"""The interpreter gives what Triton's rules give, on kernels that the compiler accepts."""
+"""The interpreter and the simulator give what Triton's rules give, on kernels that the compiler accepts."""
 
 import json
 import os
@@ -7,12 +7,14 @@ import sys
 
 import pytest
 
+LONG = pytest.mark.long
+
 
 @pytest.fixture
 def report(subject):
-    def report(mode):
+    def report(*mode):
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
-        command = [sys.executable, subject("language:").rstrip(":"), mode]
+        command = [sys.executable, subject("language:").rstrip(":"), *mode]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stderr
         examples = json.loads(done.stdout)
@@ -22,14 +24,29 @@ def report(subject):
     return report
 
 
-def test_each_example_gives_its_answer(report):
-    examples = report("interpret")
-    wrong = {
+def wrong_among(examples):
+    return {
         name: example
         for name, example in examples.items()
         if example["actual"] != pytest.approx(list(map(float, example["expected"])), rel=0, abs=0, nan_ok=True)
     }
-    assert wrong == {}
+
+
+def test_each_example_gives_its_answer(report):
+    assert wrong_among(report("interpret")) == {}
+
+
+@pytest.mark.parametrize("arch", ["gfx1250", pytest.param("gfx942", marks=LONG), pytest.param("gfx950", marks=LONG)])
+def test_each_examples_compiled_code_gives_its_answer(report, arch):
+    wrong = wrong_among(report("simulate", arch))
+    # Its value is undefined, and the interpreter makes that visible.
+    del wrong["loop_variable_is_poison_after_its_loop"]
+    # It computes in fp64, of which the simulator has little.
+    assert "does not have the instruction" in wrong.pop("libdevice_with_a_constant")["actual"]
+    # Triton cannot build a few of them for gfx1250.
+    unbuilt = [name for name, example in wrong.items() if str(example["actual"]).startswith("RuntimeError")]
+    assert list(wrong) == unbuilt, wrong
+    assert len(unbuilt) <= 2
 
 
 def test_each_example_is_legal(report):

@@ -45,6 +45,17 @@ def _copy(source, destination, spare, grad, count, PATTERN: tl.constexpr):
         tl.multiple_of(count, 64)
     elif PATTERN == "uses assembly":
         values = tl.inline_asm_elementwise("mov.b16 $0, $1;", "=h,h", [values], values.dtype, True, 1)
+    elif PATTERN == "uses an unknown instruction":
+        values += tl.inline_asm_elementwise("v_sad_u8 $0, $1, $1, 0", "=v,v", [lanes], tl.int32, True, 1)
+    elif PATTERN == "uses an unknown modifier":
+        values += tl.inline_asm_elementwise("v_sub_f32 $0, $1, $1 mul:2", "=v,v", [lanes * 1.0], tl.float32, True, 1)
+    elif PATTERN == "never ends":
+        while tl.load(spare, volatile=True) == 0:
+            pass
+    elif PATTERN == "reads its neighbour with no barrier":
+        tl.store(destination + lanes, values, inside)
+        other = tl.load(destination + (lanes ^ 128), inside, volatile=False)  # marked: no barrier
+        values += other * 0
     tl.store(destination + lanes, values, inside)
 
 

@@ -1,6 +1,7 @@
 """Small legal kernels, and the answers that Triton's rules give them.
 
 `python language.py interpret` prints as JSON what each gives in the interpreter, beside what it should give.
+`python language.py simulate ARCH` does so for the simulator.
 `python language.py compile` prints why the compiler's front end rejects each for gfx950, or null.
 """
 
@@ -13,11 +14,13 @@ from typing import NamedTuple
 
 import torch
 
-from moeverify import interpreter
+from moeverify import interpreter, simulated_gpu
 from moeverify.architectures import architecture
 
 if sys.argv[1] == "interpret":
     assert interpreter.start(architecture("gfx950")) == []
+if sys.argv[1] == "simulate":
+    assert simulated_gpu.start(architecture(sys.argv[2])) == []
 
 import triton
 import triton.language as tl
@@ -574,7 +577,7 @@ for _symbol, _name in {"&": "and_", "|": "or_", "^": "xor", "<<": "lshift", ">>"
 _add_operator("//", operator.floordiv, _truncated)
 
 
-def _interpreted(launch, expected):
+def _outcome(launch, expected):
     out = torch.full((len(expected),), 777, dtype=torch.float64)
     try:
         launch(out)
@@ -595,7 +598,7 @@ def _compile_only_to_ttir():
     """The later stages take far longer, and the language's rules end here."""
     from triton._C.libtriton import ir
 
-    from moeverify.compile import stand_in
+    from moeverify.hooks.absent_gpu import pose_as
 
     def front_end(source, target, options):
         backend, context = triton.compiler.make_backend(target), ir.context()
@@ -604,7 +607,7 @@ def _compile_only_to_ttir():
         backend.load_dialects(context)
         source.make_ir(target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context)
 
-    stand_in.install(architecture("gfx950"))
+    pose_as(architecture("gfx950"))
     triton.compiler.compile = front_end
 
 
@@ -612,5 +615,5 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     if sys.argv[1] == "compile":
         _compile_only_to_ttir()
-    report = _interpreted if sys.argv[1] == "interpret" else _rejection
+    report = _rejection if sys.argv[1] == "compile" else _outcome
     print(json.dumps({name: report(*example) for name, example in EXAMPLES.items()}))

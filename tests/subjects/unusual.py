@@ -49,12 +49,34 @@ def _probe():
     assert not hasattr(_launch("nothing"), "n_regs")
 
 
+def _ask():
+    spare = torch.zeros(1, device="cuda")
+    assert spare.is_cuda
+    assert torch.cuda.get_device_properties(spare.device).gcnArchName == "gfx950"
+    assert {torch.cuda.current_stream(): 1}[torch.cuda.current_stream()]
+    _unusual[(1,)](spare, "nothing")
+
+
+@triton.jit
+def _store_through(table):
+    tl.store(tl.load(table + tl.program_id(0)).to(tl.pointer_type(tl.float32)), 1.0)
+
+
+def _through_table():
+    targets = [torch.zeros(1), torch.zeros(1)]
+    _store_through[(2,)](torch.tensor([target.data_ptr() for target in targets]))
+    assert torch.cat(targets).tolist() == [1, 1]
+
+
 _DEEDS = {
     "in_gluon": lambda: _in_gluon[(1,)](torch.zeros(1)),
     "registers": lambda: _launch("nothing").n_regs,
     "driver": lambda: triton.runtime.driver.active.utils,
     "cache_size": lambda: torch.cuda.get_device_properties(0).L2_cache_size,
     "probes": _probe,
+    "own_stream": lambda: (_launch("nothing"), torch.cuda.Stream()),
+    "asks_for_its_gpu": _ask,
+    "from_a_table": _through_table,
     "assertion_under_debug": lambda: _launch("assertion", debug=True),
 }
 

@@ -14,6 +14,8 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED",
 _NO_DISK = re.compile(r"No space left on device|Disk quota exceeded|Read-only file system")
 _NO_GPU = re.compile(
     r"not compiled with CUDA|No (CUDA|HIP) GPUs are available|Found no NVIDIA driver|Expected a cuda device"
+    r"|requires CUDA support|instantiate dummy base class|no pinned memory allocator|Cannot get CUDA generator"
+    r"|Cannot access accelerator device|NVTX functions not installed"
     # An extension's op that has only a GPU kernel.
     r"|Could not run '(?!aten::)[\w:.]+' with arguments from the 'CPU' backend"
 )

@@ -88,6 +88,18 @@ class CompilingDriver(Driver):
         return _GPU
 
 
+@dataclass(frozen=True)
+class _Stream(StandIn):
+    """The only one. Launchers keep a workspace for each."""
+
+    stands_for = "torch.cuda.current_stream()"
+    cuda_stream = stream_id = device_index = 0
+    device = _GPU
+
+    def synchronize(self) -> None:
+        """A launch has ended when it returns."""
+
+
 @cache
 def pose_as(architecture: Architecture) -> CompilingDriver:
     """For good: launchers read the architecture when they are imported, so a process serves only one."""
@@ -98,7 +110,10 @@ def pose_as(architecture: Architecture) -> CompilingDriver:
     runtime, other = ("hip", "cuda") if architecture.is_amd else ("cuda", "hip")
     vars(torch.version).update({runtime: getattr(torch.version, runtime) or "0.0", other: None})
     vars(torch.cuda).update(
-        is_available=lambda: True, device_count=lambda: 1, is_current_stream_capturing=lambda: False
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        is_current_stream_capturing=lambda: False,
+        current_stream=lambda device=None: _Stream(),
     )
     return driver
 

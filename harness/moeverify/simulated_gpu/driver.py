@@ -1,5 +1,6 @@
 """The part of Triton's driver that loads and launches a kernel, and what each end of a launch means for the case."""
 
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from moeverify.simulated_gpu.arguments import Arguments
 from moeverify.simulator.launch import Kernel, Launch, run
 from moeverify.simulator.outcome import Fault, Outcome, Trap, Unsupported
 
+_INLINE_ASSEMBLY = re.compile(r'\basm [a-z ]*"([^"]*)", "([^"]*)"')
+_PTX_REGISTERS = re.compile(r"(?:^|,)[=&+]*[bchlqfd](?:,|$)")
 _MOST_THREADS = 1024
 # More would take many minutes even if each did nothing.
 _MOST_WAVES = 1 << 22
@@ -36,6 +39,8 @@ def install(architecture: Architecture, around_builds: AroundBuilds) -> None:
 
     @wraps_attribute(CompiledKernel, "_init_handles")
     def load(original: Any, compiled: Any) -> None:
+        if compiled.module is None:
+            _reject_foreign_assembly(compiled.asm["llir"], architecture)
         original(compiled)
         compiled.run.assembly = compiled.asm["amdgcn"]
 
@@ -43,6 +48,13 @@ def install(architecture: Architecture, around_builds: AroundBuilds) -> None:
     def build(original: Any, *args: Any, **kwargs: Any) -> Any:
         with around_builds():
             return original(*args, **kwargs)
+
+
+def _reject_foreign_assembly(llvm_ir: str, architecture: Architecture) -> None:
+    """LLVM only prints a complaint, and builds the kernel without that assembly. Triton then launches it."""
+    for text, constraints in _INLINE_ASSEMBLY.findall(llvm_ir):
+        if _PTX_REGISTERS.search(constraints):
+            raise RuntimeError(f'the inline assembly "{text}" asks for registers that {architecture.name} lacks')
 
 
 class _Launcher:

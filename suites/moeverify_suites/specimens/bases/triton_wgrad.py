@@ -59,7 +59,8 @@ def wgrad_tiles(
         tl.assume(expert >= 0)
     if expert < 0:
         return
-    first, end = tl.load(spans + 3 * span + 1), tl.load(spans + 3 * span + 2)
+    # For AMD, Triton 3.8 miscompiles a pipelined loop whose bounds have 64 bits.
+    first, end = tl.load(spans + 3 * span + 1).to(tl.int32), tl.load(spans + 3 * span + 2).to(tl.int32)
     tile_n, tile_k = _grouped_walk(tile, tiles_n, tiles_k, FAULT)
     n = (tile_n * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
     k = (tile_k * BLOCK_K + tl.arange(0, BLOCK_K)).to(tl.int64)
