@@ -173,4 +173,9 @@ model("v_frexp_mant_f32", "f32 = f32", lambda a: math.frexp(a)[0])
 model("v_frexp_exp_i32_f32", "i32 = f32", lambda a: math.frexp(a)[1])
 # Further than this, every fp32 number overflows or vanishes.
 model("v_ldexp_f32", "f32 = f32 i32", lambda a, n: math.ldexp(a, min(max(n, -400), 400)))
+model(
+    "v_ldexp_f64",
+    "f64 = f64 i32",
+    lambda a, n: Fraction(a) * Fraction(2) ** min(max(n, -2200), 2200) if a and math.isfinite(a) else a,
+)
 model("v_div_fixup_f32", "f32 = f32 f32 f32", fixed_up)

@@ -136,6 +136,7 @@ def _arithmetic() -> None:
     define("v_mul_f64", "f64 = f64 f64", np.multiply)
     define("v_fract_f32", "f32 = f32", _fraction)
     define("v_ldexp_f32", "f32 = f32 i32", np.ldexp)
+    define("v_ldexp_f64", "f64 = f64 i32", np.ldexp)
     define("v_frexp_mant_f32", "f32 = f32", lambda a: np.frexp(a)[0])
     define("v_frexp_exp_i32_f32", "i32 = f32", lambda a: np.where(np.isfinite(a), np.frexp(a)[1], 0))
     # The last step of the sequence has both operands, so it divides. The result is correctly rounded either way.
