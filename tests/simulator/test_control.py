@@ -128,6 +128,7 @@ def check_set_register(arch, opcode):
     if arch in GFX1250:  # Kernels start with these, which affect only replay and scheduling.
         check_inert(f"hwreg({mode}, 25, 1), 1", arch, opcode)
         check_inert("hwreg(HW_REG_WAVE_SCHED_MODE, 0, 2), 2", arch, opcode)
+    check_inert(f"hwreg({mode}, 2, 2), 0", arch, opcode)
     for rounding_or_denormals in "0, 2", "4, 2":
         with pytest.raises(Unsupported):
             execute(arch, f"{opcode} hwreg({mode}, {rounding_or_denormals}), 1")

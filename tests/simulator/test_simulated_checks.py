@@ -42,7 +42,7 @@ def line_of(subject, mark):
 @pytest.mark.parametrize(
     ("pattern", "complaint"),
     [
-        ("writes before the start", "writes 2 bytes before the start of destination"),
+        ("writes before the start", "the range check silently drops a buffer access at byte offset -2,"),
         ("updates past the end", r"atomically updates \d+ bytes past the end of spare"),
         ("adds unwritten", "reads part of destination that nothing has written"),
     ],

@@ -64,6 +64,7 @@ class _Launcher:
 
     def __init__(self, source: Any, metadata: Any) -> None:
         self._signature, self._metadata = source.signature, metadata
+        self._is_gluon = source.ext != "ttir"
 
     @cached_property
     def _kernel(self) -> Kernel:
@@ -89,7 +90,8 @@ class _Launcher:
             with _as_findings(metadata.name):
                 if prod(grid) * metadata.num_warps > _MOST_WAVES:
                     raise Unsupported(f"a launch of over {_MOST_WAVES} waves")
-                launch = Launch(grid, metadata.num_warps, metadata.shared, arguments.packed, arguments.regions())
+                regions = arguments.regions()
+                launch = Launch(grid, metadata.num_warps, metadata.shared, arguments.packed, regions, self._is_gluon)
                 run(self._kernel, launch, outcome)
         finally:
             observer.hazards |= outcome.hazards

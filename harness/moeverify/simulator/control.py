@@ -17,6 +17,8 @@ _TIMING = (
 _SATURATION = ("HW_REG_MODE, 23, 1", "HW_REG_WAVE_MODE, 23, 1")
 # How instructions are scheduled, and how they are replayed after a page fault.
 _TIMING_MODES = ("HW_REG_WAVE_SCHED_MODE, 0, 2", "HW_REG_WAVE_MODE, 25, 1")
+# Of fp32, and of the other floats. 0 is to nearest even, which alone is modelled.
+_ROUNDING_MODES = tuple(f"{register}, {bit}, 2" for register in ("HW_REG_MODE", "HW_REG_WAVE_MODE") for bit in (0, 2))
 # They tell which cluster a workgroup is in, and are 0 without clusters.
 _CLUSTER_FIELDS = ("HW_REG_IB_STS2, 6, 4", "HW_REG_IB_STS2, 21, 4")
 
@@ -79,7 +81,7 @@ def _decode_cache_operation(returns: bool, instruction: Instruction) -> Step:
 
 def _decode_set_mode(instruction: Instruction) -> Step:
     field, flag = instruction.take("hwreg"), np.full((1, 1), _number(instruction) & 1 == 1)
-    if field in _TIMING_MODES:
+    if field in _TIMING_MODES or (field in _ROUNDING_MODES and _number(instruction) == 0):
         return _nothing
     if field not in _SATURATION:
         raise Unsupported(f"setting hwreg({field})")

@@ -68,8 +68,8 @@ class _Mapped:
 class GlobalMemory:
     """In each call, `address` and `who` have an entry for each access. `who` is its wave."""
 
-    def __init__(self, regions: Sequence[Region], outcome: Outcome) -> None:
-        self.outcome = outcome
+    def __init__(self, regions: Sequence[Region], outcome: Outcome, masks_by_range: bool = True) -> None:
+        self.outcome, self._masks_by_range = outcome, masks_by_range
         in_order = sorted((region for region in regions if region.size), key=lambda region: region.start)
         self._mapped = [_Mapped(region) for region in in_order]
         # An address belongs to the nearest region, which a fault then names.
@@ -127,6 +127,17 @@ class GlobalMemory:
                 waves.hazard(f"atomically updates part of {name} that another wave plainly stores (a race)")
                 mapped.poison(at[raced], size)
         return found
+
+    def dropped(self, waves: Waves, offset: int) -> None:
+        """Told of a buffer access that fails the range check, although the compiler did not mask it."""
+        offset -= 2**32 if offset >= 2**32 - 2**28 else 0  # That is far more likely to be negative.
+        text = (
+            f"the range check silently drops a buffer access at byte offset {offset}, which is before the start of its "
+            "tensor or past 2 GiB (a 32-bit offset may have overflowed)"
+        )
+        if not self._masks_by_range:
+            raise Fault(f"{waves.source}: {text}")
+        waves.hazard(text)
 
     def _read(self, waves: Waves, mapped: _Mapped, at: Array, who: Array, size: int) -> Array:
         found = gather(mapped.bytes, at, size)

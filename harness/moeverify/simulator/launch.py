@@ -58,6 +58,8 @@ class Launch:
     arguments: Sequence[bytes]
     # All the memory that it may touch.
     regions: Sequence[Region]
+    # Whether its author writes buffer instructions, and so may use their range check as a mask.
+    masks_by_range: bool = True
 
 
 @dataclass
@@ -79,7 +81,8 @@ class _Arguments:
 def run(kernel: Kernel, launch: Launch, outcome: Outcome) -> None:
     """Fills in `outcome` as it goes, so that the hazards are there even if it raises."""
     arguments = _argument_bytes(kernel.program, launch)
-    memory = GlobalMemory([*launch.regions, _Arguments(arguments.ctypes.data, len(arguments))], outcome)
+    regions = [*launch.regions, _Arguments(arguments.ctypes.data, len(arguments))]
+    memory = GlobalMemory(regions, outcome, launch.masks_by_range)
     batches = (run_batch(kernel.blocks, waves) for waves in _batches(kernel.program, launch, memory, arguments))
     resident: deque[Iterator[None]] = deque()
     with np.errstate(all="ignore"):

@@ -94,10 +94,7 @@ def _buffer_addressing(instruction: Instruction, operands: list[Operand], size: 
         offsets = waves.of_live(own)[dropped]
         is_unbounded = waves.of_live(limit)[dropped] >= _NO_BOUND
         if (unmasked := is_unbounded & (offsets != _MASKING_OFFSETS[0]) & (offsets != _MASKING_OFFSETS[1])).any():
-            waves.hazard(
-                f"the range check drops a buffer access at byte offset {int(offsets[unmasked][0])}, "
-                "which is negative or past 2 GiB (a 32-bit offset may have overflowed)"
-            )
+            waves.memory.dropped(waves, int(offsets[unmasked][0]))
         return located.only(~dropped)
 
     return locate

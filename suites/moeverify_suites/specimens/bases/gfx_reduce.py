@@ -33,7 +33,7 @@ def _sum_in_gluon(
     staged = gl.allocate_shared_memory(rows.dtype.element_ty, [_COLUMNS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     total = gl.zeros([_COLUMNS], gl.float32, layout)
     for slot in range(gl.minimum(top_k, 8) if FAULT == "sums eight slots" else top_k):
-        start = token * token_stride + slot.to(gl.int64) * slot_stride
+        start = token * token_stride + gl.cast(slot, gl.int64) * slot_stride
         if FAULT == "offsets in 32 bits":
             row = cdna4.buffer_load(rows, start.to(gl.int32) + columns * column_stride, columns < D)
         elif LOAD == "buffer":
@@ -81,7 +81,7 @@ def _sum_and_round(
     columns = (tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)).to(tl.int64)
     total = tl.zeros([_COLUMNS], tl.float32)
     for slot in range(top_k):
-        start = token * token_stride + slot.to(tl.int64) * slot_stride
+        start = token * token_stride + tl.cast(slot, tl.int64) * slot_stride
         total += tl.load(rows + start + columns * column_stride, columns < D).to(tl.float32)
     bits = tl.inline_asm_elementwise(ROUNDING, "=&v,v", [total], tl.int32, is_pure=True, pack=1)
     tl.store(out + token * D + columns, bits.to(tl.int16).to(tl.bfloat16, bitcast=True), columns < D)
