@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from moeverify.simulator import blocks, control
+from moeverify.simulator import blocks, control, floats
 
 # These change nothing that is modelled, so doing nothing is right.
 INERT = {*control._TIMING.split(), "s_sendmsg", "s_set_vgpr_msb", "s_barrier_signal"}
+# Only the last step of a division computes anything.
+INERT |= set(floats.DIVISION_STEPS[:-1])
 
 
 @pytest.fixture(scope="module")
