@@ -159,3 +159,28 @@ def test_instructions_count_for_each_wave_and_bytes_for_each_lane():
         "bytes_written": 32 * 2,
         "scratch_bytes": 32 * 4,
     }
+
+
+@pytest.mark.parametrize(("load", "capacity"), [("global_load_dword v{}, v0, s[0:1]", 63), ("ds_read_b32 v{}, v0", 15)])
+def test_a_full_counter_is_as_good_as_a_wait(load, capacity):
+    def after(younger):
+        loads = [load.format(3), *(load.format(5 + n) for n in range(younger))]
+        return run("\n".join(["ds_write_b32 v0, v2", *loads, "v_mov_b32 v4, v3", "s_waitcnt vmcnt(0) lgkmcnt(0)"]))
+
+    assert "missing wait" in only_hazard(after(capacity - 1))
+    assert after(capacity).hazards == []
+
+
+@pytest.mark.parametrize(("elements", "error"), [(255, Unsupported), (254, Fault)])
+def test_swapping_a_word_that_is_half_outside_is_not_blamed(elements, error):
+    tensor = torch.zeros(elements, dtype=torch.bfloat16)
+    with pytest.raises(error):
+        run("global_load_dword v3, v0, s[0:1]\nglobal_atomic_cmpswap v0, v[2:3], s[0:1]", tensor)
+    with pytest.raises(Fault):
+        run("global_load_dword v3, v0, s[0:1]", tensor)
+
+
+def test_a_mask_is_made_from_flags_in_either_memory_order():
+    ended = run("s_nop 0")
+    ended.waves.set_mask(4, np.asfortranarray(THREAD % 3 == 0))
+    assert (ended.s(4).tolist(), ended.s(5).tolist()) == ([0x49249249, 0x24924924], [0x92492492, 0x49249249])

@@ -56,7 +56,9 @@ def execute(arch, code, v=None, s=None, scc=False, memory=(), groups=1, per_grou
     chip, total = CHIPS[arch], groups * per_group
     regions = [Region.of_storage(one, f"tensor {n}") if torch.is_tensor(one) else one for n, one in enumerate(memory)]
     lds_size = lds if isinstance(lds, int) else len(lds)
-    waves = Waves(chip, 0, groups, per_group, GlobalMemory(regions, Outcome()), Lds(groups, per_group, lds_size))
+    program = Program(f"{code}\ns_endpgm", chip)
+    memory = GlobalMemory(regions, Outcome(), swaps_words=program.swaps_words)
+    waves = Waves(chip, 0, groups, per_group, memory, Lds(groups, per_group, lds_size))
     if not isinstance(lds, int):
         contents = np.tile(np.frombuffer(lds, np.uint8), (groups, 1))
         waves.lds.write(waves, np.zeros(groups, np.int64), np.arange(groups) * per_group, contents)
@@ -69,6 +71,6 @@ def execute(arch, code, v=None, s=None, scc=False, memory=(), groups=1, per_grou
     for register, words in (s or {}).items():
         waves.scalar[register] = np.asarray(words).astype(np.uint32).reshape(-1, 1)
     with np.errstate(all="ignore"):
-        for _ in run_batch(Blocks(Program(f"{code}\ns_endpgm", chip)), waves):
+        for _ in run_batch(Blocks(program), waves):
             pass
     return Ended(waves)

@@ -13,7 +13,9 @@ from typing import Any
 
 import triton
 
-_OWN_FOLDERS = (str(Path(triton.__file__).parent), str(Path(__file__).parent))
+from moeverify.hooks import patching
+
+_OWN_CODE = (str(Path(triton.__file__).parent), str(Path(__file__).parent), patching.__file__)
 
 
 class KernelSource:
@@ -51,6 +53,6 @@ class KernelSource:
 def current_line() -> str:
     """The innermost line of the user's kernel that is being evaluated."""
     frame: Any = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
+    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_CODE):
         frame = frame.f_back
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno} in {frame.f_code.co_name}"

@@ -182,6 +182,7 @@ class Program:
         self.lines: list[Line] = []
         self.labels: dict[str, int] = {}
         self._read(code)
+        self.swaps_words = "atomic_cmpswap" in code
         # A function that is not inlined comes before the kernel.
         self.entry = self.labels.get(description.split(maxsplit=1)[0], 0) if description else 0
 

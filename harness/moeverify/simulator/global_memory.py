@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeverify.simulator.cells import POISON_BYTE, Atomic, gather, scatter
-from moeverify.simulator.outcome import Fault, Outcome
+from moeverify.simulator.outcome import Fault, Outcome, Unsupported
 from moeverify.simulator.waves import Array, Mask, Waves
 
 # From a stamp's lowest bit: whether no barrier has followed, whether by an atomic, the wave, the workgroup plus 1.
@@ -68,8 +68,10 @@ class _Mapped:
 class GlobalMemory:
     """In each call, `address` and `who` have an entry for each access. `who` is its wave."""
 
-    def __init__(self, regions: Sequence[Region], outcome: Outcome, masks_by_range: bool = True) -> None:
-        self.outcome, self._masks_by_range = outcome, masks_by_range
+    def __init__(
+        self, regions: Sequence[Region], outcome: Outcome, masks_by_range: bool = True, swaps_words: bool = False
+    ) -> None:
+        self.outcome, self._masks_by_range, self._swaps_words = outcome, masks_by_range, swaps_words
         in_order = sorted((region for region in regions if region.size), key=lambda region: region.start)
         self._mapped = [_Mapped(region) for region in in_order]
         # An address belongs to the nearest region, which a fault then names.
@@ -173,9 +175,17 @@ class GlobalMemory:
             if not len(at):
                 continue
             if stray := mapped.region.first_stray(at, size):
+                if self._swaps_words and size == 4 and _holds_half_of_each(mapped.region, at):
+                    # LLVM makes a 16-bit atomic by swapping its whole word, which leaves the other half as it was.
+                    raise Unsupported(f"a 16-bit atomic on a word that lies only half in {mapped.region.name}")
                 wrapped = " (a 32-bit offset may have overflowed)" if mapped.region.size >= 2**31 else ""
                 raise Fault(f"{waves.source}: {verb} {stray}{wrapped}")
             yield mapped, chosen, at
+
+
+def _holds_half_of_each(region: Region, words: Array) -> bool:
+    halves = np.unique(words)[:, None, None] + [[0], [2]]
+    return all(any(region.first_stray(half, 2) is None for half in pair) for pair in halves)
 
 
 def _stamps_of(waves: Waves, who: Array) -> Array:

@@ -82,7 +82,7 @@ def run(kernel: Kernel, launch: Launch, outcome: Outcome) -> None:
     """Fills in `outcome` as it goes, so that the hazards are there even if it raises."""
     arguments = _argument_bytes(kernel.program, launch)
     regions = [*launch.regions, _Arguments(arguments.ctypes.data, len(arguments))]
-    memory = GlobalMemory(regions, outcome, launch.masks_by_range)
+    memory = GlobalMemory(regions, outcome, launch.masks_by_range, kernel.program.swaps_words)
     batches = (run_batch(kernel.blocks, waves) for waves in _batches(kernel.program, launch, memory, arguments))
     resident: deque[Iterator[None]] = deque()
     with np.errstate(all="ignore"):

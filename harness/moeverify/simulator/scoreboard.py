@@ -1,9 +1,11 @@
 """Which loads each wave has waited for.
 
 The simulator finishes a load at once. A chip does not: it counts the loads that are in flight, and the code must wait
-for the count to fall before it uses a result. Each counter is a queue, whose entries finish in order.
+for the count to fall before it uses a result. Each counter is a queue, whose entries finish in order. A wave
+stalls while its counter is full, and LLVM leaves out the waits that this makes needless.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +15,8 @@ from numpy.typing import NDArray
 
 # With an entry for each wave of the batch, whether or not it has ended.
 WaveSet = NDArray[np.bool_]
+
+_CAPACITY, _GFX9_LDS_CAPACITY = 63, 15
 
 
 @dataclass(slots=True)
@@ -27,7 +31,9 @@ class _Ticket:
 
 
 class Scoreboard:
-    def __init__(self, waves: int) -> None:
+    def __init__(self, waves: int, is_gfx9: bool) -> None:
+        # Scalar loads finish in any order, so a full counter says nothing of any one.
+        self._capacities = {"scalar": math.inf, "lds": _GFX9_LDS_CAPACITY if is_gfx9 else _CAPACITY}
         self._issued: defaultdict[str, NDArray[np.int64]] = defaultdict(lambda: np.zeros(waves, np.int64))
         self._tickets: defaultdict[str, list[_Ticket]] = defaultdict(list)
         # The registers that some wave has not waited for, as in `Operand.bits`.
@@ -40,6 +46,9 @@ class Scoreboard:
         if registers or on_finish:
             self._tickets[counter].append(_Ticket(issued * waves, registers, on_finish))
             self.pending |= registers
+        capacity, tickets = self._capacities.get(counter, _CAPACITY), self._tickets[counter]
+        if tickets and (issued - tickets[0].place).max() >= capacity:
+            self.wait(counter, waves, int(capacity))
 
     def wait(self, counter: str, waves: WaveSet, left: int) -> None:
         """These waves wait until no more than `left` of the counter's instructions are in flight."""

@@ -53,7 +53,7 @@ class Waves:
         self.scc: Array = np.zeros((1, 1), np.bool_)
         # Whether conversions to a narrow float clamp, by bit 23 of the mode register.
         self.saturates: Array = np.zeros((1, 1), np.bool_)
-        self.scoreboard = Scoreboard(self.total)
+        self.scoreboard = Scoreboard(self.total, chip.is_gfx9)
         # Each lane's private memory, as [wave, lane, byte].
         self.scratch = np.empty((self.total, chip.lanes, 0), np.uint8)
         # A workgroup that has used an integer atomic or a volatile load may hold a lock, or be waiting for one.
@@ -111,7 +111,7 @@ class Waves:
     def set_mask(self, register: int, flags: Mask) -> None:
         """Lanes that do not execute get 0."""
         flags = self.widened(flags if self.live is None else flags & self.live)
-        packed = np.packbits(flags, axis=1, bitorder="little").view(np.uint32)
+        packed = np.ascontiguousarray(np.packbits(flags, axis=1, bitorder="little")).view(np.uint32)
         words = [packed[:, n : n + 1] for n in range(packed.shape[1])]
         self._derived[register] = words, flags
         for n, word in enumerate(words):
