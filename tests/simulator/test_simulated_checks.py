@@ -139,3 +139,8 @@ def test_code_for_another_gpu_is_not_blamed_unasked(check, cpu_checker, simulato
 def test_what_does_not_go_with_simulating_is_refused(options):
     with pytest.raises(UsageError, match="--simulate"):
         Conditions(simulate=True, **options)
+
+
+def test_a_launch_that_would_outlast_the_timeout_is_refused(check, simulator):
+    result = check("moe_reduce", "reduce:T=2200000,D=8,data=exact", using=simulator)
+    assert (result.status, "waves" in result.message) == ("unsupported", True)

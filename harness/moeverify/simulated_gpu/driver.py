@@ -26,8 +26,8 @@ from moeverify.simulator.outcome import Fault, Outcome, Trap, Unsupported
 _INLINE_ASSEMBLY = re.compile(r'\basm [a-z ]*"([^"]*)", "([^"]*)"')
 _PTX_REGISTERS = re.compile(r"(?:^|,)[=&+]*[bchlqfd](?:,|$)")
 _MOST_THREADS = 1024
-# More would take many minutes even if each did nothing.
-_MOST_WAVES = 1 << 22
+# More would outlast the usual timeout even if each did little, and the kernel would be blamed.
+_MOST_WAVES = 1 << 19
 
 
 def install(architecture: Architecture, around_builds: AroundBuilds) -> None:
