@@ -58,7 +58,7 @@ class Project:
                 raise UsageError(f"there is no kernel {spec}")
             return {"wgrad": KernelInfo(spec)}
 
-        target = SimpleNamespace(formats="sm_90")
+        target = SimpleNamespace(formats="sm_90", is_simulated=False)
         return SimpleNamespace(machine=self.machine, target=target, kernels=kernels, close=lambda: None)
 
     def call(self, command, log):

@@ -71,7 +71,7 @@ def test_an_order_that_the_packed_form_never_has_is_not_covered(make):
 
 def test_builds_show_their_resources_and_claim_no_coverage(make):
     compiled = sections(Report(make.everything()))[-1]
-    worst, launches = compiled.resources
+    worst, launches = (table for table in compiled.resources if table.rows)
     assert worst.rows == [("mine", "_first", "spills", "512", "7", "28", "32768", "50%", "1", "v_mfma")]
     assert [(row[2], row[launches.columns.index("cases")]) for row in launches.rows] == [("spills", "2"), ("-", "2")]
     assert (compiled.tally, compiled.coverages, compiled.accuracy.rows) == ({"built": 2}, [], [])

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import isa
 import numpy as np
@@ -31,6 +32,8 @@ def mmasim():
     with pytest.MonkeyPatch.context() as patch:
         # It builds an extension with ninja, which is not on the path unless the environment has been activated.
         patch.setenv("PATH", ninja.BIN_DIR, prepend=os.pathsep)
+        if "distutils" in sys.modules and "setuptools" not in sys.modules:  # setuptools could not replace it now.
+            patch.setenv("SETUPTOOLS_USE_DISTUTILS", "stdlib")
         yield pytest.importorskip("mmasim.amd", exc_type=ImportError)
 
 

@@ -17,22 +17,22 @@ NO_GPU = {"TRITON_INTERPRET": "1"}
 
 
 def test_a_rise_in_work_is_a_regression_and_a_fall_is_not(moeverify, subject):
-    for tile in ("32", "128"):
+    for tile in ("64", "256"):
         options = ("--case", CASE, "--kernel", subject("tiled:wgrad"), "--arch", "gfx942", "--out", tile)
         run = moeverify("run", "--simulate", *options, TILE=tile)
         assert run.returncode == 0, run.stdout
     assert "gfx942, simulated: ran this architecture's compiled code in a simulator on a CPU" in run.stdout
     for name in ("report.html", "report.md"):
-        page = (moeverify.folder / "128" / name).read_text()
+        page = (moeverify.folder / "256" / name).read_text()
         assert "counts from the simulator, and not times" in page
         assert "hazards of timing" in page
-    small, large = (next(csv.DictReader((moeverify.folder / t / "work.csv").open())) for t in ("32", "128"))
+    small, large = (next(csv.DictReader((moeverify.folder / t / "work.csv").open())) for t in ("64", "256"))
     assert int(large["matrix_flops"]) == 4 * int(small["matrix_flops"])
     assert int(large["needed_flops"]) == int(small["needed_flops"]) == 2 * 9 * 2 * 32 * 32
     assert int(small["bytes_written"]) == 2 * 3 * 32 * 32
-    assert moeverify.results("32")[0]["timing"] is None
+    assert moeverify.results("64")[0]["timing"] is None
 
-    rise, fall = moeverify("compare", "32", "128"), moeverify("compare", "128", "32")
+    rise, fall = moeverify("compare", "64", "256"), moeverify("compare", "256", "64")
     assert (rise.returncode, fall.returncode) == (1, 0)
     assert "REGRESSED: 1 compared, 1 with more work" in rise.stdout
     assert "matrix flops" in fall.stdout
