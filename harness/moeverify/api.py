@@ -51,7 +51,7 @@ def verify(
     op: by default it is told from the arguments.
     arch: the architecture that computed the output. By default that of the tensors' GPU, and for tensors on
         the CPU the widest bounds of any.
-    accumulate, extra_roundings: as for `kernel`.
+    accumulate, extra_roundings: as for `kernel`. Its conventions, such as `bias_at`, may stand among the arguments.
 
     Raises ValueError if the arguments do not pose a problem.
     """

@@ -7,16 +7,19 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
+from moeverify.conventions import Conventions
 from moeverify.errors import UsageError, unknown
+from moeverify.formats import operand_format
 
 OPT_INS = ("large_ids", "duplicate_ids", "nan_under_zero_gate", "scale_extremes")
 
 _GATE_AND_UP = ("gate_up_tiles", "gate_up_rows")
 # For each kind of operand, the steps from logical order to a storage order.
 _LAYOUTS = {
-    "w": (*_GATE_AND_UP, "shuffled"),
-    "w_scale": (*_GATE_AND_UP, "shuffled", "cdna4", "gfx1250"),
-    "a_scale": ("tiled",),
+    "w": (*_GATE_AND_UP, "shuffled", "column_major", "int32_nibbles"),
+    "w_scale": (*_GATE_AND_UP, "shuffled", "cdna4", "gfx1250", "column_major"),
+    "w_zero": (*_GATE_AND_UP, "packed_rows", "column_major"),
+    "a_scale": ("tiled", "column_major"),
     "bias": _GATE_AND_UP,
 }
 
@@ -28,7 +31,7 @@ Candidates = Sequence[object] | Callable[[Any], Iterable[object]]
 
 
 @dataclass(frozen=True)
-class Declaration:
+class Declaration(Conventions):
     op: str | None = None
     accumulate: str = "fp32"
     extra_roundings: int = 0
@@ -41,8 +44,11 @@ class Declaration:
     note: str = ""
     prepare: Callable[..., Any] | None = None
     operand_formats: Sequence[Sequence[str]] = ()
+    pinned: Mapping[str, Any] = field(default_factory=dict)
+    refuses_with: Sequence[type[Exception]] = ()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not isinstance(self.op, str | None):
             raise UsageError(f"op must be the name of an op, not {self.op!r}")
         if self.accumulate not in ("fp32", "output"):
@@ -53,7 +59,7 @@ class Declaration:
             raise UsageError("supports must be a function from a case to a bool")
         if self.prepare is not None and not callable(self.prepare):
             raise UsageError("prepare must be a function from the kernel's arguments to (launch, finish)")
-        for name in ("accepts", "configs", "operand_formats"):
+        for name in ("accepts", "configs", "operand_formats", "refuses_with"):
             if not isinstance(getattr(self, name), list | tuple):
                 raise UsageError(f"{name} must be a list, not {getattr(self, name)!r}")
         if not (callable(self.candidates) or isinstance(self.candidates, list | tuple)):
@@ -64,6 +70,22 @@ class Declaration:
         for pair in self.operand_formats:
             if not isinstance(pair, list | tuple) or len(pair) != 2:
                 raise UsageError(f"an entry of operand_formats must be a pair of formats, not {pair!r}")
+            for name in pair:
+                operand_format(str(name))
+        for kind in self.refuses_with:
+            # A GPU's faults and a compiler's are raised as these.
+            if not (isinstance(kind, type) and issubclass(kind, Exception)) or issubclass(RuntimeError, kind):
+                raise UsageError(f"refuses_with must list exceptions narrower than RuntimeError, not {kind!r}")
+        if not isinstance(self.pinned, Mapping) or not all(
+            values and all(isinstance(value, str | int | float | None) for value in values)
+            for values in self.pinned_values.values()
+        ):
+            raise UsageError(f"pinned must map fields to a value or a list of values, not {self.pinned!r}")
+        if self.rounds_once and (self.is_relaxed or self.rounds_before_activation):
+            raise UsageError('a kernel that promises "one_rounding" cannot declare more roundings')
+        self._check_layouts()
+
+    def _check_layouts(self) -> None:
         if not isinstance(self.layouts, Mapping) or not all(
             isinstance(v, str | list | tuple) for v in self.layouts.values()
         ):
@@ -80,6 +102,18 @@ class Declaration:
     def steps(self) -> dict[str, Sequence[str]]:
         """For each preshuffled operand, what is done to it, in order."""
         return {name: [steps] if isinstance(steps, str) else steps for name, steps in self.layouts.items()}
+
+    @property
+    def pinned_values(self) -> dict[str, list[Any]]:
+        return {name: list(v) if isinstance(v, list | tuple) else [v] for name, v in self.pinned.items()}
+
+    @property
+    def is_relaxed(self) -> bool:
+        return self.accumulate == "output" or self.extra_roundings > 0
+
+    @property
+    def conventions(self) -> Conventions:
+        return Conventions(**{item.name: getattr(self, item.name) for item in fields(Conventions)})
 
     @staticmethod
     def of(function: object) -> "Declaration":
@@ -133,6 +167,22 @@ def kernel(
     layouts: Mapping[str, str | Sequence[str]] = ...,
     note: str = "",
     prepare: Callable[..., tuple[Callable[[], Any], Callable[[Any], Any]]] | None = None,
+    operand_formats: Sequence[tuple[str, str]] = (),
+    pinned: Mapping[str, Any] = ...,
+    refuses_with: Sequence[type[Exception]] = (),
+    out_holds: Literal["junk", "zeros", "addend"] = "junk",
+    out_dtype: Literal["fp32"] | None = None,
+    promises: Sequence[Literal["one_rounding", "fp32_sums"]] = (),
+    leaves_unwritten: bool = False,
+    bias_at: Literal["before_gate", "after_gate"] | None = None,
+    gate_at: Literal["before_activation", "after_activation"] = "before_activation",
+    gate_and_up: Literal["halves", "alternating"] = "halves",
+    rounds_before_activation: bool = False,
+    scales_follow: Literal["round_up", "round_down", "even", "ceil", "floor"] | None = None,
+    scale_floor: float = 0.0,
+    fp8_largest: float | None = None,
+    ties: Literal["even", "away"] = "even",
+    dropped_routes: Literal["left_out", "first"] = "left_out",
 ) -> Callable[[Function], Function]: ...
 
 
@@ -153,6 +203,23 @@ def kernel(op: Any = None, **stated: Any) -> Any:
     note: a sentence for every report on this kernel.
     prepare: for `bench` and `tune`, a function that takes the kernel's arguments and returns (launch, finish).
         Only `launch()` is timed, and `finish(launch())` must be what the kernel returns.
+    operand_formats: pairs such as ("fp8.1x128", "fp8.128x128"), for activations and weights. Each gets a whole suite.
+    pinned: fields of a case that keep one value, or one of a list, in every suite, such as {"activation": "swiglu"}.
+    refuses_with: exceptions besides NotImplementedError by which its launcher refuses a case, such as AssertionError.
+    out_holds: what the argument `out` holds on entry. To an "addend" the result is added.
+    out_dtype: "fp32" if the result is in that, whatever the operands are in.
+    promises: tighter numerics than the default. "one_rounding" rounds no weight, gated operand or route to 16 bits,
+        and "fp32_sums" uses neither TF32 nor the narrow accumulator of FP8 instructions.
+    leaves_unwritten: it need not write the row of a token that has no route.
+    bias_at: whether the bias is added before or after the routing gate multiplies the product.
+    gate_at: whether stage 1 applies the routing gate before or after its activation.
+    gate_and_up: whether those rows of the weights come in two halves, or alternate.
+    rounds_before_activation: the pre-activation may be rounded to the activations' 16-bit dtype.
+    scales_follow: the rule by which its quantiser chooses a scale that is a power of two.
+    scale_floor: its quantiser takes a block's largest magnitude to be at least this.
+    fp8_largest: its quantiser scales for this largest value, and not the format's own.
+    ties: how its quantiser rounds an element that lies midway.
+    dropped_routes: "first" if `align` puts them in leading blocks of expert -1.
     """
     function = op if callable(op) else None
 

@@ -115,14 +115,21 @@ class Placed:
         self._values = values
         as_bits(self.tensor).copy_(as_bits(values))
 
-    def damage(self) -> Tensor:
-        """[whether the operand changed, whether the poison round it did], without waiting for the device."""
+    def restore(self) -> None:
+        self.refill(self._values)
+
+    def damage(self, is_output: bool = False) -> Tensor:
+        """[whether the operand changed, whether the poison round it did], without waiting for the device.
+
+        An output may hold anything, so long as it stays where it is.
+        """
         if (self.tensor.shape, self.tensor.stride(), self.tensor.data_ptr()) != self._geometry:
             return torch.tensor([True, False], device=self._values.device)
         changed = torch.zeros((), dtype=torch.bool, device=self._values.device)
-        for placed, original in zip(_slabs(as_bits(self.tensor)), _slabs(as_bits(self._values)), strict=True):
+        held = self.tensor.detach() if is_output else self._values
+        for placed, original in zip(_slabs(as_bits(self.tensor)), _slabs(as_bits(held)), strict=True):
             changed |= (placed != original).any()
-        own_bytes = self._unpoisoned(self._values.contiguous().flatten().view(torch.uint8))
+        own_bytes = self._unpoisoned(held.contiguous().flatten().view(torch.uint8))
         return torch.stack((changed, self._unpoisoned(self._surroundings) != own_bytes))
 
     def _unpoisoned(self, memory: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from moeverify_kernels.align import moe_align
     from moeverify_kernels.dgrad import moe_dgrad
+    from moeverify_kernels.gemm import moe_gemm
     from moeverify_kernels.layer import moe_layer
     from moeverify_kernels.quantize import moe_quantize
     from moeverify_kernels.reduce import moe_reduce
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "moe_align",
     "moe_dgrad",
+    "moe_gemm",
     "moe_layer",
     "moe_quantize",
     "moe_reduce",

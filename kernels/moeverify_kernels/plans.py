@@ -46,7 +46,9 @@ def wgrad_plan(sort_block: int, element_bytes: int, backend: str | None, on_hopp
     return Plan(128, 128, depth, num_warps=8, num_stages=_pipeline_depth(backend))
 
 
-def dgrad_plan(sort_block: int, element_bytes: int, backend: str | None, on_hopper: bool, is_aligned: bool) -> Plan:
+def row_product_plan(
+    sort_block: int, element_bytes: int, backend: str | None, on_hopper: bool, is_aligned: bool
+) -> Plan:
     """A tile has no more rows than a sort block, so only its width can spare loads, where shared memory allows."""
     is_tall = checked_sort_block(sort_block) >= 64
     columns = 256 if on_hopper and is_aligned and is_tall and element_bytes == 2 else 128
@@ -86,7 +88,7 @@ def wgrad_candidates(case: Any) -> list[Config]:
     ]
 
 
-def dgrad_candidates(case: Any) -> list[Config]:
+def row_product_candidates(case: Any) -> list[Config]:
     return [
         {"block_n": columns, "block_k": depth, "num_warps": warps, "num_stages": stages}
         for columns, warps in ((64, 4), (128, 4), (128, 8), (256, 8))

@@ -2,6 +2,7 @@
 
 from moeverify_references.activations import Activation
 from moeverify_references.data_gradient import dgrad
+from moeverify_references.expert_product import dequantize_blocks, gemm
 from moeverify_references.formats import E2M1, E4M3FN, E4M3FNUZ, decode, decode_e8m0, encode
 from moeverify_references.layer import moe
 from moeverify_references.mx import ScaleRule, dequantize, quantize
@@ -19,8 +20,10 @@ __all__ = [
     "decode",
     "decode_e8m0",
     "dequantize",
+    "dequantize_blocks",
     "dgrad",
     "encode",
+    "gemm",
     "moe",
     "quantize",
     "sort_routes",

@@ -1,4 +1,4 @@
-"""The gated activations of stage 1."""
+"""The activations of stage 1."""
 
 import math
 from dataclasses import dataclass
@@ -6,14 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-ACTIVATIONS = ("silu", "gelu", "swiglu", "situv2")
+ACTIVATIONS = ("silu", "gelu", "swiglu", "situv2", "gelu_tanh", "relu2")
 SWIGLU_ALPHA = 1.702
 SWIGLU_DEFAULT_LIMIT = 7.0
 
 
 @dataclass(frozen=True)
 class Activation:
-    """h = ramp(g) * switch(g) * up(u). No factor ever decreases, so intervals pass through each."""
+    """h = ramp(g) * switch(g) * up(u). No factor ever decreases, so intervals pass through each.
+
+    With u = 1 it is ungated.
+    """
 
     name: str = "silu"
     swiglu_limit: float | None = None
@@ -38,12 +41,16 @@ class Activation:
     def ramp(self, g: Tensor) -> Tensor:
         if self.name == "situv2":
             return self.situ_beta * torch.tanh(g / self.situ_beta)
-        return g.clamp(max=self.limit)
+        return g.clamp(0 if self.name == "relu2" else -math.inf, self.limit)
 
     def switch(self, g: Tensor) -> Tensor:
         g = g.clamp(max=self.limit)
         if self.name == "gelu":
             return 0.5 * torch.erfc(-g / math.sqrt(2))
+        if self.name == "gelu_tanh":
+            return torch.sigmoid(math.sqrt(8 / math.pi) * (g + 0.044715 * g**3))
+        if self.name == "relu2":
+            return g.relu()
         return torch.sigmoid(SWIGLU_ALPHA * g if self.name == "swiglu" else g)
 
     def up(self, u: Tensor) -> Tensor:

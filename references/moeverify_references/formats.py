@@ -46,6 +46,8 @@ E2M1 = FloatFormat("e2m1", 2, 1, bias=1, largest=6.0)
 E4M3FN = FloatFormat("e4m3fn", 4, 3, bias=7, largest=448.0, nan_codes=(0x7F, 0xFF))
 E4M3FNUZ = FloatFormat("e4m3fnuz", 4, 3, bias=8, largest=240.0, nan_codes=(0x80,))
 E5M2 = FloatFormat("e5m2", 5, 2, bias=15, largest=57344.0, nan_codes=(0x7F, 0x7E, 0x7D, 0xFF, 0xFE, 0xFD))
+# As a format that has only subnormals, for rounding. Its codes are in two's complement, so `decode` cannot read them.
+INT8 = FloatFormat("int8", 0, 7, bias=-6, largest=127.0)
 FP16 = FloatFormat("fp16", 5, 10, bias=15, largest=65504.0)
 BF16 = FloatFormat("bf16", 8, 7, bias=127, largest=(2 - 2.0**-7) * 2.0**127)
 FP32 = FloatFormat("fp32", 8, 23, bias=127, largest=(2 - 2.0**-23) * 2.0**127)
@@ -53,10 +55,13 @@ FP32 = FloatFormat("fp32", 8, 23, bias=127, largest=(2 - 2.0**-23) * 2.0**127)
 FORMAT_OF_DTYPE = {
     torch.float8_e4m3fn: E4M3FN,
     torch.float8_e4m3fnuz: E4M3FNUZ,
+    torch.float8_e5m2: E5M2,
+    torch.int8: INT8,
     torch.float16: FP16,
     torch.bfloat16: BF16,
     torch.float32: FP32,
 }
+DTYPE_OF_FORMAT = {fmt: dtype for dtype, fmt in FORMAT_OF_DTYPE.items()}
 
 
 def power_of_two(exponents: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The whole A8W4 layer, from unquantised input."""
+"""The whole layer, from unquantised input."""
 
 from collections.abc import Callable
 
@@ -37,8 +37,13 @@ def moe(
     def weights(expert: int) -> tuple[Tensor, Tensor]:
         return dequantize(w1[expert], w1_scale[expert], E2M1), dequantize(w2[expert], w2_scale[expert], E2M1)[:, :width]
 
+    def stored(values: Tensor) -> Tensor:
+        if fp8_dtype is None:
+            return values
+        return dequantize(*quantize(values, FORMAT_OF_DTYPE[fp8_dtype]), FORMAT_OF_DTYPE[fp8_dtype])
+
     activate, shape = Activation(activation, swiglu_limit, situ_beta, situ_linear_beta), (len(w1), w2.shape[1])
-    return layer(x, weights, shape, topk_ids, topk_weights, activate, (bias1, bias2), doweight_stage1, fp8_dtype)
+    return layer(x, weights, shape, topk_ids, topk_weights, activate, (bias1, bias2), doweight_stage1, stored)
 
 
 def layer(
@@ -50,28 +55,24 @@ def layer(
     activate: Activation,
     biases: tuple[Tensor | None, Tensor | None],
     doweight_stage1: bool,
-    fp8_dtype: torch.dtype | None,
+    stored: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """For weights in any format. `weights` gives an expert's in float64, W2 without its padding. `shape` is (E, D)."""
+    """For any formats. `shape` is (E, D).
+
+    `weights` gives an expert's in float64, W2 without its padding. `stored` gives what activations are quantised to.
+    """
     out = x.new_zeros((len(x), shape[1]), dtype=torch.float64)
     for expert, routes in routes_by_expert(topk_ids, shape[0]):
         tokens, gates = routes // topk_ids.shape[1], topk_weights.flatten()[routes, None]
         (w1, w2), (bias1, bias2) = weights(expert), biases
-        z = _through_mxfp8(x[tokens], fp8_dtype) @ w1.T
+        z = stored(x[tokens].double()) @ w1.T
         if doweight_stage1:
             z = z * gates
         if bias1 is not None:
             z = z + bias1[expert]
         g, u = (half[:, : w2.shape[1]] for half in z.chunk(2, dim=1))
-        y = _through_mxfp8(activate(g, u), fp8_dtype) @ w2.T
+        y = stored(activate(g, u)) @ w2.T
         if bias2 is not None:
             y = y + bias2[expert]
         out.index_add_(0, tokens, y if doweight_stage1 else y * gates)
     return out
-
-
-def _through_mxfp8(values: Tensor, fp8_dtype: torch.dtype | None) -> Tensor:
-    if fp8_dtype is None:
-        return values.double()
-    fmt = FORMAT_OF_DTYPE[fp8_dtype]
-    return dequantize(*quantize(values, fmt), fmt)

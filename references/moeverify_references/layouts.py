@@ -1,6 +1,6 @@
-"""The storage layouts of weights and scales that AMD's kernels take, each with its inverse.
+"""The storage layouts of weights and scales that kernels take. AMD's come with their inverses.
 
-All are permutations of bytes, made by splitting axes and reordering them, so none builds an index per element.
+Those are permutations of bytes, made by splitting axes and reordering them, so none builds an index per element.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from moeverify_references.formats import E8M0_BIAS
+from moeverify_references.formats import E8M0_BIAS, pack_nibbles
 from moeverify_references.routing import SLOT_SHIFT
 
 GATE_UP_TILE = 16
@@ -162,3 +162,18 @@ def _require_bytes(tensor: Tensor) -> None:
 def _require_multiple(what: str, count: int, step: int) -> None:
     if count % step:
         raise ValueError(f"the number of {what} must be a multiple of {step}, not {count}")
+
+
+def pack_rows(codes: Tensor) -> Tensor:
+    """4-bit codes [..., N, C] as [..., N / 2, C], with the even row in the low nibble. AWQ's zero points are so."""
+    if codes.shape[-2] % 2:
+        raise ValueError(f"the number of rows must be even, not {codes.shape[-2]}")
+    return (codes[..., 0::2, :] & 0xF) | (codes[..., 1::2, :] << 4)
+
+
+def to_int32_nibbles(packed: Tensor) -> Tensor:
+    """Bytes [..., K / 2] as int32 [..., K / 8]. A word's even elements fill its low half, and its odd ones the high."""
+    if packed.dtype != torch.uint8 or packed.shape[-1] % 4:
+        raise ValueError(f"rows must be whole words of 4-bit codes, not {packed.shape[-1]} of {packed.dtype}")
+    words = packed.unflatten(-1, (packed.shape[-1] // 4, 4))
+    return torch.cat((pack_nibbles(words & 0xF), pack_nibbles(words >> 4)), -1).flatten(-2).view(torch.int32)

@@ -29,6 +29,7 @@ class ScaleRule(Enum):
     ROUND_UP = "round_up"
     EVEN = "even"
     CEIL = "ceil"
+    FLOOR = "floor"
 
 
 def scale_codes(amax: Tensor, fmt: FloatFormat, rule: ScaleRule = ScaleRule.ROUND_UP) -> Tensor:
@@ -48,6 +49,8 @@ def scale_codes(amax: Tensor, fmt: FloatFormat, rule: ScaleRule = ScaleRule.ROUN
             codes = _exponent_rounded_down(_fp32_quotient(stepped.view(torch.float32), top_binade))
         case ScaleRule.CEIL:
             codes = _exponent_rounded_up(_fp32_quotient(amax, top_binade))
+        case ScaleRule.FLOOR:
+            codes = _exponent_rounded_down(_fp32_quotient(amax, fmt.largest))
     return torch.where(amax.isfinite(), codes, E8M0_NAN).to(torch.uint8)
 
 
@@ -56,7 +59,7 @@ def exact_scale_codes(amax: Tensor, fmt: FloatFormat, rule: ScaleRule = ScaleRul
     amax = amax.float().double()
     # Only the format's precision counts here, so it is given the exponents of fp32.
     dividend = round_to(amax, replace(fmt, bias=FP32.bias)) if rule is ScaleRule.EVEN else amax
-    divisor = fmt.largest if rule is ScaleRule.ROUND_UP else 2.0**fmt.largest_exponent
+    divisor = fmt.largest if rule in (ScaleRule.ROUND_UP, ScaleRule.FLOOR) else 2.0**fmt.largest_exponent
     # For each code, the dividend that would give exactly its scale.
     steps = decode_e8m0(torch.arange(E8M0_NAN, dtype=torch.uint8, device=amax.device)) * divisor
     if rule in (ScaleRule.ROUND_UP, ScaleRule.CEIL):

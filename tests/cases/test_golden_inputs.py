@@ -32,6 +32,7 @@ STAGE = "a a_scale w w_scale bias doweight plan expert_mask inter_dim_pad"
 ARGUMENTS = {
     "align": "",
     "dgrad": "grad weight grad_per_route input_per_route",
+    "gemm": "a a_scale a_global_scale w w_scale w_zero w_global_scale bias doweight input_per_route",
     "moe": f"x w1 w1_scale w2 w2_scale bias1 bias2 fnuz doweight_stage1 inter_dim_pad intermediates {ACTIVATION}",
     "quantize": "x fnuz mx_format scale_rule",
     "reduce": "route_out out_mode plan",
@@ -47,7 +48,14 @@ PACKED = "sorted_ids sorted_weights sorted_expert_ids num_valid_ids top_k block_
 GATELESS = "sorted_token_ids expert_ids top_k num_experts block_size_m"
 OPTIONAL_GATES = "topk_ids topk_weights=None"
 EVERY_ROUTING = (PACKED, ALIGNED, PLAIN, GATELESS, OPTIONAL_GATES)
-ROUTINGS = {"align": (PLAIN,), "sort": (PLAIN,), "quantize": ("",), "reduce": ("topk_ids top_k num_experts", "top_k")}
+GROUPED = "group_sizes group_ends group_starts row_weights row_routes block_starts block_map out"
+ROUTINGS = {
+    "gemm": (ALIGNED, GROUPED, "gather_index scatter_index", "expert_num_tokens slab_weights", "topk_ids expert_map"),
+    "align": (PLAIN,),
+    "sort": (PLAIN,),
+    "quantize": ("",),
+    "reduce": ("topk_ids top_k num_experts", "top_k"),
+}
 # Each gets a kernel of its own, since a layout that cannot hold the shape would hide the others.
 WEIGHT_LAYOUTS = ("w shuffled", "w_scale shuffled", "w_scale cdna4", "w_scale gfx1250")
 LAYOUTS = {

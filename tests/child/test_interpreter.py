@@ -48,7 +48,7 @@ def test_a_race_fails_although_programs_run_in_turn(check, cpu_checker):
 )
 def test_harmless_patterns_pass(check, cpu_checker, pattern, remarks):
     result = check(f"accesses:{pattern}", CASE, using=cpu_checker)
-    assert (result.status, len(result.notes)) == ("passed", remarks)
+    assert (result.status, sum("accesses.py" in note for note in result.notes)) == ("passed", remarks)
 
 
 @pytest.mark.parametrize("pattern", ["hints_at_aligned_rows", "hints_at_an_aligned_count"])

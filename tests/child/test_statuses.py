@@ -155,7 +155,7 @@ def test_a_kernels_torch_defaults_do_not_change_its_inputs(check):
 
 
 def test_an_import_that_needs_a_gpu_is_no_failure_without_one(cpu_checker, tmp_path):
-    (tmp_path / "eager.py").write_text("import torch\ntorch.zeros(1, device='cuda')")
+    (tmp_path / "eager.py").write_text("import torch\ntorch.cuda.init()")
     assert cpu_checker.describe(f"{tmp_path / 'eager.py'}:kernel").load_failure[0] == "unsupported"
 
 

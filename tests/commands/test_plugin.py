@@ -97,7 +97,7 @@ def test_an_unrelated_run_is_left_alone(tmp_path):
     assert within["surroundings"] == without["surroundings"]
     assert {name: value for name, value in within["options"].items() if name[:4] != "moe_"} == without["options"]
     added = set(within["modules"]) - set(without["modules"])
-    light = {"", ".plugin", ".declaration", ".errors", ".api"}
+    light = {"", ".plugin", ".declaration", ".conventions", ".formats", ".errors", ".api"}
     foreign = {name for name in added if name.partition(".")[0] not in sys.stdlib_module_names}
     assert foreign == {f"moeverify{name}" for name in light}
 

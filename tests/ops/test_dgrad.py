@@ -111,6 +111,6 @@ def test_a_bundles_script_takes_rows_per_route():
     manifest = {"kernel": "k:k", "case": "dgrad:input_per_route=1,routing=dropped", "after": []}
     calls, tensors = regenerate(TorchDgrad(), {**manifest, "environment": {"target": asdict(target)}}, on_gpu=False)
     dx = ref.dgrad(**arguments_of(manifest["case"])).bfloat16()
-    reproduce.compare(dx, calls[0]["allowed"], tensors)
+    reproduce.compare(dx, calls[0]["allowed"], calls[0]["scale_block"], tensors)
     with pytest.raises(reproduce.Failure, match="elements are wrong"):
-        reproduce.compare(dx.roll(1, 0), calls[0]["allowed"], tensors)
+        reproduce.compare(dx.roll(1, 0), calls[0]["allowed"], calls[0]["scale_block"], tensors)

@@ -1,5 +1,6 @@
 """The whole layer: its reference, its bounds, the step at fault and the quantisation loss."""
 
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -30,8 +31,7 @@ def draw(case):
 
 def arguments(problem, **changes):
     found = {**problem.arguments(), "topk_ids": problem.routes.topk_ids, "topk_weights": problem.routes.topk_weights}
-    del found["intermediates"], found["fnuz"]
-    return {**found, **changes}
+    return {name: found[name] for name in inspect.signature(ref.moe).parameters if name in found} | changes
 
 
 def stored(values):
@@ -123,8 +123,8 @@ def test_any_value_in_an_interval_requantises_within_its_reach(fmt, width):
     value, binades = torch.randn((2, 512, 64), generator=generator, dtype=torch.float64)
     value = value * 2.0 ** (binades * 6).round()
     radius = value.abs() * width
-    found = requantized(Estimate.exactly(value).widened(radius), Quantizer(fmt, 32))
-    centre = ref.dequantize(found.codes, found.scales, fmt)
+    codes, scales, found = requantized(Estimate.exactly(value).widened(radius), Quantizer(fmt, 32))
+    centre = ref.dequantize(codes, scales, fmt)
     for turn in range(12):
         moved = value + radius * (4 * torch.rand(value.shape, generator=generator) - 2).clamp(-1, 1)
         moved = round_to(moved, BF16) if turn % 2 else moved

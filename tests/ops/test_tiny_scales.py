@@ -29,6 +29,7 @@ FN, FNUZ, CPU = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.device("cpu")
 FORMATS = pytest.mark.parametrize(("mx_format", "fp8"), [("mxfp8", FN), ("mxfp8", FNUZ), ("mxfp4", FN)])
 READINGS = pytest.mark.parametrize("reading", [scale_codes, exact_scale_codes])
 RULES = pytest.mark.parametrize("rule", list(ref.ScaleRule))
+BY_LARGEST = (ref.ScaleRule.ROUND_UP, ref.ScaleRule.FLOOR)
 
 
 def by_the_letter(amax, fmt, rule):
@@ -37,7 +38,7 @@ def by_the_letter(amax, fmt, rule):
     if rule is ref.ScaleRule.EVEN:
         step = Fraction(2) ** (math.frexp(amax)[1] - 1 - fmt.mantissa_bits)
         size = round(size / step) * step
-    quotient = size / Fraction(fmt.largest if rule is ref.ScaleRule.ROUND_UP else 2**fmt.largest_exponent)
+    quotient = size / Fraction(fmt.largest if rule in BY_LARGEST else 2**fmt.largest_exponent)
     in_least_scales = quotient * 2**127
     if rule in (ref.ScaleRule.ROUND_UP, ref.ScaleRule.CEIL):
         return max(math.ceil(in_least_scales) - 1, 0).bit_length()
@@ -73,20 +74,22 @@ def test_the_readings_differ_only_where_the_contract_says(fmt, rule):
     amax = torch.cat([steps - 1, steps, steps + 1]).view(torch.float32)
     exact, in_fp32 = exact_scale_codes(amax, fmt, rule), scale_codes(amax, fmt, rule)
     assert exact.tolist() == [by_the_letter(value, fmt, rule) for value in amax.tolist()]
-    quotient = amax.double() / (fmt.largest if rule is ref.ScaleRule.ROUND_UP else 2**fmt.largest_exponent)
+    quotient = amax.double() / (fmt.largest if rule in BY_LARGEST else 2**fmt.largest_exponent)
     if rule is ref.ScaleRule.EVEN:
         differ, codes = amax.double() >= 2.0**128 * (1 - fmt.unit_roundoff / 2), (255 - fmt.largest_exponent, 255)
-    elif rule is ref.ScaleRule.ROUND_DOWN:
+    elif rule in (ref.ScaleRule.ROUND_DOWN, ref.ScaleRule.FLOOR):
         differ, codes = (quotient < 2.0**-126) & (quotient.float() == 2.0**-126), (0, 1)
     else:
         differ, codes = (quotient > 2.0**-150) & (quotient <= 2.0**-127), (0, 1)
     assert torch.equal(exact != in_fp32, differ)
-    assert set(zip(exact[differ].tolist(), in_fp32[differ].tolist(), strict=True)) == {codes}
+    assert set(zip(exact[differ].tolist(), in_fp32[differ].tolist(), strict=True)) == (
+        set() if rule is ref.ScaleRule.FLOOR else {codes}  # No fp32 value over M is that near a power of two.
+    )
     assert exact_scale_codes(torch.tensor([math.inf, math.nan]), fmt, rule).tolist() == [255, 255]
 
 
 @FORMATS
-@RULES
+@pytest.mark.parametrize("rule", [rule for rule in ref.ScaleRule if rule is not ref.ScaleRule.FLOOR])
 def test_a_quantiser_may_follow_either_reading_and_no_other(mx_format, fp8, rule):
     problem, x, fmt, in_fp32, exact = tiny(mx_format, fp8, rule)
     assert torch.equal(problem.reference()[1], in_fp32)
@@ -126,7 +129,7 @@ def verdicts(h, output):
     allowed = in_full(output, form, pieces)
     forms = {str(output.values.dtype).removeprefix("torch."): {name: name for name in allowed}}
     try:
-        reproduce.compare((output.values, output.scales), forms, allowed)
+        reproduce.compare((output.values, output.scales), forms, output.block, allowed)
     except reproduce.Failure as failure:
         return judge(output, form, pieces, None).complaint, str(failure)
     return judge(output, form, pieces, None).complaint, None
@@ -147,8 +150,8 @@ def test_stage_1_and_the_layer_may_follow_either_reading(fp8, reading):
     assert judge_input(h, routes, right).complaint is None
     assert judge_input(h, routes, mixed).complaint
 
-    found = requantized(Estimate.exactly(h), Quantizer(fmt, 32))
-    reference = ref.dequantize(found.codes, found.scales, fmt)
+    codes, own_scales, found = requantized(Estimate.exactly(h), Quantizer(fmt, 32))
+    reference = ref.dequantize(codes, own_scales, fmt)
     is_within = [
         (ref.dequantize(o.values, scales, fmt) - reference).abs() <= found.likely_reach for o in (right, mixed)
     ]

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from moeverify.architectures import ASSUMED
 from moeverify.bench.racing import Work
 from moeverify.cases.case import Slot
 from moeverify.child.given import Given
-from moeverify.formats import FORMATS, Format
+from moeverify.formats import format_named
 from moeverify.formats.operand import Operand
 from moeverify.formats.quantizer import Quantizer
 from moeverify.ops import case_type, op_names, parse_case
@@ -26,20 +25,14 @@ from moeverify.tune.table import entry_for
 from moeverify_references import E4M3FN, decode_e8m0, encode
 from moeverify_references.mx import scale_codes
 
-INT8 = Format(
-    name="int8.row", operand_type="additions.int8:Int8Operand", dtypes=("int8",), scale_dtypes=("float32",), bits=8
-)
-
 
 def draw(case):
     return draw_problem(case, torch.device("cpu"), torch.float8_e4m3fn)
 
 
-def test_an_operand_with_scales_is_not_taken_for_a8w4(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "subjects")
-    monkeypatch.setitem(FORMATS, INT8.name, INT8)
-    scaled, a8w4 = parse_case("dgrad:").but(w_format=INT8.name), parse_case("stage2:")
-    assert "weight_scale" in draw(scaled).operands
+def test_an_operand_with_scales_is_not_taken_for_a8w4():
+    scaled, a8w4 = parse_case("stage2:a_format=int8.row,w_format=int8.row"), parse_case("stage2:")
+    assert "w_scale" in draw(scaled).operands
     assert [Work.of(draw(case), 0).is_fp8 for case in (scaled, a8w4)] == [False, True]
     gpu = Gpu("card", "gfx950", 1 << 36, 256, "card", "0")
     rows = [repr(entry_for("kernel", gpu, case, [])) for case in (scaled, a8w4)]
@@ -49,21 +42,13 @@ def test_an_operand_with_scales_is_not_taken_for_a8w4(monkeypatch):
     ]
 
 
-class BlockScaled(Operand):
-    times = None
-
-    def dequantize(self, values, scales):
-        return values.double() * scales.repeat_interleave(4, 1)[:, : values.shape[1]]
-
-
 @pytest.mark.parametrize(("rows", "columns"), [(slice(None), slice(None)), (slice(2, 7), slice(5, 9))])
-def test_any_part_of_an_operand_decodes_under_its_own_ragged_blocks(monkeypatch, rows, columns):
-    blocked = replace(INT8, name="int8.3x4", block=(3, 4))
-    monkeypatch.setitem(FORMATS, blocked.name, blocked)
+def test_any_part_of_an_operand_decodes_under_its_own_ragged_blocks(rows, columns):
+    blocked = format_named("int8.3x4")
     slot = Slot("w", {"expert": 2, "n": 7, "k": 10}, blocked.name)
     values, scales = (torch.arange(math.prod(shape)).reshape(shape) + 1 for shape in blocked.shapes(slot.shape))
     each = [[float(values[1, n, k] * scales[1, n // 3, k // 4]) for k in range(10)] for n in range(7)]
-    decoded = BlockScaled(slot, values, scales).of_expert(1).decode(rows, columns)
+    decoded = Operand.of(slot, {"w": values, "w_scale": scales}).of_expert(1).decode(rows, columns)
     assert decoded.tolist() == [row[columns] for row in each[rows]]
 
 
@@ -114,7 +99,7 @@ def test_a_format_says_how_often_its_sums_are_promoted():
     numerics = Numerics(ASSUMED, tf32=False)
     assert [numerics.for_formats(pair).promoted_every for pair in (("mxfp8", "mxfp4"), ("bf16", "bf16"))] == [32, None]
     with pytest.raises(ValueError, match="must say how often"):
-        replace(INT8, dtypes=("float8_e5m2",))
+        replace(format_named("int8.row"), dtypes=("float8_e5m2",))
 
 
 def test_blocks_of_8_are_held_to_the_rule_that_their_output_names():
@@ -124,4 +109,4 @@ def test_blocks_of_8_are_held_to_the_rule_that_their_output_names():
     for quantizer, is_right in ((Quantizer(E4M3FN, 8), True), (ROUTE_OUT, False)):
         assert compare(Estimate.exactly(values), Output(codes, scales, quantizer)).right.all() == is_right
     with pytest.raises(ValueError, match="a scale for each 32 elements"):
-        Output(codes, scales)
+        Output(codes.repeat(1, 4), scales.repeat(1, 4))

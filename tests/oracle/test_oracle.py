@@ -28,7 +28,7 @@ STRICT = Numerics(IEEE, tf32=False)
 LOOSEST = Numerics(ARCHITECTURES["gfx950"].accumulator, tf32=True)
 INTERPRETER = Target.on(Machine("", 1, 1 << 34, [], {}), None, Conditions())
 # The ops that are one product on sorted routes, with their references. The others are in tests/ops.
-PRODUCTS = {"dgrad": ref.dgrad, "stage1": ref.stage1, "stage2": ref.stage2, "wgrad": ref.wgrad}
+PRODUCTS = {"dgrad": ref.dgrad, "gemm": ref.gemm, "stage1": ref.stage1, "stage2": ref.stage2, "wgrad": ref.wgrad}
 OTHER_OPS = ("align", "moe", "quantize", "reduce", "sort")
 
 
@@ -42,6 +42,8 @@ def reference(problem, **changes):
     function = PRODUCTS[case.op]
     offered = {**arguments, "num_experts": case.E}
     arguments = {name: offered[name] for name in inspect.signature(function).parameters if name in offered}
+    if case.op == "gemm" and not offered["doweight"]:
+        del arguments["topk_weights"]
     if case.op == "stage2":
         if not case.reduce:
             return stage2_routes(**arguments)

@@ -19,7 +19,7 @@ from moeverify.child.target import Target
 from moeverify.child.trial import Trial
 from moeverify.errors import UsageError
 from moeverify.memory import Poison
-from moeverify.results.kernel_info import KernelInfo, known_parameters
+from moeverify.results.kernel_info import known_parameters
 from moeverify.runner.planning import kernels_by_op
 
 
@@ -42,7 +42,6 @@ LIKELY_ARGUMENTS = ("out", "a_format", "w_format", "w_zero", "group_sizes", "row
 
 # The operands and the other arguments. `greedy` offers every name in the table, so it fits each signature best.
 LATER_OPS = {
-    "later_gemm": (("a", "w"), ("a_scale", "w_scale", "bias", "doweight", "input_per_route", "out")),
     "later_router": (("logits",), ("renormalize",)),
     "later_greedy": ((), tuple({name.rstrip("=") for names in SIGNATURES for name in names.split()})),
 }
@@ -80,8 +79,14 @@ def add_arguments(monkeypatch, op, *names):
 
 
 def op_of_signature(names):
-    required = [name for name in names.split() if not name.endswith("=")]
-    kernel = KernelInfo("file.py:kernel", names.replace("=", "").split(), required)
+    def function():
+        raise AssertionError("only its signature is used")
+
+    parts = (name.partition("=") for name in names.split())
+    function.__signature__ = Signature(
+        [Parameter(name, Parameter.KEYWORD_ONLY, default=None if has else Parameter.empty) for name, has, _ in parts]
+    )
+    kernel = LoadedKernel.of("file.py:kernel", function).info()
     try:
         (op,) = kernels_by_op(kernel.spec, (), lambda spec: kernel)
     except UsageError as error:
@@ -97,7 +102,7 @@ def op_of_call(names):
         return f"refused: {error}"
 
 
-@pytest.mark.parametrize("later", [(), ("later_gemm", "later_router"), ("later_greedy",)], ids=str)
+@pytest.mark.parametrize("later", [(), ("later_router",), ("later_greedy",)], ids=str)
 def test_a_later_op_takes_nothing_from_a_released_one(later, add_ops):
     add_ops(*later)
     assert {names: op_of_signature(names) for names in SIGNATURES} == SIGNATURES
@@ -113,19 +118,18 @@ def test_a_later_argument_takes_nothing_from_another_op(op, monkeypatch):
 @pytest.mark.parametrize(
     ("meant", "names"),
     [
-        ("later_gemm", "a w topk_ids"),  # The stages tied.
-        ("later_gemm", "a w topk_ids requantize= input_per_route out"),  # stage1 fitted best, but lacked two.
+        ("gemm", "a w topk_ids"),  # The stages tied.
+        ("gemm", "a w topk_ids requantize= input_per_route out"),  # stage1 fitted best, but lacked two.
         ("later_router", "logits top_k renormalize="),
     ],
 )
 def test_a_later_op_wins_where_the_release_refused(meant, names, add_ops):
-    add_ops("later_gemm", "later_router")
+    add_ops("later_router")
     assert op_of_signature(names) == meant
 
 
-def test_a_later_op_wins_a_call_that_the_release_refused(add_ops):
-    add_ops("later_gemm")
-    assert op_of_call("a:2 w:3 topk_ids:2") == "later_gemm"
+def test_a_later_op_wins_a_call_that_the_release_refused():
+    assert op_of_call("a:2 w:3 topk_ids:2") == "gemm"
     assert op_of_call("a:2 w:3 a_scale:2 w_scale:3 topk_ids:2") == "stage1"
 
 
@@ -134,14 +138,14 @@ def test_a_later_argument_decides_only_what_the_release_refused(monkeypatch):
     stage = "a a_scale w w_scale topk_ids"
     assert op_of_signature(f"{stage} activation= later_1= later_2=") == "stage1"
     assert op_of_signature(f"{stage} activation= later_1 later_2") == "stage2"
-    assert op_of_signature(f"{stage} later_1=") == "stage2"
+    assert op_of_signature(f"{stage} later_1") == "stage2"
 
 
 def test_withheld_routing_was_a_refusal_even_with_a_default(monkeypatch):
-    names = "x fnuz= mx_format= scale_rule= top_k= later_1= later_2="
+    names = "x fnuz= mx_format= scale_rule= top_k="
     assert "no argument of quantize" in op_of_signature(names)
     add_arguments(monkeypatch, "moe", "later_1", "later_2")
-    assert op_of_signature(names) == "moe"
+    assert op_of_signature(f"{names} later_1 later_2") == "moe"
 
 
 def test_a_tie_is_still_refused():

@@ -16,7 +16,7 @@ def zeros_or_refusal(grad, input, weight_shape, topk_ids, topk_weights):
 
 def zeros_or_gpu(grad, input, weight_shape, topk_ids, topk_weights):
     if (topk_ids >= 0).any():
-        grad.cuda()
+        torch.cuda.init()
     return grad.new_zeros(weight_shape)
 
 

@@ -85,6 +85,7 @@ class KernelContender(Contender):
         with torch.inference_mode():
             for tensor in _tensors_in(self.call()):
                 as_bits(tensor.detach()).fill_(Poison.NAN.bits(tensor.dtype))
+        self._staged.reset_output()
         launched = self.call()
         if damage := self._staged.damage():
             raise Finding(Status.MEMORY, damage, label)

@@ -20,7 +20,7 @@ from moeverify.child.loading import configured
 from moeverify.child.staging import Staged
 from moeverify.child.target import Target
 from moeverify.child.trial import Trial
-from moeverify.formats import FORMATS
+from moeverify.formats import format_named
 from moeverify.memory import Poison
 from moeverify.ops import parse_case
 from moeverify.ops.problem import Problem
@@ -111,18 +111,18 @@ def _timings(
 
 
 def _kernel_contenders(entrants: list[Entrant], target: Target, stopwatch: Stopwatch) -> list[KernelContender]:
-    """A case is drawn once, and staged once for all the configs of a kernel."""
-    problems: dict[str, Problem[Any]] = {}
+    """A case is drawn once for kernels of like conventions, and staged once for all the configs of a kernel."""
+    problems: dict[tuple[str, str], Problem[Any]] = {}
     staged: dict[tuple[str, str], Staged] = {}
     contenders = []
     for entrant in entrants:
         spec, case_id = entrant.spec, entrant.case_id
         trial = Trial(configured(loaded(spec, target), entrant.config), parse_case(case_id), target)
-        if case_id not in problems:
-            problems[case_id] = trial.draw()
+        if (key := (case_id, repr(trial.conventions))) not in problems:
+            problems[key] = trial.draw()
         if (spec, case_id) not in staged:
-            staged[spec, case_id] = trial.stage(problems[case_id], Poison.NAN)
-        contenders.append(kernel_contender(trial, problems[case_id], staged[spec, case_id], stopwatch))
+            staged[spec, case_id] = trial.stage(problems[key], Poison.NAN)
+        contenders.append(kernel_contender(trial, problems[key], staged[spec, case_id], stopwatch))
     return contenders
 
 
@@ -152,7 +152,9 @@ class Work:
     @staticmethod
     def of(problem: Problem[Any], output_bytes: int) -> "Work":
         case, routes = problem.case, problem.routes
-        is_fp8 = any(FORMATS[name].is_fp8 for name in case.formats)
+        is_fp8 = any(format_named(name).is_fp8 for name in case.formats) and all(
+            format_named(name).promoted_every for name in case.formats
+        )
         if not routes.topk_ids.numel():  # Not every op routes its tokens.
             inputs = sum(operand.nbytes for operand in problem.operands.values())
             return Work(case.cost().flops, inputs + output_bytes, is_fp8)

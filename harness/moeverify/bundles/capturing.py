@@ -34,8 +34,8 @@ def capturing(function: Callable[..., Any], path: str, when: int | Callable[...,
         raise UsageError(f"{spec} declares layouts, but only operands in logical order can be captured")
     asked = list(inspect.signature(when).parameters) if callable(when) else []
     for name in asked:
-        if name not in kernel.parameters:
-            raise unknown(f"argument of {spec}, for `when`:", name, kernel.parameters)
+        if name not in kernel.signature:
+            raise unknown(f"argument of {spec}, for `when`:", name, kernel.signature)
     is_done = False
 
     @wraps(function)
@@ -50,11 +50,11 @@ def capturing(function: Callable[..., Any], path: str, when: int | Callable[...,
             return function(*args, **kwargs)
         is_done, saved = True, None
         with _warning_instead(path):
-            saved = _Saved(Path(path), kernel, dict(bound.arguments))
+            saved = _Saved(Path(path), kernel, {n: v for n, v in bound.arguments.items() if n in kernel.parameters})
         returned = function(*args, **kwargs)
         with _warning_instead(path):
             if saved:
-                saved.add_output(returned)
+                saved.add_output(bound.arguments["out"] if kernel.takes_out else returned)
         return returned
 
     return wrapper
@@ -78,7 +78,11 @@ class _Saved:
             case,
             arch=arch_of(tensors),
             environment={"versions": versions()},
-            numerics={"accumulate": declared.accumulate, "extra_roundings": declared.extra_roundings},
+            numerics={
+                "accumulate": declared.accumulate,
+                "extra_roundings": declared.extra_roundings,
+                **declared.conventions.departures,
+            },
             input_hashes=input_hashes(kept),
         )
         self._path = _claimed(path)

@@ -1,7 +1,7 @@
 """The verdict on an output that a user's own program computed."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from moeverify.api import Verdict
 from moeverify.architectures import ASSUMED, architecture
 from moeverify.child.given import Given, op_of, read_capture
+from moeverify.conventions import Conventions
 from moeverify.declaration import Declaration
 from moeverify.errors import UsageError, did_you_mean
 from moeverify.explain.explain import explain
@@ -29,7 +30,8 @@ _CASE = "the given tensors"
 
 
 def verify(output: object, arguments: dict[str, Any], declared: dict[str, Any], arch: str | None) -> Verdict:
-    declaration = Declaration(**declared)
+    stated = {item.name: arguments.pop(item.name) for item in fields(Conventions) if item.name in arguments}
+    declaration = Declaration(**declared, **stated)
     known = known_parameters(op_of(arguments, declaration.op))
     for name in arguments:
         if name not in known:
@@ -58,21 +60,18 @@ def arch_of(arguments: Mapping[str, Any]) -> str | None:
 
 def judged(output: object, values: dict[str, Any], declared: Declaration, arch: str | None, kernel: str) -> Result:
     op, model = op_of(values, declared.op), arch and architecture(arch)
-    numerics = Numerics(ASSUMED, tf32=True) if not model else Numerics(model.accumulator, model.tf32_by_default)
-    numerics = replace(
-        numerics, accumulates_in_output=declared.accumulate == "output", extra_roundings=declared.extra_roundings
-    )
+    numerics = Numerics.of(declared, *((model.accumulator, model.tf32_by_default) if model else (ASSUMED, True)))
     result = Result(_CASE, op, kernel, arch or "any architecture", "", GIVEN, Status.PASSED)
     try:
-        return _judged(result, output, Given.of(values, op), numerics)
+        return _judged(result, output, Given.of(values, op), numerics, declared.conventions)
     except Finding as finding:
         return replace(result, status=finding.status, message=finding.message)
 
 
-def _judged(result: Result, returned: object, given: Given, numerics: Numerics) -> Result:
-    problem, values = given.problem, given.arguments.values
+def _judged(result: Result, returned: object, given: Given, numerics: Numerics, conventions: Conventions) -> Result:
+    problem, values = given.under(conventions), given.arguments.values
     form = problem.output_form(values)
-    output, expected = form.read(returned), partial(problem.expected, numerics)
+    output, expected = form.read(returned), partial(problem.expected_output, numerics)
     verdict = problem.judge(output, form, expected, numerics)
     result = replace(result, accuracy=verdict.accuracy, notes=list(given.remarks(verdict.blind)))
     is_blind_pass = verdict.complaint is None and verdict.blind

@@ -18,7 +18,8 @@ from moeverify.child.loading import LoadedKernel
 from moeverify.child.sequences import run_sequence
 from moeverify.child.staging import Staged, input_hashes
 from moeverify.child.target import Target
-from moeverify.child.trial import Call, Setting, Trial, posing_if
+from moeverify.child.trial import Call, Setting, Trial
+from moeverify.hooks.as_if_on_gpu import AsIfOnGpu
 from moeverify.hooks.observer import Observer, observing
 from moeverify.memory import Poison, as_bits
 from moeverify.ops import parse_case
@@ -93,6 +94,7 @@ class _Rehearsal(Trial):
                 "poison": staged.poison.byte(torch.uint8),
                 "arguments": arguments,
                 "allowed": allowed,
+                "scale_block": form.block,
             }
         )
         self._staged = staged
@@ -104,7 +106,7 @@ class _Rehearsal(Trial):
     def _allowed(self, zeros: Output, form: OutputForm, problem: Problem[Any]) -> dict[str, Tensor]:
         dense = in_full(zeros, form, self.expected(problem))
         del dense["wrong"]
-        if zeros.scales is not None:  # Either permitted scale may be chosen.
+        if zeros.scales is not None and not zeros.scales.is_floating_point():  # Either permitted scale may be chosen.
             other = in_full(replace(zeros, scales=zeros.scales + 254), form, self.expected(problem))
             dense |= {"low": dense["low"].minimum(other["low"]), "high": dense["high"].maximum(other["high"])}
         return {name: form.as_returned(tensor) for name, tensor in dense.items()}
@@ -145,9 +147,9 @@ def cpu_watch(formats: str, simulate: bool) -> Callable[[dict[str, Any]], Abstra
 
     @contextmanager
     def watch(arguments: dict[str, Any]) -> Iterator[None]:
-        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor) and name != "out"}
         observer = Observer(operands={t.untyped_storage().data_ptr(): (name, t) for name, t in tensors.items()})
-        with observing(observer), posing_if(simulate):
+        with observing(observer), AsIfOnGpu():
             yield
         for hazard in observer.hazards:
             print(hazard)

@@ -88,13 +88,16 @@ def replay(kernel: Any, calls: list[Recorded], tensors: dict[str, Tensor], watch
             arguments["config"] = kernel.moeverify["configs"][call["config"]]
         for remark in autotuners.each_config(call["autotune"]):
             print(call["label"] + remark, flush=True)
+            if "out" in inputs:
+                arguments["out"].copy_(inputs["out"])
             with memory, watch(arguments):
                 returned = invoke(kernel, arguments)
+            returned = arguments["out"].clone() if "out" in inputs else returned
             memory.check_guards()
             for name, original in inputs.items():
-                if not torch.equal(as_bytes(arguments[name]), as_bytes(original)):
+                if name != "out" and not torch.equal(as_bytes(arguments[name]), as_bytes(original)):
                     raise Failure(f"it changed its input {name}")
-            compare(returned, call["allowed"], tensors)
+            compare(returned, call["allowed"], call["scale_block"], tensors)
             if previous and not torch.equal(as_bytes(previous[0]), previous[1]):
                 raise Failure("it overwrote what the call before had returned")
             values = as_list(returned)[0]
@@ -124,7 +127,7 @@ def invoke(kernel: Any, arguments: dict[str, Any]) -> Any:
     return kernel(*(arguments.get(name, named[name].default) for name in positional), **by_name)
 
 
-def compare(returned: Any, forms: dict[str, dict[str, str]], tensors: dict[str, Tensor]) -> None:
+def compare(returned: Any, forms: dict[str, dict[str, str]], block: int, tensors: dict[str, Tensor]) -> None:
     values, *others = as_list(returned)
     scales = others[0] if len(others) == 1 else None  # More are a layer's intermediates.
     if getattr(values, "dtype", None) == torch.uint8 and "float8_e4m3fn" in forms:  # Each row ends with its scales.
@@ -139,8 +142,10 @@ def compare(returned: Any, forms: dict[str, dict[str, str]], tensors: dict[str, 
 
     actual, right = values.double(), torch.ones_like(allowed["judged"])
     if scales is not None:
-        codes = scales.view(torch.uint8).repeat_interleave(values.shape[-1] // scales.shape[-1], dim=-1)
-        actual = actual * ((codes.long() + 1023 - 127) << 52).view(torch.float64)  # 2**(code - 127), from its bits.
+        is_e8m0 = scales.itemsize == 1
+        codes = (scales.view(torch.uint8) if is_e8m0 else scales).repeat_interleave(block, -1)[..., : values.shape[-1]]
+        # A code stands for 2**(code - 127), which is made from its bits.
+        actual = actual * (((codes.long() + 1023 - 127) << 52).view(torch.float64) if is_e8m0 else codes)
         right = (codes >= allowed["least_scale"]) & (codes <= allowed["most_scale"])
     right &= ((actual >= allowed["low"]) & (actual <= allowed["high"])) | (actual.isnan() & allowed["expected"].isnan())
     wrong = (allowed["judged"] & ~right).nonzero()
@@ -152,7 +157,7 @@ def compare(returned: Any, forms: dict[str, dict[str, str]], tensors: dict[str, 
         expected, low, high = (float(allowed[name][at]) for name in ("expected", "low", "high"))
         line = f"  {list(at)}: got {float(actual[at]):.9g}, expected {expected:.9g}, allowed {low:.9g} to {high:.9g}"
         if scales is not None:
-            line += f"; scale code {codes[at]}, allowed {allowed['least_scale'][at]} to {allowed['most_scale'][at]}"
+            line += f"; scale {codes[at]}, allowed {allowed['least_scale'][at]} to {allowed['most_scale'][at]}"
         lines.append(line)
     raise Failure("\n".join(lines))
 

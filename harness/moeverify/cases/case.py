@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, cast
 from moeverify.cases.domains import DOMAIN, Choice, Domain, Integer, Size, around, every
 from moeverify.declaration import OPT_INS
 from moeverify.errors import UsageError, unknown
+from moeverify.formats import format_named
 
 # Raise this when an existing id would get other inputs, and keep the old generator for the old ids.
 GENERATOR = 1
@@ -71,6 +72,17 @@ class Slot:
     def used_width(self) -> int:
         return self.shape[-1] - self.padding
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the tensors that hold it."""
+        return format_named(self.format).names(self.name)
+
+    @property
+    def names_by_row(self) -> tuple[str, ...]:
+        """Of those that have a row for each of its rows."""
+        fmt = format_named(self.format)
+        return self.names[: len(self.names) - fmt.has_global_scale] if fmt.block[0] == 1 else self.names[:1]
+
 
 def data_families(*more: str) -> Choice:
     crossed = ("exact", "rounding", "normal", "positive", "wide", *more)
@@ -86,8 +98,13 @@ def call_sequences(*properties: str) -> Choice:
     return Choice(choices=("repeat", "refill", "configs", "cold", "grow", *GPU_SEQUENCES, *properties))
 
 
-def strided_operands(*names: str) -> Choice:
-    return Choice(choices=("all", *names, "topk_ids", "topk_weights"))
+def strided_operands(*names: str, in_some_formats: tuple[str, ...] = ()) -> Choice:
+    return Choice(choices=("all", *names, "topk_ids", "topk_weights"), on_request=in_some_formats)
+
+
+def sort_blocks() -> Choice:
+    """Tuned tables ask for others too."""
+    return every(*SORT_BLOCKS, on_request=(1, 2, 4, 8, 256))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,13 +123,15 @@ class Case:
     has_bounds: ClassVar[bool] = True
     # The fields that choose how a kernel is launched. A table's row sets only those that the kernel can be told.
     launch_fields: ClassVar[tuple[str, ...]] = ()
+    # The two fields that a pair of `operand_formats` sets.
+    format_fields: ClassVar[tuple[str, ...]] = ()
 
     T: int = Size(least=0, most=(1 << 24) - 2, levels=(1, 19, 150), edges=(0, 1, 2, *around(16, 32, 64, 128))).field(33)
     E: int = Size(most=1 << 16, levels=(1, 3, 8, 21), edges=(1, 2, 7, *around(64), 129, 257, 513, 896)).field(4)
     top_k: int = Size(most=1 << 16, levels=(1, 2, 3, 6), edges=(1, 3, 4, 5, 6, 7, 8, 9, 16, 17)).field(2)
     routing: str = routings("offrank").field("uniform")
     data: str = data_families().field("normal")
-    block_size_m: int = every(*SORT_BLOCKS).field(32)
+    block_size_m: int = sort_blocks().field(32)
     sentinel: str = every("equal", "above", "max").field("equal")
     tail: str = every("routes", "wild", "clean").field("routes")
     order: str = every("ascending", "shuffled").field("ascending")
@@ -128,7 +147,8 @@ class Case:
         for name, value in self.implied_by(vars(self)).items():
             if getattr(self, name) != value:
                 planned, given = (self.domains()[name].format(each) for each in (value, getattr(self, name)))
-                raise UsageError(f"the plan has {name}={planned}, which cannot be changed to {given}")
+                source = "plan" if getattr(self, "plan", None) else "format"
+                raise UsageError(f"the {source} has {name}={planned}, which cannot be changed to {given}")
         if self.top_k > self.E:
             raise UsageError(f"top_k={self.top_k} is more than E={self.E}")
         if self.sequence in ("linear", "zero_padded", "permuted") and not self.is_exact:
@@ -151,8 +171,18 @@ class Case:
         own = [name for name in cls.domains() if name not in Case.domains()]
         return [name for name in own if isinstance(cls.domains()[name], Size)]
 
+    @classmethod
+    def declared_fields(cls) -> list[str]:
+        return [name for name, domain in cls.domains().items() if domain.declared]
+
     def is_default(self, name: str) -> bool:
         return bool(getattr(self, name) == getattr(type(self), name))
+
+    def step_of(self, size: str) -> int:
+        """What this size must be a multiple of."""
+        domain = self.domains()[size]
+        assert isinstance(domain, Size)
+        return domain.step
 
     # The id.
 
@@ -245,8 +275,14 @@ class Case:
 
     @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields that a plan among these values decides."""
+        """The fields that a plan or a format among these values decides."""
         return {}
+
+    def in_formats(self, first: str, second: str) -> list[Self]:
+        """What a suite should run in this case's place for a pair of `operand_formats`, or else a UsageError."""
+        if not self.format_fields:
+            raise UsageError(f"{self.op} has no choice of formats")
+        return [self.but(**dict(zip(self.format_fields, (first, second), strict=True)))]
 
     def is_meaningful(self) -> bool:
         """False if a field is set that can have no effect, so that a pass would claim too much."""
@@ -266,6 +302,11 @@ class Case:
     def chances(self) -> int:
         """About how many elements of the output have each their own chance of being told from zero."""
         return math.prod(getattr(self, name) for name in self.dimensions())
+
+    @property
+    def rows_can_be_sorted(self) -> bool:
+        """False if that would part rows which share a scale."""
+        return True
 
     @property
     def by_sorted_row(self) -> tuple[str, ...]:
@@ -296,7 +337,6 @@ class Case:
 def _domains(case_type: type[Case]) -> dict[str, Domain]:
     """In the order of an id: the sizes, the op's own fields, then the ones that all ops share."""
     found: dict[str, Domain] = {field.name: field.metadata[DOMAIN] for field in fields(case_type)}
-    found = {name: domain for name, domain in found.items() if domain.can_vary}
     for name in case_type.lacks:
         found[name] = found[name].pinned(getattr(case_type, name))
     shared = {field.name for field in fields(Case)}

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moeverify.errors import UsageError, unknown
+from moeverify.formats import operand_format
 
 DOMAIN = "domain"
 
 _FLAG_WORDS = {"0": False, "1": True, "false": False, "true": True}
+_SETTING = r"([A-Za-z_][A-Za-z0-9_]{0,40}):([0-9]{1,9})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,17 +19,14 @@ class Domain:
     """`levels` are crossed with the other fields' levels, and `edges` are tried one at a time.
 
     An `option` reaches the kernel under the field's name, so only a kernel that names it can be tested on it.
+    A field that is `declared` keeps its default unless a kernel's declaration asks for another value.
     """
 
     levels: tuple[Any, ...] = ()
     edges: tuple[Any, ...] = ()
     option: bool = False
+    declared: bool = False
     always_printed: bool = False
-
-    @property
-    def can_vary(self) -> bool:
-        """If not, the field is left out of ids, suites and reports."""
-        return True
 
     def allows(self, value: Any) -> bool:
         try:
@@ -48,6 +47,10 @@ class Domain:
 
     def format(self, value: Any) -> str:
         return str(value)
+
+    def as_argument(self, value: Any) -> Any:
+        """What a kernel gets for an option."""
+        return value
 
     def field(self, default: Any) -> Any:
         return field(default=default, metadata={DOMAIN: self})
@@ -86,17 +89,15 @@ class Size(Integer):
 @dataclass(frozen=True, kw_only=True)
 class Choice(Domain):
     choices: tuple[Any, ...]
-
-    @property
-    def can_vary(self) -> bool:
-        return len(self.choices) > 1
+    # Further values that no suite tries unless a kernel pins them, so that none is missed where it is not tried.
+    on_request: tuple[Any, ...] = ()
 
     def parse(self, name: str, text: str) -> Any:
-        return {str(choice): choice for choice in self.choices}.get(text.lower(), text)
+        return {str(choice): choice for choice in (*self.choices, *self.on_request)}.get(text.lower(), text)
 
     def check(self, name: str, value: Any) -> None:
-        if value not in self.choices:
-            raise unknown(name, str(value), map(str, self.choices))
+        if value not in self.choices and value not in self.on_request:
+            raise unknown(name, str(value), map(str, (*self.choices, *self.on_request)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,9 +136,42 @@ class Real(Domain):
         return repr(value).removesuffix(".0").lower()
 
 
-def every(*choices: Any, option: bool = False, always_printed: bool = False) -> Choice:
+@dataclass(frozen=True, kw_only=True)
+class FormatName(Domain):
+    option: bool = True
+    declared: bool = True
+
+    def parse(self, name: str, text: str) -> str:
+        return text.lower()
+
+    def check(self, name: str, value: str | None) -> None:
+        if value is not None:
+            operand_format(str(value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileConfig(Domain):
+    """A row of a tuned table, such as BLOCK_SIZE_N:64+num_warps:4, or None."""
+
+    option: bool = True
+
+    def parse(self, name: str, text: str) -> str | None:
+        return None if text.lower() == "none" else "+".join(sorted(text.split("+")))
+
+    def check(self, name: str, value: str | None) -> None:
+        if value is not None and not all(re.fullmatch(_SETTING, entry) for entry in value.split("+")):
+            raise UsageError(f"{name} must be whole numbers by name, as in BLOCK_SIZE_N:64+num_warps:4, not {value!r}")
+
+    def format(self, value: str | None) -> str:
+        return value or "none"
+
+    def as_argument(self, value: str | None) -> dict[str, int] | None:
+        return None if value is None else {key: int(number) for key, number in re.findall(_SETTING, value)}
+
+
+def every(*choices: Any, **more: Any) -> Choice:
     """A choice whose values are all crossed with the other fields."""
-    return Choice(choices=choices, levels=choices, option=option, always_printed=always_printed)
+    return Choice(choices=choices, levels=choices, **more)
 
 
 def around(*multiples: int) -> tuple[int, ...]:

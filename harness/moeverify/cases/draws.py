@@ -53,12 +53,12 @@ class Draws:
         values = [value for value in range(-most, most + 1) if value]
         return self.choice(name, torch.tensor(values, dtype=torch.int16), *shape)
 
-    def bell(self, name: str, *shape: int) -> Tensor:
-        """Nearly normal fp32 values with a deviation of 1.15, all below 4."""
+    def bell(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Nearly normal values with a deviation of 1.15, all below 4."""
 
         def convert(bits: Tensor) -> Tensor:
             fraction = _mixed(bits) & 0x3FFF
-            return (((_byte_sum(bits) - BELL_LEVELS // 2) << 14) | fraction).float() * 2.0**-21
+            return ((((_byte_sum(bits) - BELL_LEVELS // 2) << 14) | fraction).float() * 2.0**-21).to(dtype)
 
         return self.mapped(name, shape, convert)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
@@ -29,6 +30,9 @@ def _record_launch(original: Any, function: Any, /, *args: Any, **kwargs: Any) -
             observer.raised.append(error)
         raise
     if observer:
+        # A descriptor, and a tensor that is read as another dtype, keep theirs in `base`.
+        given = (getattr(leaf, "base", leaf) for leaf in tree_leaves((args, kwargs)))
+        observer.reached |= {tensor.data_ptr() for tensor in given if hasattr(tensor, "data_ptr")}
         shown = (f"{k}={v}" for k, v in kwargs.items() if isinstance(v, int | str) and k != "warmup")
         observer.launches.setdefault(f"{function.__name__}({', '.join(shown)})")
     return launched

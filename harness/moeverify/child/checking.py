@@ -121,7 +121,7 @@ def loaded(spec: str, target: Target) -> LoadedKernel:
         # A workspace that is allocated at import is no cleaner than one that is allocated in a call.
         allocator = HostileAllocator(torch.device(target.device), Poison.NAN, Observer(), [])
         memory = nullcontext() if target.evidence == COMPILED else allocator
-        with users_code(Phase.LOADING), state_of(spec), memory, posing_if(target.is_simulated):
+        with users_code(Phase.LOADING), state_of(spec), memory, posing_if(target.is_on_cpu):
             return load_kernel(spec)
     except UsageError:
         raise

@@ -1,13 +1,14 @@
 """A problem that a user's own tensors pose, and those tensors in the files of a bundle."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moeverify.child.op_inference import ops_for_tensors
+from moeverify.conventions import Conventions
 from moeverify.errors import UsageError
 from moeverify.memory import Geometry, as_bits
 from moeverify.ops import case_type, op_names
@@ -38,6 +39,17 @@ class Given:
         if problem.case.has_bounds and any(map(_has_equal_rows, rows)):
             problem = varied(problem, is_random=False)
         return Given(arguments, problem, geometries or {})
+
+    def under(self, conventions: Conventions) -> Problem[Any]:
+        """The problem for a kernel with these conventions. An addend is what `out` held before the call."""
+        problem = replace(self.problem, conventions=conventions)
+        if conventions.out_holds != "addend":
+            return problem
+        if self.arguments.get("out") is None:
+            raise UsageError('with out_holds="addend", give as `out` a copy of what the buffer held before the call')
+        return replace(
+            problem, addend=problem.output_form(self.arguments.values).read(self.arguments.get("out")).values
+        )
 
     def in_place_of(self, derived: dict[str, Any], parameters: Collection[str]) -> dict[str, Any]:
         """The caller's own arguments, and derived ones where this kernel names others."""

@@ -7,16 +7,20 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from moeverify.cases.case import Case, stable_hash
+from moeverify.child.exceptions import summary
+from moeverify.child.op_inference import left_alone
 from moeverify.child.source_watch import loaded_sources
 from moeverify.declaration import Declaration
 from moeverify.errors import UsageError, did_you_mean, missing_file, unknown
+from moeverify.hooks.observer import active_observer
+from moeverify.outcome import Finding, Status
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.sources import hash_of_file
 
@@ -27,13 +31,24 @@ BUILT_IN_PACKAGE = "moeverify_kernels"
 class LoadedKernel:
     spec: str
     function: Callable[..., object]
-    parameters: dict[str, inspect.Parameter]
+    signature: dict[str, inspect.Parameter]
     declaration: Declaration
     source: str | None
 
     @staticmethod
     def of(spec: str, function: Callable[..., object], source: str | None = None) -> "LoadedKernel":
         return LoadedKernel(spec, function, _parameters(spec, function), Declaration.of(function), source)
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """Those for which it may be given an argument."""
+        optional = [name for name, parameter in self.signature.items() if parameter.default is not parameter.empty]
+        kept = left_alone(optional, self.signature.keys() - set(optional), self.declaration)
+        return {name: parameter for name, parameter in self.signature.items() if name not in kept}
+
+    @property
+    def takes_out(self) -> bool:
+        return "out" in self.parameters
 
     def info(self) -> KernelInfo:
         declared = self.declaration
@@ -54,6 +69,12 @@ class LoadedKernel:
             source_hash=self.source and hash_of_file(self.source),
             sources=loaded_sources(),
             operand_formats=[list(pair) for pair in declared.operand_formats],
+            pinned=declared.pinned_values,
+            conventions={
+                name: list(v) if isinstance(v, tuple) else v for name, v in declared.conventions.departures.items()
+            },
+            has_prepare=declared.prepare is not None,
+            left_alone=[name for name in self.signature if name not in self.parameters],
         )
 
     def under(self, config: object) -> "LoadedKernel":
@@ -61,9 +82,16 @@ class LoadedKernel:
         return replace(self, declaration=replace(self.declaration, configs=(config,)))
 
     def __call__(self, arguments: dict[str, Any]) -> object:
-        positional = {n: p for n, p in self.parameters.items() if p.kind is p.POSITIONAL_ONLY}
+        positional = {n: p for n, p in self.signature.items() if p.kind is p.POSITIONAL_ONLY}
         by_name = {name: value for name, value in arguments.items() if name not in positional}
-        return self.function(*(arguments.get(name, p.default) for name, p in positional.items()), **by_name)
+        try:
+            returned = self.function(*(arguments.get(name, p.default) for name, p in positional.items()), **by_name)
+        except tuple(self.declaration.refuses_with) as error:
+            # What a launch raises is the device code's fault, or the compiler's.
+            if isinstance(error, Finding) or ((observer := active_observer()) and observer.raised):
+                raise
+            raise Finding(Status.UNSUPPORTED, f"refused with {summary(error)}") from None
+        return arguments["out"] if self.takes_out else returned
 
 
 @cache

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass
 
 from moeverify.cases.case import Case
+from moeverify.declaration import Declaration
 from moeverify.ops import case_type, op_named, op_names
 from moeverify.results.kernel_info import known_parameters
 from moeverify.routing import ROUTING
@@ -63,6 +64,21 @@ def ops_for_signature(parameters: Collection[str], required: Collection[str]) ->
     if len(best) == 1 and needed <= _RELEASED[best[0]].offered:
         return best
     return _best_fits(parameters, {op: _names_today(op) for op in op_names()})
+
+
+def left_alone(optional: Collection[str], required: Collection[str], declared: Declaration) -> list[str]:
+    """Of the parameters that have a default, those that keep it because they did in the first release.
+
+    A kernel gets the newer arguments once it shows that it knows of them, by requiring one or by a newer declaration.
+    For `out` that must be a declaration about the output.
+    """
+    released = {name for names in _RELEASED.values() for name in names.offered}
+    newer = {name for op in op_names() for name in known_parameters(op)} - released
+    op_is_newer = declared.op is not None and declared.op not in _RELEASED
+    declares_newer = declared.operand_formats or declared.pinned or declared.conventions.departures
+    knows = op_is_newer or declares_newer or not newer.isdisjoint(required)
+    wants_out = declared.out_holds or declared.out_dtype
+    return [name for name in optional if name in newer and not (wants_out if name == "out" else knows)]
 
 
 def ops_for_tensors(axes: Mapping[str, int]) -> list[str]:

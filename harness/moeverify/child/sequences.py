@@ -64,7 +64,7 @@ def _refill(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
     other = trial.draw(seed=trial.case.seed ^ 1)
     staged.refill(arguments_for(trial.kernel, other, Poison.NAN))
     trial.judge(trial.call(other, staged, setting, "second call, on the same buffers refilled", hostile=False), other)
-    if not returned.has_bits_of(kept):
+    if not trial.kernel.takes_out and not returned.has_bits_of(kept):
         raise Finding(Status.MEMORY, "the second call overwrote what the first had returned")
 
 
@@ -77,7 +77,8 @@ def _grow(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
 
 def _linear(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
     trial.run(problem, Poison.NAN, setting, "first call")
-    call = _variant(trial, problem.doubled(), setting, "call with an operand doubled, its result halved")
+    doubled = replace(problem.doubled(), addend=None if problem.addend is None else 2 * problem.addend)
+    call = _variant(trial, doubled, setting, "call with an operand doubled, its result halved")
     trial.judge(call.with_output(lambda output: output.halved()), problem)
 
 
@@ -104,8 +105,9 @@ def _resorted(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
     case = trial.case
     first = trial.run(problem, Poison.NAN, setting, "first call")
     changes: list[tuple[str, object]] = [("sentinel", "max" if case.sentinel == "equal" else "equal")]
-    if "block_size_m" in trial.kernel.parameters:
-        changes.append(("block_size_m", SORT_BLOCKS[SORT_BLOCKS.index(case.block_size_m) - 1]))
+    blocks = trial.kernel.declaration.pinned_values.get("block_size_m", SORT_BLOCKS)
+    if "block_size_m" in trial.kernel.parameters and case.block_size_m in blocks:
+        changes.append(("block_size_m", blocks[blocks.index(case.block_size_m) - 1]))
     for name, value in changes:
         call = _variant(trial, replace(problem, case=case.but(**{name: value})), setting, f"call with {name}={value}")
         # Another block may be summed in another order, or by another of the kernel's permitted paths.

@@ -1,7 +1,7 @@
 """The arguments that one kernel names for one problem, placed in hostile memory."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,11 +10,13 @@ from torch import Tensor
 from moeverify.cases.case import FAR_LAYOUTS, STRIDED_LAYOUTS, Case, Role, stable_hash
 from moeverify.child.loading import LoadedKernel
 from moeverify.errors import UsageError
-from moeverify.formats import FORMATS
 from moeverify.formats.layouts import preshuffled
 from moeverify.memory import Geometry, Placed, Poison, as_bits
+from moeverify.ops import op_named
 from moeverify.ops.problem import Problem
+from moeverify.outcome import Finding, Status
 from moeverify.routing import forms_named
+from moeverify.routing.routes import in_global_ids
 from moeverify.routing.sorted_rows import read_sorted_rows, rows_type
 
 _MOST_HASHED_BYTES = 1 << 24
@@ -36,22 +38,48 @@ def arguments_for(kernel: LoadedKernel, problem: Problem[Any], poison: Poison) -
     }
     if not problem.uses_gates and "topk_weights" in named and named["topk_weights"].default is None:
         arguments["topk_weights"] = None
+    if "expert_map" in named and "expert_map" in op_named(case.op).other_arguments:
+        arguments["expert_map"] = None
+        # A kernel that can do without one is tried so too.
+        if (
+            named["expert_map"].default is not None
+            or case.routing != "uniform"
+            or arguments.get("expert_mask") is not None
+        ):
+            ids, local_ids = in_global_ids(case, routes)
+            arguments |= {"topk_ids": ids, "num_experts": len(local_ids), "expert_map": local_ids}
+    if kernel.takes_out:
+        arguments["out"] = _callers_buffer(problem, named, poison)
     for form in forms_named(named):
         arguments |= rows_type(form).build(case, routes, named)
     for name in by_sorted_row(kernel, problem):
         if (order := read_sorted_rows(arguments, case, routes)) is None:
             raise UsageError("operands by sorted row need a kernel that names the sorted ids and their blocks' experts")
         arguments[name] = order.sort(problem.by_token(name), case.top_k, poison.bits(arguments[name].dtype))
-    for name, steps in kernel.declaration.steps.items():
-        if (tensor := arguments.get(name)) is not None:
-            holds_scales = name in _scale_names(case)
-            arguments[name] = preshuffled(name, tensor, steps, holds_scales, poison)
+    for operand in problem.inputs:
+        values, *others = operand.slot.names
+        if operand.format.block[0] is None and "token" in operand.slot.axes:  # Its scale keeps the rank of the values.
+            arguments[others[0]] = arguments[others[0]].reshape([1] * arguments[values].dim())
+        for name in (name for name in operand.slot.names if name in kernel.declaration.steps):
+            arguments[name] = preshuffled(name, arguments[name], kernel.declaration.steps[name], operand.format, poison)
     return {name: value for name, value in arguments.items() if name in named}
+
+
+def _callers_buffer(problem: Problem[Any], parameters: Collection[str], poison: Poison) -> Tensor:
+    form = problem.output_form(parameters)
+    if form.dtype is None:
+        raise Finding(Status.UNSUPPORTED, "the result of this case is not one plain tensor, so `out` cannot hold it")
+    if problem.addend is not None:
+        return form.as_returned(problem.addend)
+    zeros = torch.zeros(form.returned_shape, dtype=form.dtype, device=problem.device)
+    if problem.conventions.out_holds != "zeros":
+        as_bits(zeros).fill_(poison.bits(form.dtype))
+    return zeros
 
 
 def by_sorted_row(kernel: LoadedKernel, problem: Problem[Any]) -> list[str]:
     """The operands that have a row for each sorted row, because the routing form, the case or a layout says so."""
-    if any(form.sorts_rows for form in forms_named(kernel.parameters)):
+    if any(form.sorts_operands(kernel.parameters) for form in forms_named(kernel.parameters)):
         return problem.token_operands
     tiled = [name for name, steps in kernel.declaration.steps.items() if "tiled" in steps]
     return [name for name in problem.token_operands if name in (*problem.case.by_sorted_row, *tiled)]
@@ -82,17 +110,22 @@ class Staged:
         for name, placed in self.placed.items():
             placed.refill(arguments[name])
 
+    def reset_output(self) -> None:
+        """Put back what `out` held before any call."""
+        if "out" in self.placed:
+            self.placed["out"].restore()
+
     def views(self) -> dict[str, Tensor]:
         tensors = {name: placed.tensor for name, placed in self.placed.items()}
         return {name: view for name, view in tensors.items() if view.storage_offset() or not view.is_contiguous()}
 
     def damage(self) -> str | None:
-        flags = torch.stack([placed.damage() for placed in self.placed.values()]).tolist() if self.placed else []
-        for name, (changed, overrun) in zip(self.placed, flags, strict=True):
+        flags = [placed.damage(is_output=name == "out") for name, placed in self.placed.items()]
+        for name, (changed, overrun) in zip(self.placed, torch.stack(flags).tolist() if flags else [], strict=True):
             if changed:
-                return f"changed its input {name}"
+                return "resized or replaced its buffer out" if name == "out" else f"changed its input {name}"
             if overrun:
-                return f"wrote to the memory round its input {name}"
+                return f"wrote to the memory round its {'buffer' if name == 'out' else 'input'} {name}"
         return None
 
 
@@ -101,8 +134,9 @@ def _variety(case: Case, name: str) -> int:
 
 
 def _scale_names(case: Case) -> list[str]:
-    inputs = (slot for slot in case.slots if slot.role is Role.INPUT)
-    return [name for slot in inputs for name in FORMATS[slot.format].names(slot.name)[1:]]
+    """With zero points. A global scale is a short vector, which no layout changes."""
+    names = (name for slot in case.slots if slot.role is Role.INPUT for name in slot.names[1:])
+    return [name for name in names if not name.endswith("_global_scale")]
 
 
 def _layout_of(case: Case, name: str) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -21,6 +21,7 @@ from moeverify.child.loading import LoadedKernel
 from moeverify.child.phases import Phase, users_code
 from moeverify.child.staging import Staged, arguments_for, input_hashes
 from moeverify.child.target import Target
+from moeverify.hooks.as_if_on_gpu import AsIfOnGpu
 from moeverify.hooks.observer import Observer, observing
 from moeverify.memory import Geometry, Poison
 from moeverify.ops.problem import Problem, draw_problem
@@ -30,6 +31,7 @@ from moeverify.oracle.peers import PeerMetrics, paired_with_reference
 from moeverify.oracle.summation import Numerics
 from moeverify.outcome import Accuracy, Finding, Status
 from moeverify.results.work import LaunchCounts, Work
+from moeverify.routing import forms_named
 from moeverify.routing.sorted_rows import SortedRows, read_sorted_rows
 
 
@@ -64,12 +66,11 @@ class Trial:
         """With `given`, those tensors stand in for the case's own."""
         self.kernel, self.case, self.target, self.given = kernel, case, target, given
         self.device = torch.device(target.device)
-        self.numerics = Numerics(
-            target.accumulator,
-            architecture(target.arch).tf32_by_default,
-            kernel.declaration.accumulate == "output",
-            kernel.declaration.extra_roundings,
-        )
+        self.numerics = Numerics.of(kernel.declaration, target.accumulator, architecture(target.arch).tf32_by_default)
+        self.conventions = kernel.declaration.conventions
+        # A token without a route has no sorted row.
+        if any(form.sorts_result(kernel.parameters) for form in forms_named(kernel.parameters)):
+            self.conventions = replace(self.conventions, leaves_unwritten=True)
         # A sequence also calls the kernel on other shapes than the case's own.
         self.staged_case = case
         self.accuracy: Accuracy | None = None
@@ -93,10 +94,9 @@ class Trial:
 
     def draw(self, **changes: Any) -> Problem[Any]:
         if self.given:
-            return self.given.problem
-        return draw_problem(
-            self.case.but(**changes), self.device, getattr(torch, architecture(self.target.formats).fp8)
-        )
+            return self.given.under(self.conventions)
+        fp8 = getattr(torch, architecture(self.target.formats).fp8)
+        return draw_problem(self.case.but(**changes), self.device, fp8).under(self.conventions)
 
     def stage(self, problem: Problem[Any], poison: Poison) -> Staged:
         self.staged_case = problem.case
@@ -151,6 +151,7 @@ class Trial:
             self.work[setting.config] = self._work(problem, setting, observer)
         if damage := staged.damage() or allocator.stray_write():
             raise Finding(Status.MEMORY, _with_hazard(damage, observer), label)
+        self._note_copies(problem, observer)
         self._allocations = allocator.held
         self.called_settings.setdefault(setting)
         return Call(label, output, observer, allocator.arena_sizes, setting, staged.poison, sorted_output)
@@ -163,11 +164,15 @@ class Trial:
 
     def observer(self, staged: Staged, setting: Setting) -> Observer:
         tensors = {name: placed.tensor for name, placed in staged.placed.items()}
-        return Observer(setting.pick, {t.untyped_storage().data_ptr(): (name, t) for name, t in tensors.items()})
+        out = tensors.pop("out", None)
+        observer = Observer(setting.pick, {t.untyped_storage().data_ptr(): (name, t) for name, t in tensors.items()})
+        if out is not None and self.target.is_on_cpu and self.conventions.out_holds in (None, "junk"):
+            observer.unwritten[out.untyped_storage().data_ptr()] = np.ones(out.untyped_storage().nbytes(), np.uint8)
+        return observer
 
     def invoke(self, staged: Staged, setting: Setting) -> object:
         configs = self.kernel.declaration.configs
-        with posing_if(self.target.is_simulated):
+        with posing_if(self.target.is_on_cpu):
             return self.kernel({**staged.arguments, **({"config": configs[setting.config]} if configs else {})})
 
     @contextmanager
@@ -186,6 +191,8 @@ class Trial:
             finding = finding_for_exception(only_raised_here(observer.raised) or error, self.target.is_on_cpu)
             if finding.status.is_failure:
                 finding.message = _with_hazard(finding.message, observer)
+                if type(error) in (AssertionError, ValueError) and not observer.launches and not observer.raised:
+                    finding.message += f"\nIf that states a limit, declare refuses_with=[{type(error).__name__}]."
                 finding.call = self._labelled(label, setting, observer)
             raise finding from None
         finally:
@@ -228,15 +235,29 @@ class Trial:
     @property
     def must_repeat(self) -> bool:
         is_exact = self.case.has_one_answer and not self.numerics.is_relaxed
-        return self.case.can_repeat and (bool(self.kernel.declaration.deterministic) or is_exact)
+        # With an addend, even two atomic additions depend on their order.
+        is_raced = self.conventions.out_holds == "addend" and getattr(self.case, "out_mode", None) == "atomic"
+        return self.case.can_repeat and not is_raced and (bool(self.kernel.declaration.deterministic) or is_exact)
 
     def expected(self, problem: Problem[Any]) -> Iterable[Piece]:
         # An element takes at least about a byte, so what is kept is never much more than one piece.
         if problem.case.cost().output_bytes > PIECE_ELEMENTS:
-            return problem.expected(self.numerics)
+            return problem.expected_output(self.numerics)
         if problem not in self._expectations:
-            self._expectations[problem] = list(problem.expected(self.numerics))
+            self._expectations[problem] = list(problem.expected_output(self.numerics))
         return self._expectations[problem]
+
+    def _note_copies(self, problem: Problem[Any], observer: Observer) -> None:
+        """A launcher that hands its device code a copy keeps the hostile memory, and perhaps the format, from it."""
+        if not observer.launches or problem.is_empty:
+            return
+        for start, (name, tensor) in observer.operands.items():
+            end = start + tensor.untyped_storage().nbytes()
+            if name in problem.operands and not any(start <= address < end for address in observer.reached):
+                self.notes.setdefault(
+                    f"`{name}` reached no Triton launch. If a copy did, then the checks of its strides, far offsets, "
+                    "poison and bounds judged only the copying, as did those of its format if the copy has another."
+                )
 
     def _work(self, problem: Problem[Any], setting: Setting, observer: Observer) -> Work:
         configs = self.kernel.declaration.configs
@@ -251,10 +272,9 @@ class Trial:
         return f"{label} ({'; '.join(details)})" if details else label
 
 
-def posing_if(is_simulated: bool) -> AbstractContextManager[object]:
-    """For the user's code. A simulated kernel finds its tensors on the GPU."""
-    # By name, since that module needs Triton.
-    return import_module("moeverify.hooks.absent_gpu").AsIfOnGpu() if is_simulated else nullcontext()
+def posing_if(is_on_cpu: bool) -> AbstractContextManager[object]:
+    """For the user's code, which finds its tensors on a GPU even where there is none."""
+    return AsIfOnGpu() if is_on_cpu else nullcontext()
 
 
 def _with_hazard(message: str, observer: Observer) -> str:

@@ -16,9 +16,9 @@ from moeverify.cases.case import Case
 from moeverify.cases.draws import Draws
 from moeverify.child.loading import LoadedKernel
 from moeverify.child.staging import Staged, arguments_for
-from moeverify.hooks.absent_gpu import AsIfOnGpu
+from moeverify.hooks.as_if_on_gpu import AsIfOnGpu
 from moeverify.memory import Poison
-from moeverify.ops.problem import problem_from
+from moeverify.ops.problem import problem_type
 from moeverify.outcome import Finding, Status
 from moeverify.routing.routes import draw_routes
 
@@ -132,7 +132,8 @@ def staged_arguments(kernel: LoadedKernel, case: Case, architecture: Architectur
     # A launch is specialised on no value, and the other families of data choose elements by theirs.
     plain, draws = case.near(data="normal", sequence="repeat"), _Sparing(case.seed, _CPU, routing.drawn)
     with Blanks():  # type: ignore[no-untyped-call]
-        problem = problem_from(draws, plain, getattr(torch, architecture.fp8))
+        problem = problem_type(case.op).draw(plain, draws, getattr(torch, architecture.fp8))
+        problem = problem.under(kernel.declaration.conventions)
         arguments = Staged(case, arguments_for(kernel, problem, Poison.JUNK), Poison.JUNK, {}).arguments
         return problem.presented_to(kernel.parameters).case.near(data=case.data, sequence=case.sequence), arguments
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from moeverify.conventions import with_advice
 from moeverify.explain.error_map import ErrorMap, Sample
 from moeverify.explain.fitting import Fitter
 from moeverify.explain.inputs import input_hypotheses
@@ -41,7 +42,7 @@ def explain(
     if step := scene.problem.step_at_fault(scene.output, scene.numerics):
         problem, output = step
         part = Scene(problem, scene.numerics, problem.output_form(()), output, scene.sorted_rows)
-        return explain(part, partial(problem.expected, scene.numerics), causes)
+        return explain(part, partial(problem.expected_output, scene.numerics), causes)
     if isinstance(scene.problem, ExactProblem):
         return _explain_exactly(scene, set(causes), without_poison)
     errors, wanted = ErrorMap(scene.output, scene.form, expected()), set(causes)
@@ -84,7 +85,9 @@ def _fits(scene: Scene[Any], errors: ErrorMap, wanted: set[str]) -> list[_Fit]:
     if (sample := errors.sample) is None:
         return []
     if errors.wrong and errors.junk == errors.wrong:
-        words = "every wrong element still holds the poison of a buffer that the kernel allocated"
+        words = "every wrong element still holds the poison of a buffer that the kernel allocated or was given"
+        if list(scene.form.axes)[:-1] == ["token"] and not (errors.wrong_rows & scene.problem.routes.live.any(1)).any():
+            words = with_advice("the rows of tokens that have no route are not written", leaves_unwritten=True)
         return [_Fit(Cause.UNWRITTEN, words, Strength.ORDINARY, 2 * LEAST_BITS)]
     fitter = Fitter(scene, errors, sample)
     fits = [

@@ -17,7 +17,7 @@ from moeverify.formats.quantizer import overflowed
 from moeverify.ops.hypothesis import Hypothesis, Scene
 from moeverify.oracle.allowed import ElementCheck, compare
 from moeverify.oracle.estimate import Estimate
-from moeverify.oracle.expectation import Piece
+from moeverify.oracle.expectation import Piece, only_rows
 from moeverify.oracle.output import Output
 from moeverify.oracle.statistics import Moments, moments
 
@@ -27,6 +27,8 @@ _LEAST_UNITS = 4
 # One element can be a coincidence, however closely it agrees.
 _MOST_BITS_PER_ELEMENT = 4
 _BITS_PER_SCALE = 2
+# A scale that is no power of two is known to this factor at best, since its block may have been rounded to bf16.
+_ONE_SCALE = 1 + 2.0**-6
 
 
 class Fitter:
@@ -74,9 +76,8 @@ class Fitter:
         """What the hypothesis expects of these units. The other routes are dropped, so that they cost nothing."""
         form, routes = self._scene.form, hypothesis.problem.routes
         narrowed = replace(hypothesis.problem, routes=routes.without(~units[unit_of_routes(routes, form)]))
-        for piece in narrowed.expected(self._scene.numerics):
-            if not (kept := units[piece.rows // rows_per_unit(form)]).all():
-                piece = replace(piece, rows=piece.rows[kept], estimate=piece.estimate and piece.estimate.rows(kept))
+        rows = units.repeat_interleave(rows_per_unit(form))
+        for piece in only_rows(narrowed.expected_output(self._scene.numerics), rows):
             for part in piece.with_estimates(form.width):
                 if len(part.rows) and part.estimate is not None:
                     yield part, part.estimate
@@ -123,7 +124,8 @@ def _rules_out(found: ElementCheck, at: tuple[Tensor, Tensor], sample: Sample, i
     if found.scale_codes is None:
         return excludes
     _, least, most = found.scale_codes
-    return torch.where(sample.wrong_scale[inside], least[at] == most[at], excludes)
+    is_one_scale = most[at] <= least[at] * _ONE_SCALE if most.is_floating_point() else most[at] == least[at]
+    return torch.where(sample.wrong_scale[inside], is_one_scale, excludes)
 
 
 def _agrees(found: ElementCheck, stored: Output) -> Tensor:

@@ -142,7 +142,7 @@ def _given(problem: Problem[Any], tensors: dict[str, Tensor]) -> Problem[Any]:
 
 def _subsets(problem: Problem[Any], names: list[str]) -> list[tuple[str, ...]]:
     """Each tensor alone, and those that a kernel tends to treat alike."""
-    weights = [name for name in problem.case.operands if name not in problem.token_operands]
+    weights = [name for name in problem.operands if name not in (*problem.token_operands, "bias")]
     families = (problem.token_operands, weights, [*weights, "bias"], _ROUTING, problem.case.operands, names)
     subsets = [*((name,) for name in names), *(tuple(name for name in names if name in family) for family in families)]
     return list(filter(None, dict.fromkeys(subsets)))

@@ -33,6 +33,9 @@ def storing_hypotheses(scene: Scene[Any], errors: ErrorMap, sample: Sample) -> I
     for narrowing in (*NARROWINGS, wide_fp16):
         if narrowing.fmt != fmt:
             yield Hypothesis(narrowing.cause, f"the result is first {narrowing.words}", _narrowed(problem, narrowing))
+    if problem.addend is not None:
+        overwritten = replace(problem, addend=None)
+        yield Hypothesis(Cause.ADDEND_LOST, "the result replaces what `out` held, and is not added to it", overwritten)
     if scene.output.scales is None:
         yield from _dirty_memory(scene)
     else:
@@ -86,7 +89,8 @@ def _constant_factor(scene: Scene[Any], errors: ErrorMap, sample: Sample) -> Ite
 
 def _dirty_memory(scene: Scene[Any]) -> Iterator[Hypothesis]:
     fmt, routes = scene.output.format, scene.problem.routes
-    counts = {"the result is added to a buffer that was never zeroed": routes.topk_ids.new_ones(scene.form.rows)}
+    never_zeroed = 'the result is added to a buffer that was never zeroed. If that is `out`, declare out_holds="zeros"'
+    counts = {never_zeroed: routes.topk_ids.new_ones(scene.form.rows)}
     if list(scene.form.axes)[:-1] == ["token"]:
         counts["rows of dropped routes, which nothing wrote, are summed"] = (~routes.live).sum(1)
     for words, count in counts.items():

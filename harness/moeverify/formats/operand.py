@@ -6,19 +6,42 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
 from moeverify.cases.case import Slot
 from moeverify.cases.draws import Draws
-from moeverify.formats import FORMATS, Format
+from moeverify.formats import Format, format_named
 from moeverify.memory import as_bits
 from moeverify.outcome import Cause
+from moeverify_references.formats import power_of_two
 
 FLOAT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 EVERYTHING = slice(None)
+
+# The field that holds each of a format's parts.
+_FIELDS = {"": "values", "_scale": "scales", "_zero": "zero_points", "_global_scale": "global_scale"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What an op wants an operand to hold, whatever its format.
+
+    The elements are all "ones"; or "whole" multiples of 2**exponent, up to `most` of it; or about that large, and
+    "bell" shaped or "positive"; or "any" code at all, each row keeping to a few binades so that small codes count too.
+    """
+
+    elements: Literal["ones", "whole", "bell", "positive", "any"]
+    exponent: int = 0
+    most: int = 0
+    # Each scale, or each row of a format without scales, is times a power of two whose exponent lies in this range.
+    spread: tuple[int, int] = (0, 0)
+    # Whether the scales use every bit that they have.
+    has_odd_scales: bool = False
+    # The elements that are not zero, if not all.
+    kept: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -34,73 +57,73 @@ class Misreading:
 
 @dataclass(frozen=True)
 class Operand(ABC):
-    """A format's subclass gives `dequantize` and `times`, and `encode` if a case may select it."""
-
-    # The stored scale that means 1.
-    unit_scale: ClassVar[float] = 1
-
     slot: Slot
     values: Tensor
     scales: Tensor | None = None
+    zero_points: Tensor | None = None
+    global_scale: Tensor | None = None
 
     @staticmethod
     def of(slot: Slot, tensors: Mapping[str, Tensor]) -> "Operand":
-        return _operand_type(slot.format)(slot, *(tensors[name] for name in FORMATS[slot.format].names(slot.name)))
+        parts = {_FIELDS[suffix]: tensors[slot.name + suffix] for suffix in format_named(slot.format).parts}
+        return operand_type(slot.format)(slot, **parts)
+
+    # What each format gives.
+
+    @classmethod
+    def draw(cls, slot: Slot, recipe: Recipe, draws: Draws, fp8: torch.dtype) -> Self:
+        """Stored ids rest on every draw here, so none may change."""
+        raise NotImplementedError(f"no op draws {slot.format} by a recipe")
+
+    @abstractmethod
+    def dequantize(self, values: Tensor, *per_block: Tensor) -> Tensor:
+        """As float64. `values` is a matrix that begins with a block, and each further part has a row for each row."""
+
+    @abstractmethod
+    def times(self, factors: Tensor) -> Self:
+        """Exactly. `factors` has one power of two, or a column with one for each row if the rows stand alone."""
+
+    def misreadings(self) -> Iterator[Misreading]:
+        """The format's typical faults."""
+        return iter(())
+
+    # What follows from that.
 
     @property
     def format(self) -> Format:
-        return FORMATS[self.slot.format]
+        return format_named(self.slot.format)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
         """By the names under which a kernel gets them."""
-        held = [self.values] if self.scales is None else [self.values, self.scales]
-        return dict(zip(self.format.names(self.slot.name), held, strict=True))
+        return {self.slot.name + suffix: getattr(self, _FIELDS[suffix]) for suffix in self.format.parts}
 
-    @abstractmethod
-    def dequantize(self, values: Tensor, scales: Any) -> Tensor:
-        """As float64. `values` is a matrix that begins with a block, and `scales` has a row for each of its rows."""
-
-    @abstractmethod
-    def times(self, factors: Tensor) -> Self:
-        """Exactly. `factors` is a column with a signed power of two for each row, or one for all."""
-
-    @classmethod
-    def encode(cls, slot: Slot, matrix: Tensor, draws: Draws, is_exact: bool) -> Self:
-        """The nearest to a float64 matrix, under scales that are as awkward as the format allows.
-
-        With `is_exact`, each element must remain a multiple of any power of two that divides it. Scales that are
-        powers of two see to that.
-        """
-        raise NotImplementedError(f"a case cannot select {slot.format}")
+    @property
+    def by_row(self) -> dict[str, Tensor]:
+        """Those that have a row for each of its rows."""
+        return {name: self.tensors[name] for name in self.slot.names_by_row}
 
     def decode(self, rows: Tensor | slice = EVERYTHING, columns: slice = EVERYTHING) -> Tensor:
         """Some of it as a float64 matrix, with all axes but the last counted as one. The padding is left out."""
         first, end, _ = columns.indices(self.slot.used_width)
-        (height, width), packing = self.format.block, self.format.packing
-        start = first if self.scales is None else first - first % (width or end)
-        values = as_bits(self.values)[..., start // packing : end // packing].flatten(0, -2)[rows]
-        scales = self.scales
-        if scales is not None:
-            scales = scales[..., start // width : math.ceil(end / width)] if width else scales
-            if height > 1:
-                scales = scales.repeat_interleave(height, -2)[..., : self.values.shape[-2], :]
-            scales = scales.flatten(0, -2)[rows]
-        return self.dequantize(values.view(self.values.dtype), scales)[:, first - start :]
+        width, packing = self.format.block[1], self.format.packing
+        start = first - first % (width or packing)
+        values = as_bits(self.values)[..., start // packing : math.ceil(end / packing)].flatten(0, -2)[rows]
+        blocks = slice(start // width, math.ceil(end / width)) if width else EVERYTHING
+        parts = [
+            self._for_rows(part[..., blocks], self.format.block[0], rows)
+            for part in (self.scales, self.zero_points)
+            if part is not None
+        ]
+        if self.global_scale is not None:
+            parts.append(self._for_rows(self.global_scale[:, None, None], None, rows))
+        return self.dequantize(values.view(self.values.dtype), *parts)[:, first - start : end - start]
 
     def of_expert(self, expert: int) -> Self:
-        return replace(self, values=self.values[expert], scales=None if self.scales is None else self.scales[expert])
-
-    def encoded_as(self, slot: Slot, draws: Draws, is_exact: bool) -> "Operand":
-        """In another slot's format. Weights go an expert at a time, to bound the memory."""
-        kind, whole = _operand_type(slot.format), replace(self, slot=replace(self.slot, padding=0))
-        if "expert" not in slot.axes:
-            return kind.encode(slot, whole.decode(), draws.derived(slot.name), is_exact)
-        experts = [
-            kind.encode(slot, whole.of_expert(expert).decode(), draws.derived(slot.name, expert), is_exact).tensors
-            for expert in range(len(self.values))
-        ]
-        return Operand.of(slot, {name: torch.stack([expert[name] for expert in experts]) for name in experts[0]})
+        parts = {_FIELDS[suffix]: getattr(self, _FIELDS[suffix]) for suffix in self.format.parts}
+        return replace(
+            self, **{name: part[expert] if part.dim() > 1 else part[expert, None] for name, part in parts.items()}
+        )
 
     def cut(self, kept: int) -> Self:
         """With zeros for all but the first elements of each row."""
@@ -109,11 +132,13 @@ class Operand(ABC):
         return replace(self, values=bits.view(self.values.dtype))
 
     def padding_masks(self) -> dict[str, Tensor]:
-        """For each tensor, which of its columns hold nothing but padding."""
-        widths = (self.format.packing, self.format.block[1] or self.slot.shape[-1])
+        """For each tensor that may have padding, which of its columns hold nothing else."""
+        block = self.format.block[1] or self.slot.shape[-1]
+        widths = {name: self.format.packing if name == self.slot.name else block for name in self.tensors}
         return {
-            name: torch.arange(tensor.shape[-1], device=tensor.device) * width >= self.slot.used_width
-            for (name, tensor), width in zip(self.tensors.items(), widths, strict=False)
+            name: torch.arange(tensor.shape[-1], device=tensor.device) * widths[name] >= self.slot.used_width
+            for name, tensor in self.tensors.items()
+            if tensor is not self.global_scale
         }
 
     def quantum(self) -> Tensor:
@@ -121,38 +146,41 @@ class Operand(ABC):
         experts = (self.of_expert(expert).decode() for expert in range(len(self.values)))
         return torch.stack([lowest_bits(matrix).amin(1) for matrix in experts]).amin(0)
 
-    def misreadings(self) -> Iterator[Misreading]:
-        """The format's typical faults."""
-        name = self.slot.name
-        if self.format.packing == 2:
-            swapped = replace(self, values=(self.values >> 4) | (self.values << 4))
-            yield Misreading(Cause.SWAPPED_NIBBLES, f"the even element of {name} is in the high nibble", swapped)
-        if self.scales is not None:
-            for words, scales in self._misread_scales(self.scales):
-                yield Misreading(Cause.WRONG_SCALES, f"the scales of {name} {words}", replace(self, scales=scales))
-
-    def _misread_scales(self, scales: Tensor) -> Iterator[tuple[str, Tensor]]:
-        row, column = (torch.arange(size, device=scales.device) for size in scales.shape[-2:])
-        yield "are taken to be 1", torch.full_like(scales, self.unit_scale)
-        if width := self.format.block[1]:
-            yield f"all come from the first block of {width}", scales[..., column * 0]
-            yield f"come from the next block of {width}", scales.roll(-1, -1)
-            yield f"come from the block of {width} before", scales.roll(1, -1)
-            yield f"change only with every second block of {width}", scales[..., column // 2 * 2]
-            yield f"change only with every fourth block of {width}", scales[..., column // 4 * 4]
-        yield "all come from the first row", scales[..., row * 0, :]
-        yield "change only with every second row", scales[..., row // 2 * 2, :]
-        yield "come from the next row", scales.roll(-1, -2)
-        yield "come from the other half of their tile of 32 rows", scales[..., (row ^ 16) % len(row), :]
+    def _for_rows(self, part: Tensor, height: int | None, rows: Tensor | slice) -> Tensor:
+        """From a row for each block of `height` rows, one for each of these."""
+        index = rows
+        # A hypothesis may give each row scales of its own.
+        if part.shape[:-1] != self.values.shape[:-1]:
+            flat = torch.arange(self.values.shape[:-1].numel(), device=part.device)[rows]
+            matrix, row = flat // self.values.shape[-2], flat % self.values.shape[-2]
+            index = (matrix if part.shape[:-2].numel() > 1 else 0) * part.shape[-2] + row // (height or 1 << 62)
+        return as_bits(part).flatten(0, -2)[index].view(part.dtype)
 
 
 class FloatOperand(Operand):
     """A hypothesis may put values of a wider dtype in it."""
 
-    def dequantize(self, values: Tensor, scales: None) -> Tensor:
+    @classmethod
+    def draw(cls, slot: Slot, recipe: Recipe, draws: Draws, fp8: torch.dtype) -> Self:
+        dtype = FLOAT_DTYPES[slot.format]
+        if recipe.elements == "ones":
+            values = torch.ones(slot.shape, dtype=dtype, device=draws.device)
+        elif recipe.elements == "whole":
+            values = draws.nonzero("values", recipe.most, *slot.shape).to(dtype)
+        else:
+            values = draws.bell("values", *slot.shape, dtype=dtype)
+        if recipe.elements == "positive":
+            values.abs_()
+        if recipe.kept is not None:
+            values.masked_fill_(~recipe.kept, 0)
+        exponents = draws.integers("exponents", *recipe.spread, *slot.shape[:-1], 1) + recipe.exponent
+        return cls(slot, values.mul_(power_of_two(exponents).to(dtype)))
+
+    def dequantize(self, values: Tensor, *per_block: Tensor) -> Tensor:
         return values.double()
 
     def times(self, factors: Tensor) -> Self:
+        """The factors may be negative."""
         scaled = self.values * factors.abs().to(self.values.dtype)
         return replace(self, values=torch.where(factors < 0, -scaled, scaled))
 
@@ -165,6 +193,12 @@ def torch_dtypes(names: Sequence[str]) -> tuple[torch.dtype, ...]:
     return tuple(getattr(torch, name) for name in names)
 
 
+def values_dtype(fmt: Format, fp8: torch.dtype) -> torch.dtype:
+    """Of a format that has both flavours of FP8, this one."""
+    dtypes = torch_dtypes(fmt.dtypes)
+    return fp8 if fp8 in dtypes else dtypes[0]
+
+
 def lowest_bits(values: Tensor) -> Tensor:
     """The largest power of two that divides each float64 value. For zero, one above any that divides an fp32."""
     fraction, _ = torch.frexp(values.nan_to_num(0, 0, 0))
@@ -174,6 +208,6 @@ def lowest_bits(values: Tensor) -> Tensor:
 
 
 @cache
-def _operand_type(format_name: str) -> type[Operand]:
-    found: type[Operand] = resolve_name(FORMATS[format_name].operand_type)
+def operand_type(format_name: str) -> type[Operand]:
+    found: type[Operand] = resolve_name(format_named(format_name).operand_type)
     return found

@@ -9,9 +9,20 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from moeverify.conventions import Conventions, with_advice
 from moeverify.outcome import Cause
-from moeverify_references import E2M1, ScaleRule, decode_e8m0, encode
-from moeverify_references.formats import BF16, E8M0_NAN, FP32, FloatFormat, round_to, spacing
+from moeverify_references import E2M1, ScaleRule, decode, decode_e8m0, encode
+from moeverify_references.formats import (
+    BF16,
+    DTYPE_OF_FORMAT,
+    E8M0_NAN,
+    FP32,
+    INT8,
+    FloatFormat,
+    pack_nibbles,
+    round_to,
+    spacing,
+)
 from moeverify_references.mx import exact_scale_codes, scale_codes
 from moeverify_references.route_out import route_scale_codes
 
@@ -21,7 +32,7 @@ Rounding = Callable[[Tensor, FloatFormat], Tensor]
 ROUTE_OUT_RULE = "route_out"
 
 _FP8_MAXIMA = (448.0, 240.0, 224.0)
-_FLOORS = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12)
+_FLOORS = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12, 1e-30)
 
 
 def truncated(values: Tensor, fmt: FloatFormat) -> Tensor:
@@ -51,12 +62,45 @@ class Quantizer:
     block: int | None
     rule: str = "round_up"
 
-    # Only a fault departs from these.
+    # Only a convention or a fault departs from these.
     largest: float | None = None
     maximum: Callable[[Tensor], Tensor] = lambda amax: amax
     rounding: Rounding = round_to
     mistakes_negative_zero: bool = False
     swaps_nibbles: bool = False
+
+    def under(self, conventions: Conventions) -> Self:
+        changed = replace(self, rule=conventions.scales_follow or self.rule)
+        if conventions.fp8_largest and self._is_fp8:
+            changed = replace(changed, largest=conventions.fp8_largest)
+        if conventions.scale_floor:
+            changed = replace(changed, maximum=partial(torch.clamp, min=conventions.scale_floor))
+        if conventions.ties == "away":
+            changed = replace(changed, rounding=rounded_half_away)
+        return changed
+
+    def saturating(self) -> Self:
+        return replace(self, rounding=lambda x, fmt: self.rounding(x, fmt).clamp(-fmt.largest, fmt.largest))
+
+    def nearest(self, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        """For float64 values: the values and the scales as an operand holds them, and what those decode to."""
+        if self.block is None:
+            rounded = self.rounded(x)
+            return rounded.to(DTYPE_OF_FORMAT[self.fmt]), None, rounded
+        scales = self.scale_codes(self.maxima(x.abs()))
+        scale = self.per_element(decode_e8m0(scales))
+        rounded = self.rounded(x / scale)
+        return self.as_stored(rounded), scales, rounded * scale
+
+    def as_stored(self, rounded: Tensor) -> Tensor:
+        if self.fmt == INT8:
+            return rounded.to(torch.int8)
+        codes = encode(rounded, self.fmt)
+        return pack_nibbles(codes) if self.fmt == E2M1 else codes.view(DTYPE_OF_FORMAT[self.fmt])
+
+    def decoded(self, values: Tensor, scales: Tensor) -> Tensor:
+        """Each element has a byte here."""
+        return decode(values, self.fmt) * self.per_element(decode_e8m0(scales))
 
     def scale_codes(self, amax: Tensor, exactly: bool = False) -> Tensor:
         """For blocks with these largest magnitudes. The rule is worked in fp32, as the reference does, or `exactly`."""
@@ -106,6 +150,7 @@ class Quantizer:
         words = f"the result is truncated to {name}, not rounded to nearest"
         yield Cause.TRUNCATION, words, replace(self, rounding=truncated)
         words = f"ties are rounded away from zero in {name}, not to even"
+        words = words if self.block is None else self._advising(words, ties="away")
         yield Cause.TIES_AWAY, words, replace(self, rounding=rounded_half_away)
         flushing = replace(self, rounding=lambda x, fmt: round_to(x * (x.abs() >= fmt.least_normal), fmt))
         yield Cause.SPECIAL_VALUES, f"results that are subnormal in {name} are written as zero", flushing
@@ -115,19 +160,28 @@ class Quantizer:
     def _other_scale_rules(self) -> Iterator[tuple[str, Self]]:
         for rule in ScaleRule:
             if rule.value != self.rule:
-                yield f"scales follow {rule.value}, not {self.rule}", replace(self, rule=rule.value)
+                words = self._advising(f"scales follow {rule.value}, not {self.rule}", scales_follow=rule.value)
+                yield words, replace(self, rule=rule.value)
         # Route-out's rule has no quotient to get wrong, so these suppose the usual one in its place.
         usual = replace(self, rule="round_up") if self.rule == ROUTE_OUT_RULE else self
         for largest in _FP8_MAXIMA:
-            if self.fmt != E2M1 and largest != self.fmt.largest:
+            if self._is_fp8 and largest != self.fmt.largest:
                 words = f"scales are chosen for a largest value of {largest:g}, not {self.fmt.largest:g}"
-                yield words, replace(usual, largest=largest)
+                yield self._advising(words, fp8_largest=largest), replace(usual, largest=largest)
         for floor in _FLOORS:
             floored = replace(usual, maximum=partial(torch.clamp, min=floor))
-            yield f"a block's maximum is taken to be at least {floor:g}", floored
+            yield self._advising(f"a block's maximum is taken to be at least {floor:g}", scale_floor=floor), floored
         if usual.rule in ("round_up", "ceil"):
             early = replace(usual, maximum=lambda amax: amax + spacing(amax, FP32) * (amax > 0))
             yield "the scale steps up at a quotient that is a power of two, not only above it", early
+
+    def _advising(self, words: str, **stated: object) -> str:
+        """The buffer of routes is aiter's, and has no other conventions."""
+        return words if self.rule == ROUTE_OUT_RULE else with_advice(words, **stated)
+
+    @property
+    def _is_fp8(self) -> bool:
+        return self.fmt not in (E2M1, INT8)
 
     @property
     def _lacks_negative_zero(self) -> bool:

@@ -1,5 +1,6 @@
 """What launchers ask torch and Triton about their GPU, answered from the table of architectures."""
 
+import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -8,22 +9,14 @@ from typing import Any
 
 import torch
 import triton
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
 from moeverify.architectures import Architecture
+from moeverify.hooks.as_if_on_gpu import GPU
 from moeverify.hooks.refusals import StandIn
 
 # For an architecture of which no product is known. It sizes the grids of persistent kernels.
 _ASSUMED_COMPUTE_UNITS = 256
-_GPU = torch.device("cuda", 0)
-_ANSWERS = {
-    Tensor.device.__get__: _GPU,
-    Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
-    Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
-    Tensor.get_device: 0,
-}
 
 
 @dataclass(frozen=True)
@@ -45,12 +38,21 @@ def triton_target(architecture: Architecture) -> Any:
     return GPUTarget("cuda", int(architecture.name.removeprefix("sm_")), architecture.wave_size)
 
 
+def _is_asked_by_others(depth: int = 1) -> bool:
+    """Than torch, whose compiler would go on to use the GPU."""
+    return not sys._getframe(depth).f_globals.get("__name__", "").startswith("torch.")
+
+
 def answer_for_torch(architecture: Architecture) -> Properties:
     name, product = architecture.name, next(iter(architecture.products), None)
     major, minor = (int(name[3:-2]), int(name[-2], 16)) if architecture.is_amd else divmod(int(name[3:]), 10)
     card, units = (product.name, product.compute_units) if product else (name, _ASSUMED_COMPUTE_UNITS)
     properties = Properties(card, name, major, minor, units, architecture.wave_size)
     vars(torch.cuda).update(
+        is_available=_is_asked_by_others,
+        device_count=lambda: int(_is_asked_by_others(depth=2)),
+        is_current_stream_capturing=lambda: False,
+        current_stream=lambda device=None: _Stream(),
         device=nullcontext,
         current_device=lambda: 0,
         set_device=lambda device: None,
@@ -59,6 +61,8 @@ def answer_for_torch(architecture: Architecture) -> Properties:
         get_device_capability=lambda device=None: (major, minor),
         get_device_name=lambda device=None: card,
     )
+    runtime, other = ("hip", "cuda") if architecture.is_amd else ("cuda", "hip")
+    vars(torch.version).update({runtime: getattr(torch.version, runtime) or "0.0", other: None})
     return properties
 
 
@@ -85,7 +89,7 @@ class CompilingDriver(Driver):
         return 0
 
     def get_active_torch_device(self) -> torch.device:
-        return _GPU
+        return GPU
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class _Stream(StandIn):
 
     stands_for = "torch.cuda.current_stream()"
     cuda_stream = stream_id = device_index = 0
-    device = _GPU
+    device = GPU
 
     def synchronize(self) -> None:
         """A launch has ended when it returns."""
@@ -107,30 +111,4 @@ def pose_as(architecture: Architecture) -> CompilingDriver:
     limits = {"max_shared_mem": architecture.lds, "multiprocessor_count": properties.multi_processor_count}
     utils = SimpleNamespace(get_device_properties=lambda device: {**limits, "warpSize": properties.warp_size})
     triton.runtime.driver.set_active(driver := CompilingDriver(triton_target(architecture), utils))
-    runtime, other = ("hip", "cuda") if architecture.is_amd else ("cuda", "hip")
-    vars(torch.version).update({runtime: getattr(torch.version, runtime) or "0.0", other: None})
-    vars(torch.cuda).update(
-        is_available=lambda: True,
-        device_count=lambda: 1,
-        is_current_stream_capturing=lambda: False,
-        current_stream=lambda device=None: _Stream(),
-    )
     return driver
-
-
-class AsIfOnGpu(TorchFunctionMode):
-    """Tensors stay in the host's memory, and say that they are on the GPU."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _ANSWERS:
-            return _ANSWERS[func]
-        if func is Tensor.cuda:
-            return args[0]
-        kwargs = dict(kwargs or {})
-        if kwargs.get("device") is not None:
-            kwargs["device"] = "cpu" if isinstance(kwargs["device"], int) else _off_gpu(kwargs["device"])
-        return func(*(map(_off_gpu, args) if func is Tensor.to else args), **kwargs)
-
-
-def _off_gpu(value: object) -> object:
-    return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value

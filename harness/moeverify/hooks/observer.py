@@ -22,6 +22,8 @@ class Observer:
     # Ordered sets.
     hazards: dict[str, None] = field(default_factory=dict)
     launches: dict[str, None] = field(default_factory=dict)
+    # The address of every tensor that a launch was given.
+    reached: set[int] = field(default_factory=set)
     # The most configs that any autotuner could choose from, and the ones that were used.
     choices: int = 1
     chosen: dict[str, None] = field(default_factory=dict)

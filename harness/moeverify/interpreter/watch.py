@@ -8,6 +8,7 @@ which explain a wrong output but do not fail a right one.
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
@@ -122,7 +123,8 @@ def _follow_launches() -> None:
         names = {t.untyped_storage().data_ptr(): name for name, t in passed.items() if isinstance(t, Tensor)}
         observer = active_observer()
         _launch = None if observer is None else _Launch(observer, names)
-        return original(self, *args, **kwargs)
+        with torch._C.DisableTorchFunction():  # The interpreter must find the tensors where they really are.
+            return original(self, *args, **kwargs)
 
     @wraps_attribute(_Builder, "set_grid_idx")
     def next_program(original: Any, self: Any, *index: int) -> None:
@@ -144,6 +146,10 @@ def _tag_pointers() -> None:
     def convert(original: Any, argument: Any) -> Any:
         converted = original(argument)
         tensor = interpreter._unwrap_tensor(argument)
+        # Triton takes any object with a `data_ptr`. Those of triton_kernels keep their tensor in `data`.
+        tensor = (
+            tensor if isinstance(tensor, Tensor) or not hasattr(tensor, "data_ptr") else getattr(tensor, "data", None)
+        )
         if _launch is not None and isinstance(tensor, Tensor):
             converted.handle = tagged(converted.handle, _launch.region(tensor))
         return converted

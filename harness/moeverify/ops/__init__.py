@@ -8,13 +8,11 @@ underscore holds what a family of ops shares.
 
 import pkgutil
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from importlib import import_module
 
-from moeverify.cases.case import Case, Role
+from moeverify.cases.case import Case
 from moeverify.errors import UsageError, unknown
-from moeverify.formats import FORMATS
-from moeverify.product import ProductCase, in_every_format
 from moeverify.routing import ROUTING
 
 
@@ -28,24 +26,8 @@ class Op:
     routing_arguments: tuple[str, ...] = ROUTING
     # If it is no step of a `Layer`: the sizes, as in an id, at which it is timed, compiled and run nightly.
     production_shapes: tuple[str, ...] = ()
-
-    @cached_property
-    def operand_arguments(self) -> list[str]:
-        """The names of its operands and their scales, in any format that a case may ask for."""
-        inputs = (slot for case in self._in_every_format() for slot in case.slots if slot.role is Role.INPUT)
-        names = (name for slot in inputs for name in FORMATS[slot.format].names(slot.name))
-        return list(dict.fromkeys([*self.case_type.operands, *names]))
-
-    @property
-    def format_pairs(self) -> list[tuple[str, ...]]:
-        return [case.formats for case in self._in_every_format()]
-
-    def _in_every_format(self) -> list[Case]:
-        if not issubclass(self.case_type, ProductCase):
-            return []
-        dtype = self.case_type.domains().get("dtype")
-        bases = [self.case_type().but(dtype=name) for name in dtype.levels] if dtype else [self.case_type()]
-        return [case for base in bases for case in in_every_format(base)]
+    # Those that a kernel may declare.
+    conventions: tuple[str, ...] = ()
 
 
 @cache

@@ -9,8 +9,9 @@ from torch import Tensor
 from moeverify.cases.case import SORT_BLOCKS, Case, Role
 from moeverify.cases.domains import Boolean, Integer, Real
 from moeverify.errors import UsageError
-from moeverify.formats import FORMATS
-from moeverify.formats.operand import torch_dtypes
+from moeverify.formats import format_named, operand_format
+from moeverify.formats.operand import FLOAT_DTYPES, torch_dtypes
+from moeverify.product import A8W4
 from moeverify.routing import forms_named, names_gates
 from moeverify.routing.blocked import BlockedRows
 from moeverify.routing.given import routes_of
@@ -59,12 +60,31 @@ class Arguments:
         """The tensors of the case's input slots. Codes that may come as bytes are read as bytes."""
         found = {}
         for slot in (slot for slot in case.slots if slot.role is Role.INPUT):
-            fmt = FORMATS[slot.format]
-            names, shapes = fmt.names(slot.name), fmt.shapes(slot.shape)
-            for name, shape, dtypes in zip(names, shapes, (fmt.dtypes, fmt.scale_dtypes), strict=False):
+            fmt = format_named(slot.format)
+            shapes = fmt.shapes(slot.shape, "expert" in slot.axes)
+            for name, shape, dtypes in zip(slot.names, shapes, fmt.parts.values(), strict=True):
                 tensor = self.tensor(name, shape, *torch_dtypes(dtypes))
                 found[name] = tensor.view(torch.uint8) if "uint8" in dtypes else tensor
+        given = [name for name in self.values if name.endswith(("_scale", "_zero")) and name not in found]
+        if given and found:
+            raise UsageError(
+                f"{given[0]} is given, but {' with '.join(case.formats)} has none; give a_format and w_format"
+            )
         return found
+
+    def formats(self, a: str, w: str) -> dict[str, str]:
+        """The fields `a_format` and `w_format`, for operands of these names. A float needs none, and nor does A8W4."""
+        found = {}
+        for field, name, usual in zip(("a_format", "w_format"), (a, w), A8W4, strict=True):
+            plain = (key for key, dtype in FLOAT_DTYPES.items() if dtype == getattr(self.get(name), "dtype", None))
+            found[field] = self.get(field) or next(plain, usual)
+        return found
+
+    def shape(self, name: str, format_name: str, axes: int) -> tuple[int, ...]:
+        """The logical shape of an operand."""
+        fmt = operand_format(str(format_name))
+        *outer, width = self.tensor(name, (None,) * axes, *torch_dtypes(fmt.dtypes)).shape
+        return *outer, width * fmt.packing
 
     def fp8(self) -> torch.dtype:
         if not isinstance(fnuz := self.get("fnuz"), bool | None):
@@ -87,10 +107,14 @@ class Arguments:
         for name in ("top_k", "num_experts"):
             if name in self.values and self.count(name) != (size := sizes["E" if name == "num_experts" else name]):
                 raise UsageError(f"{name} is {self.get(name)}, but the tensors' shapes give {size}")
-        options = {name: self._option(case_type, name) for name in case_type.options() if name in self.values}
+        options = {
+            name: self._option(case_type, name)
+            for name in case_type.options()
+            if name in self.values and name != "tile_config"
+        }
         if self.get("block_size_m") in SORT_BLOCKS:
             options["block_size_m"] = self.count("block_size_m")
-        return case_type.of(**sizes, **options)
+        return case_type.of(**sizes | options)
 
     def sorted_rows(self, case: Case) -> BlockedRows | None:
         id_arrays = []
@@ -128,17 +152,20 @@ class Arguments:
 
     def with_local_ids(self, experts: int) -> "Arguments":
         """With each global id replaced by the local one, or by -1."""
-        if self.get("expert_mask") is None:
+        if self.get("expert_map") is not None:
+            name, table = "expert_map", self.tensor("expert_map", (None,), torch.int32, torch.int64).long()
+        elif self.get("expert_mask") is not None:
+            held = self.tensor("expert_mask", (None,), torch.int32, torch.int64, torch.bool) != 0
+            name, table = "expert_mask", torch.where(held, held.cumsum(0) - 1, -1)
+        else:
             return self
-        held = self.tensor("expert_mask", (None,), torch.int32, torch.int64, torch.bool) != 0
-        if int(held.sum()) != experts:
-            raise UsageError(f"expert_mask holds {int(held.sum())} experts, but w has {experts}")
+        if table[table >= 0].sort().values.tolist() != list(range(experts)):
+            raise UsageError(f"{name} holds {int((table >= 0).sum())} experts, but w has {experts}, numbered from 0")
         local = {**self.values, "num_experts": experts}
         if self.get("topk_ids") is not None:
             ids = self.tensor("topk_ids", (None, None), torch.int32, torch.int64).long()
-            table = torch.where(held, held.cumsum(0) - 1, -1)
             local["topk_ids"] = torch.where(
-                ids < 0, ids, table[ids.clamp(0, len(held) - 1)].masked_fill(ids >= len(held), -1)
+                ids < 0, ids, table[ids.clamp(0, len(table) - 1)].masked_fill(ids >= len(table), -1)
             )
         return Arguments(local)
 

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from moeverify.conventions import with_advice
 from moeverify.formats.operand import Operand
 from moeverify.formats.quantizer import Quantizer
 from moeverify.ops.problem import Problem
@@ -110,6 +111,12 @@ def with_fields(problem: ProblemType, **changes: Any) -> ProblemType:
     """It is never launched, so neither a sequence nor a plan may forbid the change."""
     unplanned = problem.case.with_defaults(["plan"])
     return replace(problem, case=unplanned.but(sequence="repeat", **changes))
+
+
+def convention(problem: Problem[Any], cause: Cause, fault: str, **stated: Any) -> Hypothesis:
+    """The guess that the kernel follows another convention than it declares, or than the default."""
+    changed = replace(problem, conventions=replace(problem.conventions, **stated))
+    return Hypothesis(cause, with_advice(fault, **stated), changed)
 
 
 def misread(problem: Problem[Any], operand: Operand) -> Iterator[Hypothesis]:

@@ -1,8 +1,9 @@
 """A case made real: its tensors, and what a kernel must return for them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
@@ -11,22 +12,25 @@ from torch import Tensor
 
 from moeverify.cases.case import Case, Role, Slot
 from moeverify.cases.draws import Draws
+from moeverify.conventions import Conventions
+from moeverify.formats import plain_format
 from moeverify.formats.operand import FLOAT_DTYPES, Operand
 from moeverify.memory import as_bits
 from moeverify.ops.arguments import Arguments
-from moeverify.oracle.expectation import Piece
+from moeverify.oracle.addend import AddingToOutput, draw_addend
+from moeverify.oracle.expectation import Piece, only_rows
 from moeverify.oracle.judge import Judgement, differing_elements, judge
 from moeverify.oracle.output import Output, OutputForm
-from moeverify.oracle.summation import Numerics
+from moeverify.oracle.summation import LEAST_PARTIAL_SUM, Numerics
 from moeverify.routing import forms_named
-from moeverify.routing.routes import Routes
+from moeverify.routing.routes import LEAST_EXACT_GATE, Routes
 from moeverify.routing.sorted_rows import Misrouting, read_sorted_rows, rows_type
 
 if TYPE_CHECKING:
     from moeverify.ops.hypothesis import Hypothesis, Scene
 
 CaseType = TypeVar("CaseType", bound=Case)
-# Gives `Problem.expected`, which the caller may have kept.
+# Gives `Problem.expected_output`, which the caller may have kept.
 Expected = Callable[[], Iterable[Piece]]
 
 
@@ -50,13 +54,16 @@ class Problem(ABC, Generic[CaseType]):
     operands: dict[str, Tensor]
     # For exact data, a power of two that divides every ungated product, per output column; otherwise 0.
     quantum: Tensor
+    # The kernel's, which `under` puts here.
+    conventions: Conventions = field(default=Conventions(), kw_only=True)
+    # What the caller's `out` holds, in logical order, if the result is added to it.
+    addend: Tensor | None = field(default=None, kw_only=True)
 
     # What every op gives.
 
     @classmethod
     @abstractmethod
-    def draw(cls, case: CaseType, draws: Draws, fp8: torch.dtype) -> Self:
-        """With the operands in the op's own formats. `draw_problem` then puts them in the case's."""
+    def draw(cls, case: CaseType, draws: Draws, fp8: torch.dtype) -> Self: ...
 
     @classmethod
     @abstractmethod
@@ -98,7 +105,7 @@ class Problem(ABC, Generic[CaseType]):
     @property
     def token_operands(self) -> list[str]:
         """The tensors with a row, or top_k rows, for each token. Zeroing the first makes a token add nothing."""
-        return [name for operand in self.inputs if "token" in operand.slot.axes for name in operand.tensors]
+        return [name for operand in self.inputs if "token" in operand.slot.axes for name in operand.by_row]
 
     def least_work(self) -> tuple[int, int]:
         """The FLOPs, and the bytes of operands and output, without dropped routes and idle experts' weights."""
@@ -131,7 +138,7 @@ class Problem(ABC, Generic[CaseType]):
         for operand in self.inputs:
             if "slot" in operand.slot.axes:
                 dropped = ~self.routes.live.reshape(*operand.values.shape[:-1], 1)
-                masks |= dict.fromkeys(operand.tensors, dropped)
+                masks |= dict.fromkeys(operand.by_row, dropped)
             if operand.slot.padding:
                 masks |= {name: padded | masks.get(name, False) for name, padded in operand.padding_masks().items()}
         return masks
@@ -140,7 +147,7 @@ class Problem(ABC, Generic[CaseType]):
         """What a kernel with these parameters must return."""
         form = self.logical_form(parameters)
         for routing in forms_named(parameters):
-            if routing.sorts_rows and "token" in form.axes:
+            if routing.sorts_result(parameters) and "token" in form.axes:
                 arrays = rows_type(routing).build(self.case, self.routes, parameters)
                 return replace(form, order=read_sorted_rows(arrays, self.case, self.routes))
         return form
@@ -154,7 +161,44 @@ class Problem(ABC, Generic[CaseType]):
         for name in self.token_operands:
             tensor, chosen = operands[name], as_bits(self.by_token(name))[tokens]
             operands[name] = chosen.reshape(-1, *tensor.shape[1:]).view(tensor.dtype)
-        return replace(self, case=self.case.but(T=len(tokens)), routes=self.routes.of_tokens(tokens), operands=operands)
+        addend = self.addend
+        if addend is not None and "token" in self.result.axes:
+            rows = addend.reshape(self.case.T, addend.numel() // max(1, self.case.T))
+            addend = rows[tokens].reshape(-1, *addend.shape[1:])
+        case, routes = self.case.but(T=len(tokens)), self.routes.of_tokens(tokens)
+        return replace(self, case=case, routes=routes, operands=operands, addend=addend)
+
+    # The kernel's conventions.
+
+    def under(self, conventions: Conventions) -> Self:
+        """As a kernel with these conventions is to solve it."""
+        problem = replace(self, conventions=conventions)
+        if conventions.out_holds != "addend":
+            return problem
+        draws = Draws(self.case.seed, self.device)
+        return replace(problem, addend=draw_addend(draws, tuple(self.result.axes.values()), problem.result_dtype))
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        """If the result is a plain tensor."""
+        return FLOAT_DTYPES[self.conventions.out_dtype or plain_format(self.result.format)]
+
+    def expected_output(self, numerics: Numerics) -> Iterator[Piece]:
+        """`expected`, as it stands in the output once the kernel has written it."""
+        pieces = self.expected(numerics)
+        if self.conventions.leaves_unwritten and "token" in self.result.axes:
+            is_served = self.routes.live.flatten() if "slot" in self.result.axes else self.routes.live.any(1)
+            pieces = only_rows(pieces, is_served)
+        if self.addend is None:
+            return pieces
+        terms = max(self.case.routes, *(self.case.top_k * getattr(self.case, name) for name in self.case.dimensions()))
+        adding = AddingToOutput(
+            terms,
+            self.additions_to_output(numerics, terms),
+            may_round_first=not self.conventions.rounds_once,
+            quantum=self.quantum * LEAST_EXACT_GATE * self.case.is_exact,
+        )
+        return adding.to(self.addend, pieces)
 
     # What an op may do otherwise.
 
@@ -175,20 +219,29 @@ class Problem(ABC, Generic[CaseType]):
 
     def arguments(self) -> dict[str, Any]:
         """All that a kernel may name, apart from the routing."""
-        options = {name: getattr(self.case, name) for name in self.case.options()}
+        domains = self.case.domains()
+        options = {name: domains[name].as_argument(getattr(self.case, name)) for name in self.case.options()}
         return {**options, **self.operands}
 
     def logical_form(self, parameters: Collection[str]) -> OutputForm:
         """The output's form, for a kernel that does not return sorted rows."""
-        slot = self.result
-        return OutputForm(slot.axes, self.device, FLOAT_DTYPES[slot.format], is_matrix=slot.is_matrix)
+        return OutputForm(self.result.axes, self.device, self.result_dtype, is_matrix=self.result.is_matrix)
+
+    def additions_to_output(self, numerics: Numerics, terms: int) -> int:
+        """How many parts of a sum of so many terms may be added to the output one by one, if there are several."""
+        return math.ceil(terms / LEAST_PARTIAL_SUM) + self.case.top_k if numerics.accumulates_in_output else 0
 
     def presented_to(self, parameters: Collection[str]) -> Self:
         """A problem with the same answer, in a form that a kernel with these parameters can take."""
         return self
 
     def judge(self, output: Output, form: OutputForm, expected: Expected, numerics: Numerics) -> Judgement:
-        return judge(output, form, expected(), self.correlated_elements(numerics) if self.is_random else None)
+        correlated = self.correlated_elements(numerics) if self.is_random else None
+        verdict = judge(output, form, expected(), correlated)
+        if verdict.blind and correlated:  # On long sums the intervals admit zeros, but the RMS limit may still not.
+            zeros = output.map(torch.zeros_like)
+            return replace(verdict, blind=not judge(zeros, form, expected(), correlated).complaint)
+        return verdict
 
     def differing_elements(self, first: Output, second: Output, expected: Expected) -> int:
         """Of two outputs that have both passed, how many of the judged elements differ."""
@@ -221,19 +274,7 @@ class Problem(ABC, Generic[CaseType]):
 
 
 def draw_problem(case: Case, device: torch.device, fp8: torch.dtype) -> Problem[Any]:
-    return problem_from(Draws(case.seed, device), case, fp8)
-
-
-def problem_from(draws: Draws, case: Case, fp8: torch.dtype) -> Problem[Any]:
-    """An op draws the values that it needs, and the case's formats then hold them as nearly as they can."""
-    problem, own = problem_type(case.op).draw(case, draws, fp8), case.with_defaults(["w_format"])
-    for slot, own_slot in zip(case.slots, own.slots, strict=True):
-        if slot.format != own_slot.format:
-            drawn = Operand.of(own_slot, problem.operands)
-            others = {name: tensor for name, tensor in problem.operands.items() if name not in drawn.tensors}
-            encoded = drawn.encoded_as(slot, draws, is_exact=case.is_exact or case.data == "fine")
-            problem = replace(problem, operands={**others, **encoded.tensors})
-    return problem
+    return problem_type(case.op).draw(case, Draws(case.seed, device), fp8)
 
 
 def problem_type(op: str) -> type[Problem[Any]]:

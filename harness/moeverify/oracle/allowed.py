@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moeverify.formats.amax_quantizer import AmaxQuantizer
 from moeverify.formats.quantizer import Quantizer
 from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.expectation import Piece
 from moeverify.oracle.output import Output, OutputForm
-from moeverify.oracle.requantized import Requantized
+from moeverify.oracle.requantized import AmaxRequantized, Requantized
 from moeverify_references import decode
 from moeverify_references.formats import BF16, FP32, spacing
 
@@ -26,7 +27,7 @@ class ElementCheck:
     low: Tensor
     high: Tensor
     rounding: Tensor
-    # For MXFP8, per element: the block's scale code, and the least and the most that the rule allows.
+    # Per element: the block's scale, and the least and the most that the rule allows. E8M0 scales are codes here.
     scale_codes: tuple[Tensor, Tensor, Tensor] | None = None
 
     @property
@@ -52,6 +53,8 @@ class ElementCheck:
 def compare(estimate: Estimate, part: Output, quantizer: Quantizer | None = None) -> ElementCheck:
     """A hypothesis may give another quantiser than the output's own."""
     quantizer = quantizer or part.quantizer
+    if part.scales is not None and isinstance(quantizer, AmaxQuantizer):
+        return _compare_amax_scaled(estimate, part.values, part.scales, quantizer)
     if part.scales is not None:
         return _compare_scaled(estimate, part.values, part.scales, quantizer)
     actual, estimate = part.values.double(), _maybe_flushed(estimate)
@@ -80,6 +83,14 @@ def _compare_scaled(estimate: Estimate, codes: Tensor, scales: Tensor, quantizer
     )
 
 
+def _compare_amax_scaled(estimate: Estimate, values: Tensor, scales: Tensor, quantizer: AmaxQuantizer) -> ElementCheck:
+    estimate = _maybe_flushed(estimate.maybe_rounded(BF16))
+    found, per_element = AmaxRequantized(estimate.low, estimate.high, quantizer), quantizer.per_element
+    least, most = found.least.masked_fill(found.is_free, 0), found.most.masked_fill(found.is_free, FP32.largest)
+    scale_range = per_element(scales.double()), per_element(least), per_element(most)
+    return ElementCheck(estimate, quantizer.decoded(values, scales), *found.hull(), found.closeness(), scale_range)
+
+
 def allowed_in_words(low: float, high: float) -> str:
     return f"only {low:.9g}" if low == high else f"{low:.9g} to {high:.9g}"
 
@@ -100,13 +111,14 @@ def in_full(output: Output, form: OutputForm, pieces: Iterable[Piece]) -> dict[s
     """An expectation as whole tensors, for a person to look at or a script to compare with.
 
     They are `expected`, the `low` and `high` ends of what is allowed, and the masks `judged` and `wrong`.
-    For MXFP8 those ends are under the output's own scales, and `least_scale` and `most_scale` are there too.
+    With scales, `least_scale` and `most_scale` are there too. For MXFP8 the ends are under the output's own.
     """
     dense: dict[str, Tensor] = {}
     dtypes = {"expected": torch.float64, "low": torch.float64, "high": torch.float64}
     dtypes |= {"judged": torch.bool, "wrong": torch.bool}
     if output.scales is not None:
-        dtypes |= {"least_scale": torch.uint8, "most_scale": torch.uint8}
+        dtype = torch.float64 if output.scales.is_floating_point() else torch.uint8
+        dtypes |= {"least_scale": dtype, "most_scale": dtype}
     for name, dtype in dtypes.items():
         dense[name] = torch.zeros((form.rows, form.width), dtype=dtype, device=form.device)
     for piece in (part for whole in pieces for part in whole.with_estimates(form.width)):

@@ -57,6 +57,11 @@ class Estimate:
             self.noise if noise is None else torch.hypot(self.noise, torch.minimum(noise, bound)),
         )
 
+    def maybe_shifted(self, shift: Tensor) -> "Estimate":
+        """Allow a known error, or none."""
+        low, high = self.low + shift.clamp(max=0), self.high + shift.clamp(min=0)
+        return Estimate(self.value, low, high, self.drift + shift.abs(), self.noise)
+
     def maybe_rounded(self, fmt: FloatFormat) -> "Estimate":
         """Allow one rounding to nearest even, or none."""
         error = round_to(self.value, fmt) - self.value

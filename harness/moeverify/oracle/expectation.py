@@ -38,6 +38,15 @@ def zero_pieces(rows: Tensor, width: int) -> Iterator[Piece]:
         yield from (Piece(part, None) for part in rows.split(32 * rows_per_piece(width)))
 
 
+def only_rows(pieces: Iterable[Piece], chosen: Tensor) -> Iterator[Piece]:
+    """`chosen` is a mask over all the output's rows."""
+    for piece in pieces:
+        if (kept := chosen[piece.rows]).all():
+            yield piece
+        elif kept.any():
+            yield Piece(piece.rows[kept], piece.estimate and piece.estimate.rows(kept), piece.columns)
+
+
 def rows_per_piece(width: int) -> int:
     return max(1, PIECE_ELEMENTS // width)
 

@@ -46,7 +46,7 @@ def differing_elements(first: Output, second: Output, pieces: Iterable[Piece]) -
             mine, theirs = first.part(piece.rows, piece.columns), second.part(piece.rows, piece.columns)
             differs = as_bits(mine.values) != as_bits(theirs.values)
             if mine.scales is not None and theirs.scales is not None:
-                differs |= (mine.scales != theirs.scales).repeat_interleave(mine.block, dim=-1)
+                differs |= mine.quantizer.per_element(mine.scales != theirs.scales)
             count += int(differs.sum())
     return count
 
@@ -115,9 +115,10 @@ class _Tally:
         )
         text = f"at ({place}): got {actual:.9g}, reference {value:.9g}, allowed {allowed_in_words(low, high)}"
         if found.scale_codes is not None:
-            code, least, most = (int(tensor[row, column]) for tensor in found.scale_codes)
+            code, least, most = (float(tensor[row, column]) for tensor in found.scale_codes)
             if not least <= code <= most:
-                text += f"; its scale code is {code}, not {least if least == most else f'{least} to {most}'}"
+                what = "scale" if found.scale_codes[0].is_floating_point() else "scale code"
+                text += f"; its {what} is {code:.9g}, not {allowed_in_words(least, most).removeprefix('only ')}"
         return text
 
     def verdict(self, correlated: int | None) -> Judgement:

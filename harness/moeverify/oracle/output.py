@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moeverify.formats import MX_BLOCK
+from moeverify.formats.amax_quantizer import AmaxQuantizer
 from moeverify.formats.mx import SCALE_DTYPES
 from moeverify.formats.quantizer import Quantizer
 from moeverify.memory import as_bits
@@ -18,14 +19,14 @@ from moeverify_references.formats import E8M0_NAN, FORMAT_OF_DTYPE, FloatFormat
 
 @dataclass(frozen=True)
 class Output:
-    """Plain values, or FP8 elements with their E8M0 scales. Those are MXFP8 unless `scaled_by` says otherwise."""
+    """Plain values, or elements of a byte each with their scales. Those are MXFP8 unless `scaled_by` says otherwise."""
 
     values: Tensor
     scales: Tensor | None = None
     scaled_by: Quantizer | None = None
 
     def __post_init__(self) -> None:
-        if self.scales is not None and self.scales.shape[-1] * self.block != self.values.shape[-1]:
+        if self.scales is not None and self.scales.shape[-1] != math.ceil(self.values.shape[-1] / self.block):
             raise ValueError(f"its quantiser has a scale for each {self.block} elements, but this output does not")
 
     @property
@@ -57,17 +58,20 @@ class Output:
         if self.scales is None:
             return Output(values)
         first = (columns.start or 0) // self.block
-        return replace(self, values=values, scales=of(self.scales, slice(first, first + values.shape[1] // self.block)))
+        blocks = slice(first, first + math.ceil(values.shape[1] / self.block))
+        return replace(self, values=values, scales=of(self.scales, blocks))
 
     def halved(self) -> "Output":
         if self.scales is None:
             return Output(self.values / 2)
+        if self.scales.is_floating_point():
+            return replace(self, scales=self.scales / 2)
         return replace(self, scales=self.scales - ((self.scales > 0) & (self.scales < E8M0_NAN)).byte())
 
     def has_bits_of(self, other: "Output") -> bool:
         if self.values.dtype != other.values.dtype or not torch.equal(as_bits(self.values), as_bits(other.values)):
             return False
-        return self.scales is None or other.scales is None or torch.equal(self.scales, other.scales)
+        return self.scales is None or other.scales is None or torch.equal(as_bits(self.scales), as_bits(other.scales))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +104,7 @@ def tensors_of(output: Output) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class OutputForm:
-    """`dtype` is for a plain tensor and `mx_dtype` for a pair with scales. None rules that form out.
+    """`dtype` is for a plain tensor and `element_dtype` for a pair with scales. None rules that form out.
 
     `read` gives an output in logical order, with these axes, however the kernel returns it.
     """
@@ -108,7 +112,7 @@ class OutputForm:
     axes: Mapping[str, int]
     device: torch.device
     dtype: torch.dtype | None
-    mx_dtype: torch.dtype | None = None
+    element_dtype: torch.dtype | None = None
     scaled_by: Quantizer | None = field(default=None, kw_only=True)
     # Whether the kernel returns it with all axes but the last counted as one.
     is_matrix: bool = field(default=False, kw_only=True)
@@ -129,6 +133,16 @@ class OutputForm:
         """How many elements of a pair share a scale."""
         return (self.scaled_by.block if self.scaled_by else None) or MX_BLOCK
 
+    @property
+    def returned_shape(self) -> tuple[int, ...]:
+        if self.order:
+            return *self.order.leading_axes, self.width
+        return (self.rows, self.width) if self.is_matrix else tuple(self.axes.values())
+
+    @property
+    def scale_dtypes(self) -> tuple[torch.dtype, ...]:
+        return (torch.float32,) if isinstance(self.scaled_by, AmaxQuantizer) else SCALE_DTYPES
+
     def place(self, row: int, column: int) -> str:
         *outer, _ = self.axes.values()
         index = (*(divmod(row, outer[1]) if len(outer) == 2 else (row,)), column)
@@ -139,15 +153,18 @@ class OutputForm:
         shape = tuple(self.axes.values())
         if self.dtype is not None:
             yield Output(torch.zeros(shape, dtype=self.dtype, device=self.device))
-        if self.mx_dtype is not None:
+        if self.element_dtype is not None:
             codes = torch.zeros(shape, dtype=torch.uint8, device=self.device)
-            yield Output(codes.view(self.mx_dtype), codes[..., :: self.block], self.scaled_by)
+            yield Output(
+                codes.view(self.element_dtype), codes[..., :: self.block].to(self.scale_dtypes[0]), self.scaled_by
+            )
 
     def read(self, returned: object) -> Output:
         shape = tuple(self.axes.values())
-        if self.mx_dtype is not None and isinstance(returned, tuple | list) and len(returned) == 2:
-            values = self.tensor(Array("values", shape, (self.mx_dtype,)), returned[0])
-            scales = self.tensor(Array("scales", (*shape[:-1], self.width // self.block), SCALE_DTYPES), returned[1])
+        if self.element_dtype is not None and isinstance(returned, tuple | list) and len(returned) == 2:
+            values = self.tensor(Array("values", shape, (self.element_dtype,)), returned[0])
+            blocks = (*shape[:-1], math.ceil(self.width / self.block))
+            scales = self.tensor(Array("scales", blocks, self.scale_dtypes), returned[1])
             return Output(values, scales, self.scaled_by)
         if self.dtype is None:
             raise Finding(Status.MISMATCH, f"returned {type(returned).__name__}, not a pair (values, scales)")
@@ -158,8 +175,11 @@ class OutputForm:
         if not (self.order or self.is_matrix):
             return array.read(returned, self.device)
         rows = math.prod(array.shape[:-1])
-        matrix = replace(array, shape=(self.order.height if self.order else rows, array.shape[-1]))
-        tensor = matrix.read(returned, self.device)
+        tensor = (
+            replace(array, shape=(*self.returned_shape[:-1], array.shape[-1]))
+            .read(returned, self.device)
+            .flatten(0, -2)
+        )
         return (self.order.unsort(tensor, rows) if self.order else tensor).view(array.shape)
 
     def as_returned(self, logical: Tensor) -> Tensor:
@@ -177,8 +197,8 @@ class ArraysForm(OutputForm):
 
     def zeros(self) -> Iterator[Output]:
         """Only an output that is judged by intervals can be taken for zeros."""
-        if self.arrays[0].dtypes == (torch.bfloat16,):
-            yield Output(torch.zeros(self.arrays[0].shape, dtype=torch.bfloat16, device=self.device))
+        if self.axes:
+            yield Output(torch.zeros(self.arrays[0].shape, dtype=self.arrays[0].dtypes[0], device=self.device))
 
     def read(self, returned: object) -> Output:
         if not isinstance(returned, tuple | list):

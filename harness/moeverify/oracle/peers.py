@@ -10,7 +10,6 @@ from torch import Tensor
 from moeverify.formats.quantizer import ROUTE_OUT_RULE
 from moeverify.oracle.expectation import Piece, rows_per_piece
 from moeverify.oracle.output import Output
-from moeverify_references import dequantize, quantize
 from moeverify_references.formats import round_to
 from moeverify_references.route_out import decode_route_out, encode_route_out
 
@@ -71,7 +70,7 @@ def paired_with_reference(output: Output, pieces: Iterable[Piece]) -> Iterator[t
             stored = torch.cat((part.values.view(torch.uint8), part.scales), -1)
             yield decode_route_out(encode_route_out(value)), decode_route_out(stored)
         else:
-            yield dequantize(*quantize(value, fmt), fmt), dequantize(part.values, part.scales, fmt)
+            yield part.quantizer.saturating().nearest(value)[2], part.quantizer.decoded(part.values, part.scales)
 
 
 def _totals(x: Tensor, y: Tensor) -> Tensor:

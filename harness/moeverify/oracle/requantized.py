@@ -4,18 +4,21 @@ The scale depends on the block's largest magnitude, which is known only to an in
 gives a smaller scale for a larger maximum, and rounding never decreases, so in both steps the ends decide.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from moeverify.formats.amax_quantizer import AmaxQuantizer
 from moeverify.formats.quantizer import Quantizer
 from moeverify.oracle.estimate import Estimate
-from moeverify_references import decode_e8m0, encode
+from moeverify_references import decode_e8m0
 from moeverify_references.formats import BF16, FP32, round_to, spacing
 
 # A sub-Gaussian error passes so many deviations with a chance below 10**-10.
 _LIKELY_DEVIATIONS = 7
+# A block whose scale would be subnormal may be lost whole. No element of such a block is larger than this.
+_MOST_FLUSHED = 2.0**-108
 
 
 class Requantized:
@@ -55,34 +58,69 @@ class Requantized:
         )
 
 
-@dataclass(frozen=True)
-class UncertainCodes:
-    """The reference's codes and scales, and how far from their values a permitted path may and is likely to land."""
+class AmaxRequantized:
+    """The same under scales that are any number. `least` and `most` are scales, which are free to be 0 or huge."""
 
-    codes: Tensor
-    scales: Tensor
+    def __init__(self, low: Tensor, high: Tensor, quantizer: AmaxQuantizer) -> None:
+        self.low, self.high, self.quantizer = low, high, quantizer
+        most_amax = quantizer.maxima(torch.maximum(-low, high))
+        self.least, self.most = quantizer.scale_range(
+            quantizer.maxima(torch.maximum(low, -high).clamp(min=0)), most_amax
+        )
+        self.is_free = quantizer.is_free(self.least, most_amax)
+
+    def closeness(self) -> Tensor:
+        """The most that storing under any permitted scale moves an element that does not saturate."""
+        fmt, largest = self.quantizer.fmt, torch.maximum(-self.low, self.high)
+        scale = self.quantizer.per_element(self.most)
+        return torch.maximum(largest, scale * fmt.least_normal) * fmt.unit_roundoff * (1 + 2.0**-10) * (largest > 0)
+
+    def hull(self) -> tuple[Tensor, Tensor]:
+        quantizer = self.quantizer
+        least, most, is_free = map(quantizer.per_element, (self.least, self.most, self.is_free))
+        low, high = quantizer.element_range(self.low, self.high, least, most)
+        low, high = low * torch.where(low < 0, most, least), high * torch.where(high > 0, most, least)
+        # Those ends pair one scale's element with another scale, so closeness is the tighter if they differ much.
+        reach, largest = self.closeness(), quantizer.fmt.largest * least
+        near_low, near_high = self.low.minimum(largest) - reach, self.high.maximum(-largest) + reach
+        flushed = _MOST_FLUSHED * (reach > 0)
+        return (
+            torch.where(is_free, self.low - reach - flushed, torch.maximum(low, near_low)),
+            torch.where(is_free, self.high + reach + flushed, torch.minimum(high, near_high)),
+        )
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """How far from the reference's values a permitted path may land, and is likely to."""
+
     reach: Tensor
     likely_reach: Tensor
 
 
-def requantized(h: Estimate, quantizer: Quantizer) -> UncertainCodes:
-    """For a result that the next product reads. It may be rounded to bf16 first, and it saturates."""
-    rounding = quantizer.rounding
-    quantizer = replace(quantizer, rounding=lambda x, fmt: rounding(x, fmt).clamp(-fmt.largest, fmt.largest))
-    scales = quantizer.scale_codes(quantizer.maxima(h.value.abs()))
-    scale = quantizer.per_element(decode_e8m0(scales))
-    stored = quantizer.rounded(h.value / scale)
+def requantized(h: Estimate, quantizer: Quantizer) -> tuple[Tensor, Tensor | None, Doubt]:
+    """(values, scales, doubt) of a result that the next product reads.
+
+    It may be rounded to bf16 before it is quantised, and it saturates. One without scales is rounded or not at all.
+    """
+    quantizer = quantizer.saturating()
+    values, scales, decoded = quantizer.nearest(h.value)
+    narrow = BF16 if quantizer.block else quantizer.fmt
 
     def reach(low: Tensor, high: Tensor) -> Tensor:
-        low, high = low.minimum(round_to(low, BF16)), high.maximum(round_to(high, BF16))
+        low, high = low.minimum(round_to(low, narrow)), high.maximum(round_to(high, narrow))
         # A subnormal fp32 result may be flushed to zero, or keep only a few bits.
         flushed = FP32.least_normal * ((torch.maximum(low, -high) < FP32.least_normal) & ((low != 0) | (high != 0)))
-        lowest, highest = Requantized(low - flushed, high + flushed, quantizer).hull()
-        return torch.maximum(stored * scale - lowest, highest - stored * scale)
+        low, high = low - flushed, high + flushed
+        if isinstance(quantizer, AmaxQuantizer):
+            low, high = AmaxRequantized(low, high, quantizer).hull()
+        elif quantizer.block:
+            low, high = Requantized(low, high, quantizer).hull()
+        return torch.maximum(decoded - low, high - decoded)
 
     likely = h.drift + _LIKELY_DEVIATIONS * h.noise
     likely_reach = reach(h.low.maximum(h.value - likely), h.high.minimum(h.value + likely))
-    return UncertainCodes(encode(stored, quantizer.fmt), scales, reach(h.low, h.high), likely_reach)
+    return values, scales, Doubt(reach(h.low, h.high), likely_reach)
 
 
 def maybe_requantized(route: Estimate, quantizer: Quantizer) -> Estimate:

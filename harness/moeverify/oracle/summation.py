@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from moeverify.architectures import FP32_FRACTION_BITS, Accumulator
-from moeverify.formats import FORMATS
+from moeverify.declaration import Declaration
+from moeverify.formats import format_named
 from moeverify.oracle.estimate import Estimate
 from moeverify_references.formats import FP32, FloatFormat
 
@@ -18,9 +19,11 @@ _EPILOGUE_ROUNDINGS = 4
 # Sums of whole quanta are exact below 2**24. Two bits are left for how a matrix core aligns its terms.
 _EXACT_BITS = 22
 # No tile sums fewer terms than this before it adds them to the output.
-_LEAST_PARTIAL_SUM = 16
+LEAST_PARTIAL_SUM = 16
 # The K of one FP8 matrix instruction.
 _FP8_INSTRUCTION_TERMS = 32
+# TF32 keeps 10 fraction bits of each operand, by truncation at worst.
+_TF32_CUT = 2.0**-10
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,18 @@ class Numerics:
     accumulates_in_output: bool = False
     extra_roundings: int = 0
     # After how many terms an FP8 instruction's accumulator is added to an fp32 one, if `for_formats` found such a step.
-    promoted_every: int | None = None
+    promoted_every: float | None = None
+
+    @staticmethod
+    def of(declared: Declaration, accumulator: Accumulator, tf32: bool) -> "Numerics":
+        if "fp32_sums" in declared.promises:
+            accumulator, tf32 = replace(accumulator, fp8_kept_bits=FP32_FRACTION_BITS), False
+        return Numerics(accumulator, tf32, declared.accumulate == "output", declared.extra_roundings)
 
     def for_formats(self, names: Iterable[str]) -> "Numerics":
-        """With what the operands' formats permit."""
-        periods = [FORMATS[name].promoted_every or 0 for name in names]
-        return replace(self, promoted_every=max(periods, default=0) or None)
+        """With what the operands' formats permit. An FP8 instruction takes no operand that is wider."""
+        periods = [format_named(name).promoted_every or 0 for name in names]
+        return replace(self, promoted_every=min(periods, default=0) or None)
 
     @property
     def is_relaxed(self) -> bool:
@@ -119,12 +128,23 @@ def with_fp8_instructions(estimate: Estimate, sums: Sums, numerics: Numerics) ->
     # By Cauchy-Schwarz, this is at least the sum over instructions of each one's largest term.
     largest_terms = torch.minimum(magnitude, (sums.energy * (sums.count / terms).ceil()).sqrt())
     bound, drift = cut * ((terms + 1) * largest_terms + magnitude), 2 * cut * sums.value.abs()
-    # Further instructions before a promotion, of which MXFP8 has none, begin from a running sum that may dwarf their
-    # terms. Even exact data is built to fit only one instruction.
-    if chained := math.ceil(numerics.promoted_every / terms) - 1:
-        bound = bound + (terms + 2) * chained * cut * sums.inexact_magnitude(kept_bits)
-        drift = drift + terms * chained * cut * sums.value.abs()
-    return estimate.widened(bound, drift, noise=cut * math.sqrt(terms * (chained + 1) / 3) * sums.energy.sqrt())
+    noise = cut * math.sqrt(terms / 3) * sums.energy.sqrt()
+    if numerics.promoted_every > terms:
+        # Each further instruction before a promotion begins from a running sum that may dwarf its terms.
+        chained = (sums.count.clamp(max=numerics.promoted_every) / terms).ceil() - 1
+        magnitude, running = sums.inexact_magnitude(kept_bits), sums.likely_partial_sum()
+        bound = bound + (terms + 2) * chained * cut * magnitude
+        # Cuts go towards zero, by half a unit on average. Those of terms cancel, as far as the terms' signs do.
+        one_sided = (sums.value.abs() / sums.magnitude).nan_to_num(0)
+        drift = drift + chained * (terms * one_sided + 1) * cut / 2 * running
+        noise = torch.hypot(noise, cut * (terms * chained / 3).sqrt() * running)
+    return estimate.widened(bound, drift, noise)
+
+
+def with_tf32(estimate: Estimate, sums: Sums, cut_operands: int) -> Estimate:
+    cut = cut_operands * _TF32_CUT
+    noise = _TF32_CUT * sums.energy.sqrt() / 2
+    return estimate.widened(cut * sums.magnitude, drift=cut / 2 * sums.value.abs(), noise=noise)
 
 
 def with_narrow_roundings(estimate: Estimate, sums: Sums, roundings: Tensor | int, fmt: FloatFormat) -> Estimate:
@@ -146,4 +166,4 @@ def declared_roundings(sums: Sums, numerics: Numerics) -> Tensor | int:
     """How often a kernel with these numerics may round one sum to its output dtype before the end."""
     if not numerics.accumulates_in_output:
         return numerics.extra_roundings
-    return (sums.count / _LEAST_PARTIAL_SUM).ceil() + 1 + numerics.extra_roundings
+    return (sums.count / LEAST_PARTIAL_SUM).ceil() + 1 + numerics.extra_roundings

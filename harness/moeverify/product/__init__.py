@@ -1,48 +1,81 @@
-"""The one product behind both gradients, both stages and the layer, and the sums that follow it.
+"""The one product behind `gemm`, both gradients, both stages and the layer, and the sums that follow it.
 
 `experts` multiplies two operands expert by expert, in whatever formats they are. Their slots tell it which axis is
 summed. `token_sums` adds up each token's routes, and `narrowing` has the ways that a kernel may lose bits in either.
-This module has what the cases of such ops share, and does not import torch.
+This module has the cases whose formats a kernel may choose, and does not import torch.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar, Self
 
-from moeverify.cases.case import Case
-from moeverify.cases.domains import Choice
-from moeverify.cases.grids import meaningful
+from moeverify.cases.case import Case, Role
+from moeverify.cases.domains import FormatName, TileConfig
 from moeverify.errors import UsageError
-from moeverify.formats import FORMATS, SELECTABLE
+from moeverify.formats import MX_BLOCK, format_named, operand_format, plain_format
 
-OWN_FORMAT = "own"
+A8W4 = ("mxfp8", "mxfp4")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProductCase(Case):
-    # The format of the second operand, if not the op's own. While no format is selectable, no id can hold the field.
-    w_format: str = Choice(choices=(OWN_FORMAT, *SELECTABLE)).field(OWN_FORMAT)
+    """Activations times the experts' weights. The defaults are those of the stages and the layer."""
+
+    format_fields = ("a_format", "w_format")
+    # The sizes along which it sums.
+    depths: ClassVar[tuple[str, ...]]
+
+    a_format: str = FormatName().field(A8W4[0])
+    w_format: str = FormatName().field(A8W4[1])
+    tile_config: str | None = TileConfig().field(None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.w_format != OWN_FORMAT and FORMATS[self.w_format].block[0] > 1 and "token" in self.slots[1].axes:
-            raise UsageError(f"the rows of {self.slots[1].name} are routed one by one, so they cannot share scales")
-
-    @property
-    def own_formats(self) -> tuple[str, str]:
-        """Those in which the op draws its operands."""
-        raise NotImplementedError
+        a, w = map(format_named, self.formats)
+        if a.has_zero_points:
+            raise UsageError(f"a_format={a.name} has zero points, which only weights may have")
+        for fmt, name in ((fmt, name) for fmt in (a, w) for name in self.depths):
+            if getattr(self, name) % fmt.step:
+                raise UsageError(f"{fmt.name} needs {name} to be a multiple of {fmt.step}, not {getattr(self, name)}")
+        if self.has_tiled_scales and self.sequence in ("permuted", "zero_padded"):
+            raise UsageError(f"sequence={self.sequence} moves rows, which in {a.name} share their scales")
 
     @property
     def formats(self) -> tuple[str, str]:
-        first, second = self.own_formats
-        return first, second if self.w_format == OWN_FORMAT else self.w_format
+        return self.a_format, self.w_format
 
+    @property
+    def plain_format(self) -> str:
+        return plain_format(self.a_format)
 
-def in_every_format(case: Case) -> list[Case]:
-    others = (meaningful(case, w_format=name) for name in SELECTABLE if isinstance(case, ProductCase))
-    return [case, *filter(None, others)]
+    @property
+    def has_tiled_scales(self) -> bool:
+        """Whether some rows of the activations share a scale, and others have another."""
+        return (format_named(self.a_format).block[0] or 1) > 1
 
+    @property
+    def rows_can_be_sorted(self) -> bool:
+        return not self.has_tiled_scales
 
-def takes_formats(pairs: Sequence[Sequence[str]], case: Case) -> bool:
-    """Whether a kernel that declares these pairs can be given the case. With none, it takes the op's own formats."""
-    return not isinstance(case, ProductCase) or case.formats in map(tuple, pairs or [case.own_formats])
+    def step_of(self, size: str) -> int:
+        return self._step_in(self.formats, size)
+
+    def _step_in(self, formats: Sequence[str], size: str) -> int:
+        return max([super().step_of(size), *(format_named(name).step for name in formats if size in self.depths)])
+
+    def in_formats(self, first: str, second: str) -> list[Self]:
+        """Sizes that were left at their defaults grow to span two blocks of scales. Scales are strided in turn."""
+        formats, sizes = [operand_format(name) for name in (first, second)], {}
+        for name in self.dimensions():
+            size, step = getattr(self, name), self._step_in((first, second), name)
+            columns, rows = max(fmt.block[1] or 0 for fmt in formats), formats[1].block[0] or 0
+            if self.is_default(name):
+                size = max(size, 2 * columns if name in self.depths else rows + MX_BLOCK)
+            sizes[name] = -(-size // step) * step
+        case = self.but(a_format=first, w_format=second, **sizes)
+        strided = (slot.names for slot in case.slots if slot.role is Role.INPUT and slot.name == case.strided)
+        return [case, *(case.near(strided=name) for names in strided for name in names[1:])]
+
+    def is_meaningful(self) -> bool:
+        is_routing = self.strided in ("all", "topk_ids", "topk_weights")
+        return super().is_meaningful() and (is_routing or any(self.strided in slot.names for slot in self.slots))

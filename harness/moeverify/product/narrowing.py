@@ -27,6 +27,9 @@ class Narrowing:
     def __call__(self, values: Tensor) -> Tensor:
         return overflowed(self.rounding(values, self.fmt), self.fmt)
 
+    def is_rounding_to(self, fmt: FloatFormat) -> bool:
+        return self.rounding is round_to and self.fmt == fmt
+
     def of(self, estimate: Estimate) -> Estimate:
         return between(self(estimate.low), self(estimate.high))
 

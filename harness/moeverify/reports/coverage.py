@@ -9,7 +9,6 @@ from moeverify.cases.case import SORTED_FIELDS, Case
 from moeverify.cases.domains import Choice, Size
 from moeverify.ops import case_type
 from moeverify.outcome import Status
-from moeverify.product import OWN_FORMAT
 from moeverify.reports.figures import Table
 from moeverify.reports.report import Report
 from moeverify.reports.summary import grouped
@@ -97,10 +96,19 @@ def _coverage(report: Report, results: list[Result], kernel: KernelInfo | None) 
         if isinstance(domain, Size) and name != "top_k":
             if name not in kind.lacks and (seen := list(map(attrgetter(name), passed + failed))):
                 sizes[name] = min(seen), max(seen)
-        elif name not in (*kind.lacks, "seed"):
+        elif name not in (*kind.lacks, "seed") and _applies(kind, name, kernel, passed + failed):
             counts = (Counter(map(attrgetter(name), cases)) for cases in (passed, failed, skipped))
             fields[name] = list(_values(kind, name, kernel, *counts))
     return Coverage(op, results[0].kernel, sizes, fields)
+
+
+def _applies(kind: type[Case], name: str, kernel: KernelInfo | None, judged: list[Case]) -> bool:
+    """False for a field that means nothing to this kernel, so that it is not called untested."""
+    if not all(case.is_default(name) for case in judged):
+        return True
+    if name in (*kind.declared_fields(), "tile_config"):
+        return bool(kernel and kernel.operand_formats and name in kind.format_fields)
+    return not kernel or name not in kernel.unnamed_options(kind.op) or kernel.could_vary(kind.op, name)
 
 
 def _values(
@@ -113,7 +121,7 @@ def _values(
 ) -> Iterator[Value]:
     domain = kind.domains()[name]
     if isinstance(domain, Choice):
-        values = list(domain.choices)
+        values = [*domain.choices, *(value for value in domain.on_request if passed[value] or failed[value])]
     else:
         values = sorted({*domain.levels, *domain.edges, *passed, *failed}, key=lambda value: (value is not None, value))
     for value in values:
@@ -133,8 +141,8 @@ def _obstacle(kind: type[Case], name: str, value: object, kernel: KernelInfo) ->
         return "the kernel does not name it"
     if name == "strided" and value not in ("all", *kernel.parameters):
         return "the kernel does not name it"
-    if name == "w_format" and value not in (OWN_FORMAT, *(second for _, second in kernel.operand_formats)):
-        return "the kernel does not declare it"
+    if value not in kernel.pinned.get(name, [value]):
+        return "the kernel pins another value"
     if name == "extra" and value not in ("none", *kernel.accepts):
         return "the kernel has not opted in"
     return ""

@@ -4,17 +4,21 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher, get_close_matches
+from typing import Any
 
-from moeverify.cases.case import Case
+from moeverify.cases.case import Case, stable_hash
+from moeverify.cases.grids import nearest_holding
+from moeverify.conventions import as_declared
 from moeverify.errors import UsageError, squashed, unknown
 from moeverify.ops import case_type, op_named
 from moeverify.outcome import NEEDS_GPU, Finding, Status
-from moeverify.product import in_every_format, takes_formats
 from moeverify.results.sources import Source
-from moeverify.routing import GATES, ROUTING, forms_named
+from moeverify.routing import ROUTING, forms_named
 
 # As difflib measures it: how alike two names are if one is worth a remark, and if it is a slip for the other.
 _RESEMBLANCE, _SLIP = 0.8, 0.9
+# A slip for a newer name is only remarked on, since such a kernel was accepted before that name was.
+_RELEASED_GATES = ("topk_weights", "sorted_weights")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,12 @@ class KernelInfo:
     # Whether it goes by its whole spec, because another kernel of its run has the same name.
     has_namesake: bool = False
     operand_formats: list[list[str]] = field(default_factory=list)
+    pinned: dict[str, list[Any]] = field(default_factory=dict)
+    # Those that are not the defaults.
+    conventions: dict[str, Any] = field(default_factory=dict)
+    has_prepare: bool = False
+    # Parameters that bear the name of an argument, but keep their defaults. They are not among `parameters`.
+    left_alone: list[str] = field(default_factory=list)
 
     @staticmethod
     def unloadable(spec: str, finding: Finding) -> "KernelInfo":
@@ -74,7 +84,7 @@ class KernelInfo:
             if name not in known:
                 raise UsageError(f"{self.name} requires an {unknown(f'{op} argument', name, known)}")
         for name, meant in self._near_misses(op).items():
-            if _is_misspelling(name, meant) and meant in (*case_type(op).options(), *GATES):
+            if _is_misspelling(name, meant) and meant in (*self._tried_options(op), *_RELEASED_GATES):
                 raise UsageError(
                     f"{self.name} names `{name}`, which is no argument of {op}, so `{meant}` would go untested. "
                     f"Did you mean {meant!r}? If not, call it from a function that does not name `{name}`"
@@ -82,12 +92,7 @@ class KernelInfo:
         if (self.configs or self.has_candidates) and "config" not in self.parameters:
             declared = "configs" if self.configs else "candidates"
             raise UsageError(f"{self.name} declares {declared}, but has no parameter `config`")
-        for pair in self.operand_formats:
-            if tuple(pair) not in (pairs := op_named(op).format_pairs):
-                offered = ", ".join(map(str, pairs)) or "none"
-                raise UsageError(
-                    f"{self.name} declares operand_formats {tuple(pair)}, but those of {op} are: {offered}"
-                )
+        self._check_declared_cases(op)
         if strays := self.layouts.keys() - set(self.parameters):
             raise UsageError(f"{self.name} declares a layout for {min(strays)}, but has no such parameter")
         if len(forms := forms_named(self.parameters)) > 1:
@@ -95,22 +100,43 @@ class KernelInfo:
             choices = ", or only ".join(f"({', '.join(form.arguments)}) for {form.name}" for form in forms)
             raise UsageError(f"{self.name} mixes two routing layouts, with {mixed}. Name only {choices}")
 
+    def _check_declared_cases(self, op: str) -> None:
+        kind = case_type(op)
+        if strays := self.conventions.keys() - set(op_named(op).conventions):
+            raise UsageError(f"{self.name} declares {min(strays)}, which {op} has no use for")
+        if "out_holds" in self.conventions and "out" not in self.parameters:
+            raise UsageError(f"{self.name} declares out_holds, but has no parameter `out`")
+        if self.has_prepare and "out" in self.parameters:
+            raise UsageError(f"{self.name} takes `out`, so it cannot declare `prepare`")
+        pinnable = [name for name in kind.domains() if name not in (*kind.lacks, *kind.format_fields, "seed")]
+        try:
+            for name, values in self.pinned.items():
+                if name not in pinnable:
+                    raise unknown(f"field of {op}", name, pinnable)
+                for value in values:
+                    kind.domains()[name].check(name, value)
+            for pair in self.operand_formats:
+                kind().in_formats(*pair)
+        except (UsageError, TypeError) as error:
+            raise UsageError(f"in what {self.name} declares, {error}") from None
+
     @property
     def takes_blocks(self) -> bool:
-        return any(form.is_blocked for form in forms_named(self.parameters))
+        return any(form.is_blocked(self.parameters) for form in forms_named(self.parameters))
 
     def unnamed_options(self, op: str) -> list[str]:
         """The fields that must stay at their defaults, because the kernel cannot be told of them."""
         if self.load_failure:
             return []
-        options = case_type(op).options()
+        options = [name for name in case_type(op).options() if name not in case_type(op).declared_fields()]
         if self.takes_blocks:
             options.append("block_size_m")
-        return [name for name in options if name not in self.parameters]
+        return [name for name in options if name not in self.parameters and name not in self.pinned]
 
     def untold_fields(self, case: Case) -> list[str]:
-        """The unnamed options, less those that the kernel learns from this case's plan."""
-        implied = case.implied_by({name: value for name, value in vars(case).items() if name in self.parameters})
+        """The unnamed options, less those that the kernel learns from this case's plan or formats."""
+        told = (*self.parameters, *case.format_fields)
+        implied = case.implied_by({name: value for name, value in vars(case).items() if name in told})
         return [name for name in self.unnamed_options(case.op) if name not in implied]
 
     def launchable(self, case: Case) -> Case:
@@ -125,11 +151,27 @@ class KernelInfo:
             fitted = [other for case in fitted for other in case.fitted_to(self.parameters)]
             fitted = [case.with_defaults(self.untold_fields(case)) for case in fitted]
         for form in forms_named(self.parameters):
-            fitted = list(map(form.fitted, fitted))
+            fitted = [form.fitted(case, self.parameters) for case in fitted]
+        fitted = list(filter(None, map(self._with_pins, fitted)))
         if self.operand_formats:
-            choices = (other for case in fitted for other in in_every_format(case))
-            fitted = [case for case in choices if takes_formats(self.operand_formats, case)]
+            fitted = [other for pair in self.operand_formats for case in fitted for other in _in_formats(case, pair)]
+            fitted = [case for case in fitted if case.strided in ("all", *self.parameters)]
         return [case for case in dict.fromkeys(fitted) if case.is_meaningful()]
+
+    def _with_pins(self, case: Case) -> Case | None:
+        """Other options give way if they must. Several values share the cases that have the default."""
+        changes = {
+            name: values[stable_hash(case.id, name) % len(values)]
+            for name, values in self.pinned.items()
+            if case.is_default(name) or getattr(case, name) not in values
+        }
+        free = (name for name in (*case.options(), "sequence") if name not in self.pinned and not case.is_default(name))
+        return nearest_holding(case, changes, {name: [getattr(type(case), name)] for name in free}) if changes else case
+
+    def takes_formats(self, case: Case) -> bool:
+        if not self.operand_formats:
+            return all(case.is_default(name) for name in case.declared_fields() if name in case.format_fields)
+        return [getattr(case, name) for name in case.format_fields] in self.operand_formats
 
     def obstacle(self, case: Case) -> str | None:
         """Why the kernel cannot be given this very case."""
@@ -138,10 +180,16 @@ class KernelInfo:
                 return f"the kernel does not name `{name}`"
         if case.extra not in ("none", *self.accepts):
             return f"the kernel has not opted in to {case.extra}"
-        if not takes_formats(self.operand_formats, case):
-            return f"the kernel does not take {' with '.join(case.formats)}"
+        if not self.takes_formats(case):
+            return f"the kernel does not take {' with '.join(str(getattr(case, name)) for name in case.format_fields)}"
+        for name, values in self.pinned.items():
+            if getattr(case, name) not in values:
+                return f"the kernel pins `{name}` to {' or '.join(map(str, values))}"
+        for name in set(case.declared_fields()) - {*case.format_fields, *self.pinned}:
+            if not case.is_default(name):
+                return f"the kernel does not pin `{name}`"
         for form in forms_named(self.parameters):
-            if obstacle := form.obstacle(case):
+            if obstacle := form.obstacle(case, self.parameters):
                 return obstacle
         return case.obstacle_for(self.parameters)
 
@@ -152,10 +200,18 @@ class KernelInfo:
         caveats = case_type(op).caveats_for(self.parameters)
         # A plan brings the sort block and the output mode with it.
         planned = case_type(op).launch_fields if "plan" in self.parameters else ()
-        if untested := [name for name in self.unnamed_options(op) if name not in planned or name == "reduce"]:
+        unnamed = [name for name in self.unnamed_options(op) if name not in planned or name == "reduce"]
+        if untested := [name for name in unnamed if self.could_vary(op, name)]:
             caveats.append(f"Untested, because the kernel does not name them: {', '.join(untested)}.")
         for name, meant in self._near_misses(op).items():
             caveats.append(f"`{name}` is no argument of {op}, and keeps its default. Did you mean {meant!r}?")
+        for name in self.left_alone:
+            caveats.append(f"`{name}` keeps its default. The kernel is given that argument if it has none.")
+        if self.pinned:
+            pins = (f"{name}={' or '.join(map(str, values))}" for name, values in self.pinned.items())
+            caveats.append(f"Every case has {', '.join(pins)}.")
+        if self.conventions:
+            caveats.append(f"It is judged by its own conventions: {as_declared(**self.conventions)}.")
         if self.accumulate == "output":
             caveats.append("Relaxed numerics: it accumulates in the output dtype.")
         if self.extra_roundings:
@@ -163,6 +219,22 @@ class KernelInfo:
         if self.has_supports:
             caveats.append("It limits the cases that it supports.")
         return [*caveats, self.note] if self.note else caveats
+
+    def could_vary(self, op: str, name: str) -> bool:
+        """Whether an option would mean anything to this kernel if it named it, in its formats and under its pins."""
+        kind = case_type(op)
+        domain, bases = kind.domains()[name], self.fitted([kind()])
+        if not domain.levels:  # A table brings its values, and only those of plans are tried without one.
+            return name == "plan" and any(all(map(base.is_default, base.declared_fields())) for base in bases)
+        fixed = (*self.unnamed_options(op), *self.pinned)
+        free = {other: each.levels for other, each in kind.domains().items() if each.levels and other not in fixed}
+        others = [level for level in domain.levels if level != getattr(kind, name)]
+        return any(nearest_holding(base, {name: others[0]}, free) for base in bases)
+
+    @staticmethod
+    def _tried_options(op: str) -> list[str]:
+        kind = case_type(op)
+        return [name for name in kind.options() if kind.domains()[name].levels or name == "plan"]
 
     def _near_misses(self, op: str) -> dict[str, str]:
         """For each unknown parameter that resembles an argument which the kernel does not name, that argument."""
@@ -181,6 +253,13 @@ def is_built_in(spec: str) -> bool:
     return ":" not in spec
 
 
+def _in_formats(case: Case, pair: list[str]) -> list[Case]:
+    try:
+        return case.in_formats(*pair)
+    except UsageError:  # It asks for what those formats cannot do.
+        return []
+
+
 def _is_misspelling(name: str, meant: str) -> bool:
     """It differs only in case, underscores or a plural, or by a slip in a long name."""
     name, meant = (squashed(word).removesuffix("s") for word in (name, meant))
@@ -189,4 +268,5 @@ def _is_misspelling(name: str, meant: str) -> bool:
 
 def known_parameters(op: str) -> list[str]:
     found = op_named(op)
-    return [*found.operand_arguments, *found.other_arguments, *found.case_type.options(), *ROUTING, "config"]
+    kind = found.case_type
+    return list(dict.fromkeys([*kind.operands, *found.other_arguments, *kind.options(), *ROUTING, "config"]))

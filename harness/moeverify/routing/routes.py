@@ -1,7 +1,6 @@
 """Which experts each token goes to, and with which gates."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,8 +70,8 @@ def draw_routes(case: Case, draws: Draws) -> Routes:
     return routes
 
 
-def masked_routing(case: Case, routes: Routes) -> dict[str, Any]:
-    """For expert parallelism: the same routing in the ids of all ranks' experts, with a mask of those held here.
+def in_global_ids(case: Case, routes: Routes) -> tuple[Tensor, Tensor]:
+    """For expert parallelism: the same routing in the ids of all ranks' experts, and each one's local id or -1.
 
     Most dropped routes go to another rank, and the rest stay -1.
     """
@@ -84,8 +83,8 @@ def masked_routing(case: Case, routes: Routes) -> dict[str, Any]:
     elsewhere = torch.where(draws.one_in("stays dropped", 4, *ids.shape), -1, theirs)
     beyond = (ids + case.top_k).clamp(max=torch.iinfo(torch.int32).max)
     global_ids = torch.where(routes.live, ours[ids.clamp(0, case.E - 1)], torch.where(ids < 0, elsewhere, beyond))
-    mask = torch.zeros(count, dtype=torch.int32, device=draws.device).index_fill_(0, ours, 1)
-    return {"topk_ids": global_ids.int(), "num_experts": count, "expert_mask": mask}
+    local_ids = ours.new_full((count,), -1).index_put_((ours,), torch.arange(case.E, device=draws.device))
+    return global_ids.int(), local_ids.int()
 
 
 def _balanced(case: Case, draws: Draws) -> Tensor:

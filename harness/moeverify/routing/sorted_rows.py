@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from moeverify.cases.case import Case
@@ -62,6 +63,11 @@ class SortedRows(ABC):
         """Of a tensor that has a row for each row of every block."""
         return len(self.block_experts) * self.block
 
+    @property
+    def leading_axes(self) -> tuple[int, ...]:
+        """The shape of those rows, as a kernel sees them."""
+        return (self.height,)
+
     def row_of_route(self, count: int) -> Tensor:
         """-1 for a route that is in no block below the total."""
         rows = (self.routes[: self.total] >= 0).nonzero().flatten()
@@ -73,7 +79,7 @@ class SortedRows(ABC):
         routes = (place >= 0).nonzero().flatten()
         result = as_bits(rows).new_full((self.height, rows.shape[-1]), fill)
         result[place[routes]] = as_bits(rows)[routes // top_k, routes % rows.shape[1]]
-        return result.view(rows.dtype)
+        return torch.unflatten(result.view(rows.dtype), 0, self.leading_axes)
 
     def unsort(self, rows: Tensor, count: int) -> Tensor:
         """From a row for each sorted row, one for each of so many routes. A route that has none gets zeros."""

@@ -27,9 +27,9 @@ class Relevance:
         case = self._smallest
         self._contexts += self._neighbours()
         needed_first = sorted(case.domains(), key=lambda name: getattr(case, name) == simplest(case, name))
-        for name in needed_first:
+        for name in (name for name in needed_first if name not in case.declared_fields()):
             domain = case.domains()[name]
-            yield from self._of_size(name, domain) if isinstance(domain, Size) else self._of_choice(name)
+            yield from self._of_size(name) if isinstance(domain, Size) else self._of_choice(name)
 
     def _neighbours(self) -> Iterator[Case]:
         """A small case may pass by luck, so a pass must also hold with more room, and with other draws."""
@@ -44,10 +44,8 @@ class Relevance:
         yield from [roomy] if roomy and roomy != case else []
         # Another field may only have moved a size to the fault's edge, as padding does to a depth.
         for name in case.dimensions():
-            domain = case.domains()[name]
-            assert isinstance(domain, Size)
-            longer = changed(roomy or case, **{name: getattr(case, name) + domain.step})
-            if domain.step > 1 and longer and self._fails(longer):
+            longer = changed(roomy or case, **{name: getattr(case, name) + case.step_of(name)})
+            if case.step_of(name) > 1 and longer and self._fails(longer):
                 yield longer
 
     def _passes(self, name: str, value: Any) -> bool:
@@ -64,8 +62,8 @@ class Relevance:
     def _failing(self, name: str) -> set[Any]:
         return {getattr(case, name) for case in self._failures}
 
-    def _of_size(self, name: str, domain: Size) -> Iterator[str]:
-        value, step = getattr(self._smallest, name), domain.step
+    def _of_size(self, name: str) -> Iterator[str]:
+        value, step = getattr(self._smallest, name), self._smallest.step_of(name)
         # The search took a pass at face value, but here it must hold in every context.
         for size in rungs_below(self._smallest, name):
             if not self._passes(name, size) and size in self._failing(name):

@@ -1,6 +1,7 @@
 """The search for a smaller case. It knows of an op only what its fields say of themselves."""
 
 from collections.abc import Callable, Collection, Iterator
+from itertools import takewhile
 from typing import Any
 
 from moeverify.cases.case import Case
@@ -49,7 +50,11 @@ class CaseSearch:
         self.best, self._accepts, self._improved = start, accepts, improved
 
     def run(self, pinned: Collection[str] = ()) -> None:
-        names = [name for name in self.best.domains() if name not in (*size_names(self.best), *pinned)]
+        names = [
+            name
+            for name in self.best.domains()
+            if name not in (*size_names(self.best), *self.best.declared_fields(), *pinned)
+        ]
         self._leap(names)
         self.attempt(**dict.fromkeys(("T", "E"), 1))
         thorough = True
@@ -98,7 +103,7 @@ class CaseSearch:
         elif value != goal:
             yield goal
             if isinstance(domain, Choice):
-                yield from domain.choices[: domain.choices.index(value)]
+                yield from takewhile(lambda choice: choice != value, domain.choices)
             elif isinstance(domain, Integer) and name != "seed":
                 yield domain.step
 
@@ -106,11 +111,11 @@ class CaseSearch:
         """From below, because small cases are quick, and because a fault at a ragged edge is not monotonic."""
         domain, value = self.best.domains()[name], getattr(self.best, name)
         assert isinstance(domain, Size)
-        step = domain.step
+        step = self.best.step_of(name)
         rungs = rungs_below(self.best, name)
         if not thorough:
             rungs = [size for size in dict.fromkeys([*rungs[:3], value - step]) if domain.least <= size < value]
-        passes = domain.least - step
+        passes = (domain.least - 1) // step * step
         for size in rungs:
             if self.attempt(**{name: size}):
                 break
@@ -142,10 +147,10 @@ class CaseSearch:
 def rungs_below(case: Case, name: str) -> list[int]:
     domain = case.domains()[name]
     assert isinstance(domain, Size)
-    return [size for size in _rungs(domain) if size < getattr(case, name)]
+    return [size for size in _rungs(domain, case.step_of(name)) if size < getattr(case, name)]
 
 
-def _rungs(domain: Size) -> list[int]:
+def _rungs(domain: Size, step: int) -> list[int]:
     """The least sizes, then each power of two and the size just past it."""
     units = {0, 3, *(power + past for power in (1 << bits for bits in range(25)) for past in (0, 1))}
-    return [unit * domain.step for unit in sorted(units) if unit * domain.step >= domain.least]
+    return [unit * step for unit in sorted(units) if unit * step >= domain.least]

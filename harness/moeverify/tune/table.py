@@ -12,7 +12,7 @@ from filelock import FileLock
 from moeverify.architectures import architecture
 from moeverify.cases.case import Case
 from moeverify.errors import UsageError
-from moeverify.formats import FORMATS
+from moeverify.formats import format_named
 from moeverify.project.files import as_usage_errors
 from moeverify.reports.text import csv_text
 from moeverify.results.machine import Gpu
@@ -20,7 +20,12 @@ from moeverify_kernels.tuned import FORMAT_VERSION, SIZE_COLUMNS, Entry, entry_o
 
 _BUILT_IN = "moeverify_kernels"
 # By the block of the weights' scales.
-_QUANT_TYPES: dict[object, str] = {(1, 32): "QuantType.per_1x32"}
+_QUANT_TYPES: dict[object, str] = {
+    (1, 32): "QuantType.per_1x32",
+    (128, 128): "QuantType.per_1x128",
+    (1, None): "QuantType.per_Token",
+    (None, None): "QuantType.per_Tensor",
+}
 _TORCH_DTYPES = {"bf16": "torch.bfloat16", "fp16": "torch.float16", "fp32": "torch.float32"}
 
 
@@ -31,8 +36,9 @@ def sizes_of(case: Case) -> list[str]:
 def key_fields(case: Case) -> dict[str, object]:
     """What a kernel can know of a case: not its routing, its data or its layout."""
     own = [name for name in case.domains() if name not in Case.domains()]
-    # Tables that were tuned before a case could choose its format have no such key.
-    own = [name for name in own if name != "w_format" or not case.is_default(name)]
+    # Tables that were tuned before a case had these fields have no such keys.
+    newer = (*case.declared_fields(), "tile_config")
+    own = [name for name in own if name not in newer or not case.is_default(name)]
     return {name: getattr(case, name) for name in [*sizes_of(case), "block_size_m", *own]}
 
 
@@ -76,16 +82,17 @@ def are_rivals(entry: Entry, other: Entry) -> bool:
 def _aiter_description(case: Case, options: Mapping[str, str], gpu: Gpu) -> dict[str, str]:
     """The rest of aiter's key, so that the two kinds of table can be joined. No look-up reads it."""
     dtype = _TORCH_DTYPES.get(options.get("dtype", ""), "torch.bfloat16")
-    held = [architecture(gpu.arch).fp8 if FORMATS[name].is_fp8 else FORMATS[name].dtypes[-1] for name in case.formats]
+    formats, fp8 = list(map(format_named, case.formats)), architecture(gpu.arch).fp8
+    held = [fp8 if fp8 in fmt.dtypes else fmt.dtypes[-1] for fmt in formats]
     a_dtype, w_dtype = [f"torch.{name}" for name in held] or (dtype, dtype)
-    is_quantized = any(FORMATS[name].scale_dtypes for name in case.formats[1:])
+    is_quantized = any(fmt.is_quantized for fmt in formats[1:])
     gates_first = "doweight" in options and (options["doweight"] == "1") == ("activation" in options)
     return {
         "act_type": f"ActivationType.{options.get('activation', 'no').capitalize()}",
         "dtype": dtype,
         "q_dtype_a": a_dtype,
         "q_dtype_w": w_dtype,
-        "q_type": _QUANT_TYPES.get(FORMATS[case.formats[1]].block, "") if is_quantized else "QuantType.No",
+        "q_type": _QUANT_TYPES.get(formats[1].block, "") if is_quantized else "QuantType.No",
         "use_g1u1": str(int(case.op in ("stage1", "stage2", "moe"))),
         "doweight_stage1": options.get("doweight_stage1", str(int(gates_first))),
     }

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
-from moeverify.cases.case import SORT_BLOCKS, Role, Slot, data_families
+from moeverify.cases.case import Case, Role, Slot, data_families, sort_blocks
 from moeverify.cases.domains import Boolean, Choice, Size, around, every
-from moeverify.product import ProductCase
+from moeverify.errors import UsageError
 from moeverify.routing import names_gates
 
 PRODUCTION_SHAPES = (
@@ -18,8 +18,10 @@ _WIDTH_EDGES = (1, 8, *around(16, 32, 64, 128, 256))
 
 
 @dataclass(frozen=True, kw_only=True)
-class GradientCase(ProductCase):
+class GradientCase(Case):
     """The forward product takes a row of K inputs to N outputs, so an expert's weights are [N, K]."""
+
+    format_fields = ("dtype", "dtype")
 
     N: int = Size(levels=(24, 64, 200), edges=_WIDTH_EDGES).field(64)
     K: int = Size(levels=(40, 128, 161), edges=_WIDTH_EDGES).field(64)
@@ -28,7 +30,7 @@ class GradientCase(ProductCase):
     grad_per_route: bool = Boolean(option=True).field(False)
     input_per_route: bool = Boolean(option=True).field(False)
     data: str = data_families("cancel").field("normal")
-    block_size_m: int = every(*SORT_BLOCKS).field(64)
+    block_size_m: int = sort_blocks().field(64)
     extra: str = Choice(choices=("none", "large_ids", "duplicate_ids", "nan_under_zero_gate")).field("none")
 
     @property
@@ -44,12 +46,17 @@ class GradientCase(ProductCase):
         return 4 if self.dtype == "fp32" else 2
 
     @property
-    def own_formats(self) -> tuple[str, str]:
+    def formats(self) -> tuple[str, str]:
         return self.dtype, self.dtype
 
     def row_slot(self, name: str, axis: str, per_route: bool, format: str, role: Role = Role.INPUT) -> Slot:
         rows = {"token": self.T, "slot": self.top_k} if per_route else {"token": self.T}
         return Slot(name, {**rows, axis: getattr(self, axis.upper())}, format, role, is_matrix=True)
+
+    def in_formats(self, first: str, second: str) -> list[Self]:
+        if first != second:
+            raise UsageError(f"both operands of {self.op} have one format, bf16, fp16 or fp32")
+        return super().in_formats(first, second)
 
     def is_meaningful(self) -> bool:
         per_route_is_inert = self.top_k == 1 and (self.grad_per_route or self.input_per_route)

@@ -18,7 +18,7 @@ from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene, misread, tails, with_fields, with_operands, without_tail
 from moeverify.ops.problem import Problem
 from moeverify.oracle.estimate import Estimate
-from moeverify.oracle.summation import Numerics, Sums, summed_in_fp32, with_fp8_instructions
+from moeverify.oracle.summation import Numerics, Sums, summed_in_fp32, with_tf32
 from moeverify.outcome import Cause
 from moeverify.product.experts import row_index
 from moeverify.product.narrowing import NARROWINGS
@@ -31,8 +31,6 @@ GradientCaseType = TypeVar("GradientCaseType", bound=GradientCase)
 _SPARSE_TERMS = 24
 # The expected sum of magnitudes, in quanta, that still leaves fp32 sums exact.
 _DENSE_MAGNITUDE = 1 << 21
-# TF32 keeps 10 fraction bits of each operand, by truncation at worst.
-_TF32_CUT = 2.0**-10
 # Beyond this, a hypothesis would cost more than the case itself.
 MOST_GATHERED_ELEMENTS = 1 << 27
 
@@ -116,25 +114,20 @@ class GradientProblem(Problem[GradientCaseType]):
     def accumulated(self, sums: GatedSums, numerics: Numerics, terms_are_adjacent: bool) -> Estimate:
         """The fp32 sum, of operands that may have been gated, rounded and cut to TF32."""
         estimate = summed_in_fp32(sums, numerics.accumulator, terms_are_adjacent)
-        estimate = with_fp8_instructions(estimate, sums, numerics.for_formats(self.case.formats))
         # Exact data passes through every rounding of an operand unchanged.
         if self.case.is_exact:
             return estimate
         unit, spread = self.fmt.unit_roundoff, sums.energy.sqrt()
-        if self.case.gated:
+        gates_an_operand = self.case.gated and not self.conventions.rounds_once
+        if gates_an_operand:
             estimate = estimate.widened(
                 (2 + unit) * unit * sums.magnitude + sums.underflow,
                 drift=sums.gate_error.abs() + sums.underflow,
                 noise=unit * spread / math.sqrt(3),
             )
         # A 16-bit operand fits TF32, unless it has been gated in fp32.
-        cut_operands = 2 if self.case.dtype == "fp32" else int(self.case.gated)
-        if numerics.tf32 and cut_operands:
-            cut = cut_operands * _TF32_CUT
-            estimate = estimate.widened(
-                cut * sums.magnitude, drift=cut / 2 * sums.value.abs(), noise=_TF32_CUT * spread / 2
-            )
-        return estimate
+        cut_operands = 2 if self.case.dtype == "fp32" else int(gates_an_operand)
+        return with_tf32(estimate, sums, cut_operands) if numerics.tf32 and cut_operands else estimate
 
     def faults(self, scene: Scene[Any]) -> Iterator[Hypothesis]:
         for operand, axis in zip(reversed(self.inputs), "KN", strict=True):

@@ -4,11 +4,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from moeverify.cases.case import Cost, Slot, data_families, stable_hash, strided_operands, tiles
+from moeverify.cases.case import stable_hash
 from moeverify.cases.domains import Boolean, Domain, Integer
 from moeverify.errors import UsageError
-from moeverify.formats import FORMATS, MX_BLOCK
-from moeverify.product import OWN_FORMAT, ProductCase
+from moeverify.formats import MX_BLOCK, format_named
+from moeverify.ops._forward import ForwardCase
+from moeverify.product import A8W4
 from moeverify_kernels.opus_plans import OpusPlan
 
 DEPTH_LEVELS = (32, 160, 256, 416)
@@ -44,18 +45,14 @@ def rounded_up(size: int, step: int) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StageCase(ProductCase):
+class StageCase(ForwardCase):
     operands = ("a", "a_scale", "w", "w_scale")
 
     D: int
     I: int
-    bias: bool = Boolean(option=True).field(False)
-    doweight: bool
     plan: str | None
     expert_mask: bool = Boolean(option=True).field(False)
     inter_dim_pad: int = Integer(most=1 << 20, step=MX_BLOCK, levels=(0, 32), edges=(96,), option=True).field(0)
-    data: str = data_families("fine").field("normal")
-    strided: str = strided_operands(*operands, "bias").field("all")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,22 +61,12 @@ class StageCase(ProductCase):
         if self.plan and (objections := list(self.objections())):
             raise UsageError(f"for {self.plan}, {'; '.join(objections)}")
 
-    @property
-    def own_formats(self) -> tuple[str, str]:
-        return "mxfp8", "mxfp4"
-
-    def input_slots(
-        self, rows: dict[str, int], outputs: dict[str, int], depth: dict[str, int], padding: int = 0
-    ) -> Iterator[Slot]:
-        yield Slot("a", rows | depth, self.formats[0], padding=padding)
-        yield Slot("w", {"expert": self.E} | outputs | depth, self.formats[1], padding=padding)
-        if self.bias:
-            yield Slot("bias", {"expert": self.E} | outputs, "fp32")
-
     def objections(self) -> Iterator[str]:
         """Why its plan cannot run this case."""
         if self.expert_mask:
             yield "it takes no expert_mask"
+        if self.formats != A8W4:
+            yield "it takes only MXFP8 with MXFP4"
 
     def under_plans(self) -> Iterable[Self]:
         """The nearest case to this one under each plan that it suits."""
@@ -93,21 +80,9 @@ class StageCase(ProductCase):
         return [planned[stable_hash(self.id) % len(planned)]] if planned else []
 
     def is_meaningful(self) -> bool:
-        gates_are_needed = self.extra == "nan_under_zero_gate" or self.strided == "topk_weights"
-        can_be_extreme = self.data == "normal" and self.T > 1 and self.w_format == OWN_FORMAT
-        return (
-            super().is_meaningful()
-            and (self.bias or self.strided != "bias")
-            and (self.doweight or not gates_are_needed)
-            and (can_be_extreme or self.extra != "scale_extremes")
-        )
-
-    def product_cost(self, rows: int, outputs: int, depth: int, output_elements: int) -> Cost:
-        a_format, w_format = (FORMATS[name] for name in self.formats)
-        return Cost(
-            flops=2 * self.routes * outputs * depth,
-            operand_bytes=a_format.nbytes(rows * depth) + w_format.nbytes(self.E * outputs * depth),
-            output_bytes=2 * output_elements,
-            scratch_bytes=4 * self.routes * outputs,
-            steps=(self.sorted_blocks * tiles(depth) + self.E // 4) * tiles(outputs),
-        )
+        a_format = format_named(self.a_format)
+        is_possible = {
+            "scale_extremes": self.data == "normal" and self.T > 1 and self.formats == A8W4,
+            "nan_under_zero_gate": a_format.is_fp8 or not a_format.is_quantized,
+        }
+        return super().is_meaningful() and is_possible.get(self.extra, True)

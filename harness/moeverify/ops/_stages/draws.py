@@ -1,4 +1,4 @@
-"""MXFP8 activations and MXFP4 weights, for each family of data.
+"""MXFP8 activations and MXFP4 weights, for each family of data. The stages' other formats are drawn by recipes.
 
 Each family gives elements and the exponents of their scales. Scales should vary along every axis, so that a misread one
 shows, but a sum has few bits to spare. So most of the variation cancels: what a block of the activations gains, the
@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from moeverify.cases.draws import BELL_LEVELS, Draws
-from moeverify.formats import FORMATS, MX_BLOCK
+from moeverify.formats import MX_BLOCK
+from moeverify.ops._forward.draws import Factors
 from moeverify.ops._stages import StageCase
+from moeverify.product import A8W4
 from moeverify.routing.routes import Routes
 from moeverify_references import encode
 from moeverify_references.formats import E8M0_BIAS, E8M0_NAN, FORMAT_OF_DTYPE, power_of_two
@@ -60,6 +62,10 @@ class StageDraws:
         token_exponents, output_exponents: for wide data, a token and a block of outputs each take one of these.
         """
         case = self.case
+        if case.formats != A8W4:
+            # Such an exponent would overflow fp16, or what stage 1 makes of it.
+            exponent = exact_exponent if case.plain_format != "fp16" and case.is_exact else None
+            return Factors(case.data, self.draws, self.fp8, exponent).operands(case.slots[:-1])
         if case.data == "constant":
             drawn = self._constant()
         elif case.is_exact:
@@ -164,6 +170,5 @@ class StageDraws:
         drawn.w.masked_fill_(zero.repeat_interleave(MX_BLOCK // 2, dim=-1), 0)
 
     def _cancelling_exponents(self, reach: int) -> Tensor:
-        """One for each block. A format whose scales span several would round most of its weights away under them."""
-        reach = reach if FORMATS[self.case.formats[1]].block[1] == MX_BLOCK else 0
+        """One for each block."""
         return self.draws.integers("group exponent", -reach, reach, self.blocks)

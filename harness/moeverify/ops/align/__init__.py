@@ -19,4 +19,4 @@ class AlignCase(LayoutCase):
     extra: str = Choice(choices=("none", "large_ids", "duplicate_ids")).field("none")
 
 
-OP = Op(AlignCase, "moe_align", routing_arguments=PLAIN_ROUTING)
+OP = Op(AlignCase, "moe_align", routing_arguments=PLAIN_ROUTING, conventions=("dropped_routes",))

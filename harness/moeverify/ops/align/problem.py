@@ -1,7 +1,7 @@
 """What an align kernel gets, and what it may return. The order within an expert is free."""
 
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,8 +10,10 @@ from moeverify.cases.draws import Draws
 from moeverify.ops._layouts.problem import Breach, LayoutProblem, first_of
 from moeverify.ops.align import AlignCase
 from moeverify.ops.arguments import Arguments
+from moeverify.ops.hypothesis import Hypothesis, Scene, convention
 from moeverify.ops.problem import Expected
 from moeverify.oracle.output import Array, Output, tensors_of
+from moeverify.outcome import Cause
 from moeverify.routing.routes import draw_routes
 from moeverify_references import align_routes
 
@@ -33,11 +35,31 @@ class AlignProblem(LayoutProblem[AlignCase]):
         return self.case.routes
 
     def arrays(self) -> Sequence[Array]:
-        length = self.case.routes + self.case.E * (self.case.block_size_m - 1)
+        length = self.case.routes + (self.case.E + self._has_dropped_blocks) * (self.case.block_size_m - 1)
         return *self.index_arrays(_IDS, "expert_ids", length), Array("num_tokens_post_padded", (1,), (torch.int32,))
 
     def reference(self) -> Sequence[Tensor]:
-        return align_routes(self.routes.topk_ids, self.case.E, self.case.block_size_m)
+        if not self._has_dropped_blocks:
+            return align_routes(self.routes.topk_ids, self.case.E, self.case.block_size_m)
+        ids, buckets, total = align_routes(self._ids + 1, self.case.E + 1, self.case.block_size_m)
+        return ids, (buckets - 1).clamp(min=-1), total
+
+    def faults(self, scene: Scene[Any]) -> Iterator[Hypothesis]:
+        words = "dropped routes fill leading blocks of expert -1"
+        first = convention(self, Cause.DROPPED_ROUTES_USED, words, dropped_routes="first")
+        assert isinstance(first.problem, AlignProblem)
+        pairs = zip(tensors_of(scene.output), first.problem.arrays(), strict=True)
+        if all(len(returned) >= array.shape[0] for returned, array in pairs):
+            yield first
+
+    @property
+    def _has_dropped_blocks(self) -> bool:
+        return self.conventions.dropped_routes == "first"
+
+    @property
+    def _ids(self) -> Tensor:
+        """With -1 for every route that is dropped."""
+        return self.routes.without(~self.routes.live).topk_ids
 
     def route_of(self, entry: int) -> tuple[int, int] | None:
         return divmod(entry, self.case.top_k) if 0 <= entry < self.case.routes else None
@@ -46,7 +68,7 @@ class AlignProblem(LayoutProblem[AlignCase]):
         """An expert has as many rows as routes, so if each holds another of them, it has them all."""
         ids, wanted = returned[0][:total].long(), reference[0][:total].long()
         real = wanted != self.sentinel
-        owners = torch.cat((self.routes.topk_ids.flatten().long(), ids.new_full((1,), -1)))
+        owners = torch.cat((self._ids.flatten().long(), ids.new_full((1,), -2)))
         known = torch.where((ids >= 0) & (ids < self.sentinel), ids, self.sentinel)
         for count, row in first_of(real & (owners[known] != owners[wanted])):
             detail = f"{self.row(_IDS, row, wanted)} holds {self.route(int(ids[row]))}"

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Self
 
 from moeverify.cases.case import Cost, Role, Slot, strided_operands, tiles
+from moeverify.conventions import OF_OUTPUTS, OF_TOKEN_SUMS
 from moeverify.ops import Op
 from moeverify.ops._gradients import PRODUCTION_SHAPES, GradientCase
 from moeverify.routing import names_gates
@@ -78,4 +79,10 @@ class DgradCase(GradientCase):
         yield cls(T=530_000, E=16, top_k=8, N=32, K=32, data="exact")
 
 
-OP = Op(DgradCase, "moe_dgrad", production_shapes=PRODUCTION_SHAPES)
+OP = Op(
+    DgradCase,
+    "moe_dgrad",
+    other_arguments=("out",),
+    production_shapes=PRODUCTION_SHAPES,
+    conventions=(*OF_OUTPUTS, *OF_TOKEN_SUMS),
+)

@@ -97,7 +97,9 @@ class DgradProblem(GradientProblem[DgradCase]):
 
     def stored_route(self, unrounded: Estimate) -> Estimate:
         """What a route adds to its token. The rounding of a token's only route is the output's own."""
-        return unrounded.maybe_rounded(self.fmt) if self.case.top_k > 1 else unrounded
+        return (
+            unrounded.maybe_rounded(self.fmt) if self.case.top_k > 1 and not self.conventions.rounds_once else unrounded
+        )
 
     def baseline(self) -> Baseline:
         case, groups, (grad, weight) = self.case, Groups.of(self.routes), map(in_bf16, self.inputs)

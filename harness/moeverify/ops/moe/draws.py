@@ -1,4 +1,4 @@
-"""The input and the weights of a layer, for each family of data. They are the same for both FP8 flavours."""
+"""The input and the weights of a layer, for each family of data. In A8W4 they are the same for both FP8 flavours."""
 
 import math
 from dataclasses import replace
@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 
 from moeverify.cases.draws import Draws
+from moeverify.formats.operand import Recipe
+from moeverify.ops._forward.draws import Factors
 from moeverify.ops._stages.draws import StageDraws
 from moeverify.ops.moe import MoeCase
 from moeverify.ops.stage1.problem import SATURATING_EXPONENT
 from moeverify.oracle.expectation import rows_per_piece
+from moeverify.product import A8W4
 from moeverify.routing.routes import Routes
 from moeverify_references import E4M3FN, dequantize
 from moeverify_references.formats import E8M0_BIAS, FP32, spacing
 from moeverify_references.mx import BLOCK
 
+_EXACT_TERMS = 4
 # The output goes with the square of a token's factor, and stays normal in fp32.
 _TOKEN_EXPONENTS = (0, 0, 12, 30, -12, -30)
 # In sixteenths of FP8's last place. Only a value with an even code comes back from a tie.
@@ -24,8 +28,34 @@ _NUDGES = (0, -2, 4, _TIE)
 _FP8_PRECISION = replace(FP32, mantissa_bits=E4M3FN.mantissa_bits)
 
 
-def draw_layer(case: MoeCase, routes: Routes, draws: Draws) -> tuple[dict[str, Tensor], Tensor]:
+def draw_layer(case: MoeCase, routes: Routes, draws: Draws, fp8: torch.dtype) -> tuple[dict[str, Tensor], Tensor]:
     """(the operands, for each output of stage 1 a power of two that divides its products, or 0)."""
+    operands, quantum = _in_a8w4(case, routes, draws) if case.formats == A8W4 else _by_recipes(case, draws, fp8)
+    if case.bias2:
+        shape = (case.E, case.D)
+        operands["bias2"] = draws.nonzero("bias2", 15, *shape).float() if case.is_exact else draws.bell("bias2", *shape)
+    return operands, quantum
+
+
+def _by_recipes(case: MoeCase, draws: Draws, fp8: torch.dtype) -> tuple[dict[str, Tensor], Tensor]:
+    factors, slots = Factors(case.data, draws, fp8), {slot.name: slot for slot in case.slots}
+    operands, quantum = factors.operands([slots[name] for name in ("x", "w1", "bias1") if name in slots])
+    # Stage 1's output is about 16.
+    depth, kept = case.I - case.inter_dim_pad, None
+    if case.data == "exact":  # With few terms in each output, the doubt in each is small.
+        period = depth // _EXACT_TERMS
+        kept = torch.arange(case.I, device=draws.device) % period == draws.integers(
+            "w2 terms", 0, period - 1, case.E, case.D, 1
+        )
+    exponent = -3 - round(math.log2(depth if kept is None else _EXACT_TERMS) / 2)
+    if case.is_exact:
+        recipe = Recipe("whole", exponent - 2, most=7, spread=(0, 2), kept=kept)
+    else:
+        recipe = Recipe("any" if case.data == "wide" else "bell", exponent, spread=(-2, 2), has_odd_scales=True)
+    return operands | factors.drawn(slots["w2"], recipe), quantum
+
+
+def _in_a8w4(case: MoeCase, routes: Routes, draws: Draws) -> tuple[dict[str, Tensor], Tensor]:
     saturates = case.is_exact and case.activation == "silu" and not case.swiglu_limit
     first, quantum = StageDraws(case.stage1(), routes, draws, torch.float8_e4m3fn).operands(
         sparse_terms=2,  # With so few, the product of gate and up is nearly always exact in bf16.
@@ -45,9 +75,6 @@ def draw_layer(case: MoeCase, routes: Routes, draws: Draws) -> tuple[dict[str, T
     ).byte()
     if case.bias1:
         operands["bias1"] = first["bias"]
-    if case.bias2:
-        shape = (case.E, case.D)
-        operands["bias2"] = draws.nonzero("bias2", 15, *shape).float() if case.is_exact else draws.bell("bias2", *shape)
     return operands, quantum
 
 

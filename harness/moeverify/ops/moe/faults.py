@@ -2,74 +2,75 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partialmethod
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
-from moeverify.formats import MX_BLOCK
+from moeverify.formats import MX_BLOCK, format_named
+from moeverify.formats.amax_quantizer import AmaxQuantizer
 from moeverify.formats.quantizer import Quantizer
-from moeverify.ops.hypothesis import Hypothesis, misread, tails, varied, with_fields, with_operands
+from moeverify.ops.hypothesis import (
+    Hypothesis,
+    convention,
+    misread,
+    tails,
+    varied,
+    with_fields,
+    with_operands,
+    with_zero_gates_applied,
+)
 from moeverify.ops.stage1 import ACTIVATION_FIELDS
+from moeverify.ops.stage1.problem import gate_and_up_orders, other_activations, other_place_of_the_gate
 from moeverify.outcome import Cause
-from moeverify_references.activations import ACTIVATIONS
 
 if TYPE_CHECKING:
-    from moeverify.ops.moe.problem import MoeProblem
+    from moeverify.ops.moe.problem import Activations, MoeProblem
 
 
 def layer_faults(problem: "MoeProblem") -> Iterator[Hypothesis]:
     steps = {
-        "in quantising the input": _of_the_input(problem),
+        "in quantising the input": _of_quantizer(problem, "input_quantizer"),
         "in stage 1": (*_of_stage1(problem), *_of_weights(problem, 1)),
-        "in stage 1's MXFP8 output": _of_requantization(problem),
+        "in quantising stage 1's output": _of_quantizer(problem, "requantizer"),
+        "in both quantisers": _of_quantizer(problem, "input_quantizer", "requantizer"),
         "in stage 2": (*_of_stage2(problem), *_of_weights(problem, 2)),
     }
     for step, hypotheses in steps.items():
         yield from (replace(each, description=f"{step}, {each.description}") for each in hypotheses)
 
 
-def _of_the_input(problem: "MoeProblem") -> Iterator[Hypothesis]:
-    def quantizing(self: "MoeProblem", faulty: Quantizer) -> object:
-        return varied(type(problem).quantizing(self), quantizer=faulty)
-
-    for cause, words, faulty in _visible_faults(problem.quantizing().quantizer):
-        yield Hypothesis(cause, words, varied(problem, quantizing=partialmethod(quantizing, faulty)))
-
-
-def _of_requantization(problem: "MoeProblem") -> Iterator[Hypothesis]:
-    for cause, words, faulty in _visible_faults(problem.requantizer()):
-        yield Hypothesis(cause, words, varied(problem, requantizer=lambda self, faulty=faulty: faulty))
-
-
-def _visible_faults(quantizer: Quantizer) -> Iterator[tuple[Cause, str, Quantizer]]:
-    """The others change no value that the next step reads, or hardly any."""
-    for cause, words, faulty in quantizer.faults():
-        if cause in (Cause.TRUNCATION, Cause.TIES_AWAY) or faulty.rule == "round_down":
-            yield cause, words, faulty
+def _of_quantizer(problem: "MoeProblem", *methods: str) -> Iterator[Hypothesis]:
+    """Only the faults that change much of what the next step reads."""
+    if not format_named(problem.case.a_format).is_quantized:
+        return
+    quantizers: list[Quantizer] = [getattr(problem, method)() for method in methods]
+    for faults in zip(*(quantizer.faults() for quantizer in quantizers), strict=True):
+        cause, words, faulty = faults[0]
+        # Under another power of two, elements keep their values unless they overflow.
+        changes_elements = isinstance(faulty, AmaxQuantizer) or faulty.rule in ("round_down", "floor")
+        is_rule = faulty.rule != quantizers[0].rule or faulty.largest != quantizers[0].largest
+        if cause in (Cause.TRUNCATION, Cause.TIES_AWAY) or (is_rule and changes_elements):
+            steps = {method: lambda self, q=fault[2]: q for method, fault in zip(methods, faults, strict=True)}
+            yield Hypothesis(cause, words, varied(problem, **steps))
 
 
 def _of_stage1(problem: "MoeProblem") -> Iterator[Hypothesis]:
     case = problem.case
-    rows = {name: tensor for name, tensor in problem.operands.items() if "1" in name}
-    row = torch.arange(2 * case.I, device=problem.device)
-    orders = {
-        "gate and up are swapped": row.roll(case.I),
-        "gate and up rows are taken to alternate": torch.cat((row[::2], row[1::2])),
-    }
+    if case.glu:
+        yield from gate_and_up_orders(problem)
     # Rows that share their scales cannot be reordered.
-    for words, order in orders.items() if problem.operand("w1").format.block[0] == 1 else ():
-        reordered = with_operands(problem, **{name: rows[name][:, order] for name in rows})
-        yield Hypothesis(Cause.GATE_AND_UP, words, reordered)
+    if case.glu and problem.operand("w1").format.rows_stand_alone:
+        swapped = {name: tensor.roll(case.I, 1) for name, tensor in problem.operands.items() if "1" in name}
+        yield Hypothesis(Cause.GATE_AND_UP, "gate and up are swapped", with_operands(problem, **swapped))
+    if not problem.conventions.rounds_before_activation:
+        words = f"the pre-activation is rounded to {case.plain_format}"
+        yield convention(problem, Cause.NARROW_INTERMEDIATE, words, rounds_before_activation=True)
     for name in ACTIVATION_FIELDS:
         if not case.is_default(name):
             unset = with_fields(problem, **{name: getattr(type(case), name)})
             yield Hypothesis(Cause.OPTION_IGNORED, f"{name} is ignored", unset)
-    for other in ACTIVATIONS:
-        if other not in (case.activation, type(case).activation):
-            yield Hypothesis(Cause.WRONG_ACTIVATION, f"it computes {other}", with_fields(problem, activation=other))
-    if not case.doweight_stage1:
+    yield from other_activations(problem)
+    if case.doweight_stage1:
+        yield other_place_of_the_gate(problem)
+    else:
         words = "the gates are applied as well as in stage 2"
         yield Hypothesis(Cause.GATES_TWICE, words, _also_gated(problem, "first_stage"))
         words = "the gates are applied, and not in stage 2"
@@ -77,14 +78,14 @@ def _of_stage1(problem: "MoeProblem") -> Iterator[Hypothesis]:
 
 
 def _of_stage2(problem: "MoeProblem") -> Iterator[Hypothesis]:
-    def with_first_slots_scales(self: "MoeProblem", h: Tensor, h_scale: Tensor) -> Any:
-        return type(problem).second_stage(self, h, h_scale[:, :1].expand_as(h_scale))
+    def with_first_slots_scales(self: "MoeProblem", h: "Activations") -> Any:
+        return type(problem).second_stage(self, [h[0], h[1][:, :1].expand_as(h[1])])
 
     if problem.case.doweight_stage1:
         yield Hypothesis(Cause.GATES_TWICE, "the gates are applied again", _also_gated(problem, "second_stage"))
         words = "the gates are applied, although doweight_stage1 asks for them in stage 1"
         yield Hypothesis(Cause.OPTION_IGNORED, words, with_fields(problem, doweight_stage1=False))
-    if problem.case.top_k > 1:
+    if problem.case.top_k > 1 and format_named(problem.case.a_format).is_quantized:
         words = "every route has the scales of its token's first"
         yield Hypothesis(Cause.WRONG_SCALES, words, varied(problem, second_stage=with_first_slots_scales))
 
@@ -102,11 +103,19 @@ def _of_weights(problem: "MoeProblem", stage: int) -> Iterator[Hypothesis]:
             yield Hypothesis(Cause.K_TAIL, words, with_operands(problem, **w.cut(kept).tensors))
     if bias in problem.operands:
         yield Hypothesis(Cause.WRONG_BIAS, f"{bias} is ignored", with_fields(problem, **{bias: False}))
+        if problem.case.doweight_stage1 == (stage == 1):
+            when = (
+                "after"
+                if (problem.conventions.bias_at or ("after_gate", "before_gate")[stage - 1]) == "before_gate"
+                else "before"
+            )
+            words = f"{bias} is added {when} the gate is applied"
+            yield convention(with_zero_gates_applied(problem), Cause.WRONG_BIAS, words, bias_at=f"{when}_gate")
 
 
 def _also_gated(problem: "MoeProblem", stage: str) -> "MoeProblem":
-    def changed(self: "MoeProblem", a: Tensor, a_scale: Tensor) -> Any:
-        usual = getattr(type(problem), stage)(self, a, a_scale)
+    def changed(self: "MoeProblem", a: "Activations") -> Any:
+        usual = getattr(type(problem), stage)(self, a)
         return replace(usual, case=usual.case.but(doweight=True))
 
     return varied(problem, **{stage: changed})

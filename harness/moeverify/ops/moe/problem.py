@@ -7,7 +7,7 @@ allow for every `h` that stage 1 may have made.
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, Self
@@ -16,36 +16,43 @@ import torch
 from torch import Tensor
 
 from moeverify.cases.draws import Draws
+from moeverify.conventions import OF_QUANTIZERS, Conventions
 from moeverify.errors import UsageError
-from moeverify.formats import FORMATS, MX_BLOCK
-from moeverify.formats.mx import SCALE_DTYPES
-from moeverify.formats.operand import torch_dtypes
+from moeverify.formats import format_named
+from moeverify.formats.amax_quantizer import AmaxQuantizer, quantizer_for
+from moeverify.formats.operand import FLOAT_DTYPES, torch_dtypes, values_dtype
 from moeverify.formats.quantizer import Quantizer
+from moeverify.memory import as_bits
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene, varied
-from moeverify.ops.moe import MoeCase
+from moeverify.ops.moe import OPERAND_ARGUMENTS, MoeCase
 from moeverify.ops.moe.draws import draw_layer
 from moeverify.ops.moe.faults import layer_faults
-from moeverify.ops.moe.second_stage import SecondStage, UncertainSecondStage
+from moeverify.ops.moe.stages import FirstStage, SecondStage
 from moeverify.ops.problem import Baseline, Expected, Problem
 from moeverify.ops.quantize import QuantizeCase
 from moeverify.ops.quantize.problem import QuantizeProblem
-from moeverify.ops.stage1 import ACTIVATION_FIELDS
+from moeverify.ops.stage1 import ACTIVATION_FIELDS, is_requantizable
 from moeverify.ops.stage1.problem import Stage1Problem
+from moeverify.ops.stage2 import Stage2Case
 from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, zero_pieces
 from moeverify.oracle.judge import Judgement, judge
 from moeverify.oracle.output import Array, Arrays, ArraysForm, Output, OutputForm, tensors_of
-from moeverify.oracle.requantized import requantized
+from moeverify.oracle.requantized import Doubt, requantized
 from moeverify.oracle.summation import Numerics
 from moeverify.outcome import Accuracy
+from moeverify.product import A8W4
 from moeverify.routing.routes import Routes, draw_routes
 from moeverify_references import Activation
-from moeverify_references.formats import FORMAT_OF_DTYPE
+from moeverify_references.formats import BF16
 from moeverify_references.layer import layer
 
 # Every expert is visited again for each batch of tokens, so batches are much larger than pieces.
 _BATCH_ELEMENTS = 8 * PIECE_ELEMENTS
+
+# A stage's activations: their values, and their scales if they have any.
+Activations = Sequence[Tensor]
 
 
 @dataclass(frozen=True)
@@ -65,46 +72,59 @@ class MoeProblem(Problem[MoeCase]):
     @classmethod
     def draw(cls, case: MoeCase, draws: Draws, fp8: torch.dtype) -> Self:
         routes = draw_routes(case, draws)
-        return cls(case, routes, *draw_layer(case, routes, draws), fp8)
+        return cls(case, routes, *draw_layer(case, routes, draws, fp8), fp8)
 
     @classmethod
     def of_arguments(cls, arguments: Arguments) -> Self:
-        x = arguments.tensor("x", (None, None), torch.bfloat16)
+        x = arguments.tensor("x", (None, None), *FLOAT_DTYPES.values())
         if not x.isfinite().all():
             raise UsageError("x holds NaN or Inf, for which the layer's result is not specified")
-        w1 = arguments.tensor("w1", (None, None, x.shape[1] // 2), *torch_dtypes(FORMATS["mxfp4"].dtypes))
-        if w1.shape[1] % 2:
-            raise UsageError(f"w1 has {w1.shape[1]} rows for each expert, which cannot be halved into gate and up")
+        formats, glu = arguments.formats("x", "w1"), arguments.get("glu") in (None, True)
+        if formats["w_format"] == A8W4[1] and not arguments.get("a_format"):
+            formats["a_format"] = A8W4[0]
+        experts, outputs, _ = arguments.shape("w1", formats["w_format"], 3)
+        if glu and outputs % 2:
+            raise UsageError(f"w1 has {outputs} rows for each expert, which cannot be halved into gate and up")
         if not arguments.has_gates:
             raise UsageError("the gates are missing: give topk_weights or sorted_weights")
-        case = arguments.case(MoeCase, T=len(x), E=len(w1), top_k=arguments.top_k(), D=x.shape[1], I=w1.shape[1] // 2)
-        operands, quantum = arguments.operands(case), x.new_zeros(2 * case.I, dtype=torch.float64)
+        arguments = arguments.with_local_ids(experts)
+        sizes = {"T": len(x), "E": experts, "top_k": arguments.top_k(), "D": x.shape[1], "I": outputs // (1 + glu)}
+        case = arguments.case(MoeCase, **sizes, **formats)
+        operands, quantum = arguments.operands(case), x.new_zeros(outputs, dtype=torch.float64)
         return cls(case, arguments.routes(case), operands, quantum, arguments.fp8())
 
     def arguments(self) -> dict[str, Any]:
-        biases = {name: self.operands.get(name) for name in ("bias1", "bias2")}
-        return {**super().arguments(), **biases, "fnuz": self.fp8 == torch.float8_e4m3fnuz}
+        tensors = {name: self.operands.get(name) for name in OPERAND_ARGUMENTS}
+        return {**super().arguments(), **tensors, "fnuz": self.fp8 == torch.float8_e4m3fnuz}
+
+    @property
+    def contributing(self) -> Routes:
+        """A kernel may leave out a route whose gate will be zero in stage 2."""
+        is_bias_ungated = self.case.bias2 and self.conventions.bias_at == "after_gate"
+        return self.routes.contributing(not (self.case.doweight_stage1 or is_bias_ungated))
 
     def logical_form(self, parameters: Collection[str]) -> OutputForm:
         """A kernel that does not name `intermediates` may return either form."""
         case, told = self.case, "intermediates" in parameters
-        if told and not case.intermediates:
+        if not is_requantizable(case.a_format) or (told and not case.intermediates):
             return super().logical_form(parameters)
-        arrays = [Array("out", self.result.shape, (torch.bfloat16,))]
+        fmt, arrays = format_named(case.a_format), [Array("out", self.result.shape, (self.result_dtype,))]
         for name, stage in (("a", case.stage1()), ("h", case.stage2())):
-            values, scales = FORMATS["mxfp8"].shapes(stage.slots[0].shape)
-            arrays += [Array(name, values, (self.fp8,)), Array(f"{name}_scale", scales, SCALE_DTYPES)]
-        return ArraysForm(self.result.axes, self.device, None if told else torch.bfloat16, arrays=arrays)
+            values, scales = fmt.shapes(stage.slots[0].shape)
+            arrays.append(Array(name, values, (values_dtype(fmt, self.fp8),)))
+            arrays.append(Array(f"{name}_scale", scales, torch_dtypes(fmt.scale_dtypes)))
+        return ArraysForm(self.result.axes, self.device, None if told else self.result_dtype, arrays=arrays)
+
+    def additions_to_output(self, numerics: Numerics, terms: int) -> int:
+        return self.case.top_k if numerics.accumulates_in_output else 0
 
     def doubled(self) -> Self:
         bias = {"bias2": self.operands["bias2"] * 2} if self.case.bias2 else {}
         return self.with_tensors({**self.operand("w2").times(self.quantum.new_full((1, 1), 2)).tensors, **bias})
 
     def baseline(self) -> Baseline:
-        case = self.case
-        h = torch.zeros((case.T, case.top_k, case.I), dtype=torch.uint8, device=self.device)
-        first = self.first_stage(*self.quantizing().reference()).baseline()
-        second = self.second_stage(h, h[..., ::MX_BLOCK].clone()).baseline()
+        first = self.first_stage(self._quantized_input()).baseline()
+        second = self.second_stage(self._zeros(self.case.stage2())).baseline()
         return Baseline(f"for each stage, {first.description}", lambda: (first.run(), second.run()))
 
     def faults(self, scene: Scene[Any]) -> Iterator[Hypothesis]:
@@ -112,27 +132,46 @@ class MoeProblem(Problem[MoeCase]):
 
     # The steps. A hypothesis replaces one of these.
 
-    def quantizing(self) -> QuantizeProblem:
-        return QuantizeProblem.of_input(QuantizeCase(T=self.case.T, K=self.case.D), self.operands["x"], self.fp8)
+    def input_quantizer(self) -> Quantizer:
+        return quantizer_for(self.case.a_format, self.fp8, self.case.D, self.conventions)
 
-    def first_stage(self, a: Tensor, a_scale: Tensor) -> Stage1Problem:
-        return Stage1Problem(self.case.stage1(), self._needed_routes(), self._of_stage("1", a, a_scale), self.quantum)
+    def first_stage(self, a: Activations) -> Stage1Problem:
+        case, fmt = self.case.stage1(), format_named(self.case.a_format)
+        # Only MX's own rule keeps every element a multiple of what divided it.
+        keeps_quantum = not fmt.is_quantized or (fmt.is_mx and not self.conventions.scales_follow)
+        kind = Stage1Problem if case.formats == A8W4 else FirstStage
+        operands, quantum = self._of_stage("1", a), self.quantum * keeps_quantum
+        return kind(case, self.contributing, operands, quantum, conventions=self._stage_conventions)
 
     def requantizer(self) -> Quantizer:
-        return Quantizer(FORMAT_OF_DTYPE[self.fp8], MX_BLOCK)
+        return quantizer_for(self.case.a_format, self.fp8, self.case.I - self.case.inter_dim_pad, self.conventions)
 
-    def second_stage(self, h: Tensor, h_scale: Tensor) -> SecondStage:
-        operands, quantum = self._of_stage("2", h, h_scale), self.quantum.new_zeros(self.case.D)
-        return SecondStage(self.case.stage2(), self.routes, operands, quantum)
+    def second_stage(self, h: Activations) -> SecondStage:
+        operands, quantum = self._of_stage("2", h), self.quantum.new_zeros(self.case.D)
+        return SecondStage(self.case.stage2(), self.routes, operands, quantum, conventions=self._stage_conventions)
 
-    def _of_stage(self, number: str, a: Tensor, a_scale: Tensor) -> dict[str, Tensor]:
+    def _of_stage(self, number: str, a: Activations) -> dict[str, Tensor]:
         """The layer's operands carry their stage's number, as w1_scale does."""
         own = {name.replace(number, ""): tensor for name, tensor in self.operands.items() if number in name}
-        return {"a": a.view(self.fp8), "a_scale": a_scale, **own}
+        return dict(zip(("a", "a_scale"), a, strict=False)) | own
 
-    def _needed_routes(self) -> Routes:
-        """A kernel may leave out a route whose gate will be zero in stage 2."""
-        return self.routes.contributing(not self.case.doweight_stage1)
+    @property
+    def _stage_conventions(self) -> Conventions:
+        return replace(self.conventions, out_holds=None, leaves_unwritten=False)
+
+    def _quantized_input(self, quantizer: Quantizer | None = None) -> Activations:
+        quantizer = (quantizer or self.input_quantizer()).saturating()
+        slabs = [quantizer.nearest(x.double())[:2] for x in self.operands["x"].split(rows_per_piece(self.case.D))]
+        return [torch.cat(parts) for parts in zip(*slabs, strict=True) if parts[0] is not None]
+
+    def _zeros(self, stage: Stage2Case) -> Activations:
+        """With scales for each row, even where one serves them all."""
+        fmt, (*rows, width) = format_named(stage.a_format), stage.slots[0].shape
+        dtypes = (values_dtype(fmt, self.fp8), *torch_dtypes(fmt.scale_dtypes[:1]))
+        shapes = ((*rows, shape[-1]) for shape in fmt.shapes((*rows, width)))
+        return [
+            torch.zeros(shape, dtype=dtype, device=self.device) for shape, dtype in zip(shapes, dtypes, strict=True)
+        ]
 
     # Judging.
 
@@ -141,9 +180,8 @@ class MoeProblem(Problem[MoeCase]):
             verdict = self._judged_by_step(output, numerics)
         else:
             verdict = super().judge(output, form, expected, numerics)
-            if verdict.blind:  # On long sums the intervals admit zeros, but the RMS limit may still not.
-                zeros = Output(torch.zeros_like(output.values))
-                verdict = replace(verdict, blind=not super().judge(zeros, form, expected, numerics).complaint)
+        if not self._has_plain_reference:
+            return verdict
         error, loss = self._error_and_loss(output.values)
         return replace(verdict, accuracy=replace(verdict.accuracy, relative_l2=error, quantization_loss=loss))
 
@@ -153,30 +191,56 @@ class MoeProblem(Problem[MoeCase]):
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
         """End to end."""
-        is_served = self._needed_routes().live.any(1)
+        is_served = self.contributing.live.any(1)
         yield from zero_pieces((~is_served).nonzero().flatten(), self.case.D)
+        quantizers = self._quantizers(numerics)
         for tokens in self._in_batches(is_served):
-            for stage in self.of_tokens(tokens)._second_stages(numerics):
+            for stage in self.of_tokens(tokens)._second_stages(numerics, *quantizers):
                 # Each stage expects zeros for the other's tokens.
                 pieces = (piece for piece in stage.expected(numerics) if piece.estimate is not None)
                 yield from (replace(piece, rows=tokens[piece.rows]) for piece in pieces)
 
-    def _second_stages(self, numerics: Numerics) -> tuple[SecondStage, UncertainSecondStage]:
+    def _quantizers(self, numerics: Numerics) -> tuple[Quantizer, Quantizer]:
+        """Those of `x` and of `h`. Where one scale serves a whole tensor, they are told its largest magnitude."""
+        of_x, of_h = self.input_quantizer(), self.requantizer()
+        if format_named(self.case.a_format).block[0] is not None or not self.routes.live.any():
+            return of_x, of_h
+        assert isinstance(of_x, AmaxQuantizer)
+        assert isinstance(of_h, AmaxQuantizer)
+        # A kernel may count what no route needs, or leave it out.
+        sizes = self.operands["x"].abs().amax(1)
+        of_x = replace(of_x, tensor_maximum=(float((sizes * self.contributing.live.any(1)).max()), float(sizes.max())))
+        least = most = 0.0
+        for tokens in self._in_batches(self.routes.live.any(1)):
+            some = self.of_tokens(tokens)
+            for rows, h in some._first_stage_outputs(numerics, of_x, some.routes):
+                rounded, is_needed = h.maybe_rounded(BF16), some.contributing.live.flatten()[rows, None]
+                least, most = (
+                    max(least, float((rounded.least * is_needed).max())),
+                    max(most, float(rounded.largest.max())),
+                )
+        return of_x, replace(of_h, tensor_maximum=(least, most))
+
+    def _first_stage_outputs(
+        self, numerics: Numerics, quantizer: Quantizer, routes: Routes
+    ) -> Iterator[tuple[Tensor, Estimate]]:
+        stage = replace(self.first_stage(self._quantized_input(quantizer)), routes=routes)
+        if isinstance(quantizer, AmaxQuantizer):
+            stage = replace(stage, doubt=requantized(Estimate.exactly(self.operands["x"].double()), quantizer)[2])
+        return ((piece.rows, piece.estimate) for piece in stage.expected(numerics) if piece.estimate)
+
+    def _second_stages(self, numerics: Numerics, of_x: Quantizer, of_h: Quantizer) -> tuple[SecondStage, SecondStage]:
         """Stage 2 for the tokens whose `h` has only one permitted value, and for the others."""
-        case, width = self.case, self.case.I - self.case.inter_dim_pad
-        zeros = partial(torch.zeros, dtype=torch.uint8, device=self.device)
-        h, h_scale = zeros((case.routes, case.I)), zeros((case.routes, case.I // MX_BLOCK))
-        reach, likely_reach = self.quantum.new_zeros((2, case.routes, width))
-        for piece in self.first_stage(*self.quantizing().reference()).expected(numerics):
-            assert piece.estimate is not None
-            found = requantized(piece.estimate, self.requantizer())
-            h[piece.rows, :width], h_scale[piece.rows, : width // MX_BLOCK] = found.codes, found.scales
-            reach[piece.rows], likely_reach[piece.rows] = found.reach, found.likely_reach
-        stage = self.second_stage(*(rows.unflatten(0, (case.T, case.top_k)) for rows in (h, h_scale)))
-        is_uncertain = (reach != 0).reshape(case.T, -1).any(1, keepdim=True)
+        case, h = self.case, self._zeros(self.case.stage2())
+        doubt = Doubt(*self.quantum.new_zeros((2, case.routes, case.I - case.inter_dim_pad)))
+        for rows, estimate in self._first_stage_outputs(numerics, of_x, self.contributing):
+            *parts, found = requantized(estimate, of_h)
+            for whole, part in zip(h, (part for part in parts if part is not None), strict=True):
+                as_bits(whole).flatten(0, 1)[rows, : part.shape[1]] = as_bits(part)
+            doubt.reach[rows], doubt.likely_reach[rows] = found.reach, found.likely_reach
+        stage, is_uncertain = self.second_stage(h), (doubt.reach != 0).reshape(case.T, -1).any(1, keepdim=True)
         known = replace(stage, routes=stage.routes.without(is_uncertain)).with_found_quantum()
-        others = stage.routes.without(~is_uncertain)
-        return known, UncertainSecondStage(stage.case, others, stage.operands, stage.quantum, reach, likely_reach)
+        return known, replace(stage, routes=stage.routes.without(~is_uncertain), doubt=doubt)
 
     def step_at_fault(self, output: Output, numerics: Numerics) -> tuple[Problem[Any], Output] | None:
         steps = self._steps(output, numerics) if isinstance(output, Arrays) else ()
@@ -199,23 +263,37 @@ class MoeProblem(Problem[MoeCase]):
             return _JudgedStep(name, stage, result, verdict)
 
         out, a, a_scale, h, h_scale = tensors_of(output)
-        verdict = judge_input(self.operands["x"], self._needed_routes(), Output(a, a_scale))
+        case, x = self.case, self.operands["x"]
+        verdict = judge_input(x, self.contributing, Output(a, a_scale, self.input_quantizer()))
+        quantizing = QuantizeProblem.of_input(QuantizeCase(T=case.T, K=case.D, a_format=case.a_format), x, self.fp8)
         quantized = Arrays.of({"values": a, "scales": a_scale})
-        yield _JudgedStep("quantising the input", self.quantizing(), quantized, verdict)
-        yield judged("stage 1 (gate and up)", self.first_stage(a, a_scale), Output(h, h_scale))
-        yield judged("stage 2 (down)", self.second_stage(h, h_scale).with_found_quantum(), Output(out))
+        yield _JudgedStep("quantising the input", replace(quantizing, conventions=self.conventions), quantized, verdict)
+        first = self.first_stage([a, a_scale])
+        yield judged("stage 1 (gate and up)", first, first.output_form(()).read((h, h_scale)))
+        yield judged("stage 2 (down)", self.second_stage([h, h_scale]).with_found_quantum(), Output(out))
+
+    @property
+    def _has_plain_reference(self) -> bool:
+        """Whether `layer` computes this one, and there is a quantisation whose loss it can tell."""
+        fmt = format_named(self.case.a_format)
+        is_usual = self.case.glu and self.conventions.departures.keys() <= {*OF_QUANTIZERS, "promises"}
+        return is_usual and fmt.is_quantized and fmt.rows_stand_alone
 
     def _error_and_loss(self, out: Tensor) -> tuple[float, float]:
         """Relative L2 of the output against the reference, and of that against the one that quantises nothing."""
         squares = self.quantum.new_zeros(4)
         for tokens in self._in_batches(self.routes.live.any(1)):
-            quantized, ideal = (self.of_tokens(tokens)._reference(fp8) for fp8 in (self.fp8, None))
+            quantized, ideal = (self.of_tokens(tokens)._reference(quantizes) for quantizes in (True, False))
             terms = (out[tokens] - quantized, quantized, quantized - ideal, ideal)
             squares += torch.stack([term.nan_to_num(0, 0, 0).square().sum() for term in terms])
         error, reference, loss, ideal_reference = squares.tolist()
         return math.sqrt(error / (reference or math.inf)), math.sqrt(loss / (ideal_reference or math.inf))
 
-    def _reference(self, fp8: torch.dtype | None) -> Tensor:
+    def _reference(self, quantizes: bool) -> Tensor:
+        def stored(values: Tensor) -> Tensor:
+            quantizer = quantizer_for(self.case.a_format, self.fp8, values.shape[1], self.conventions)
+            return quantizer.saturating().nearest(values)[2] if quantizes else values
+
         case, w1, w2 = self.case, self.operand("w1"), self.operand("w2")
         return layer(
             self.operands["x"],
@@ -226,7 +304,7 @@ class MoeProblem(Problem[MoeCase]):
             Activation(*(getattr(case, name) for name in ACTIVATION_FIELDS)),
             (self.operands.get("bias1"), self.operands.get("bias2")),
             case.doweight_stage1,
-            fp8,
+            stored,
         )
 
     def _in_batches(self, chosen: Tensor) -> tuple[Tensor, ...]:
@@ -242,7 +320,9 @@ def judge_input(x: Tensor, routes: Routes, quantized: Output) -> Judgement:
         for rows in tokens.split(rows_per_piece(x.shape[1])) if len(tokens) else ():
             yield Piece(rows, Estimate.exactly(x[rows].to(torch.float64)))
 
-    form = OutputForm({"token": len(x), "d": x.shape[1]}, x.device, None, quantized.values.dtype)
+    form = OutputForm(
+        {"token": len(x), "d": x.shape[1]}, x.device, None, quantized.values.dtype, scaled_by=quantized.scaled_by
+    )
     return judge(quantized, form, pieces(), None)
 
 

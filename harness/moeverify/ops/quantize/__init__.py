@@ -1,4 +1,4 @@
-"""Quantisation to MXFP8 or MXFP4: its cases."""
+"""Quantising activations: its cases."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,8 +7,10 @@ from itertools import product
 from typing import Self
 
 from moeverify.cases.case import SORTED_FIELDS, Case, Cost, Role, Slot, call_sequences
-from moeverify.cases.domains import Choice, Size, every
-from moeverify.formats import FORMATS, MX_BLOCK
+from moeverify.cases.domains import Choice, FormatName, Size, every
+from moeverify.conventions import OF_QUANTIZERS
+from moeverify.errors import UsageError
+from moeverify.formats import MX_BLOCK, format_named
 from moeverify.ops import Op
 
 _DTYPES = ("bf16", "fp16", "fp32")
@@ -25,26 +27,47 @@ class QuantizeCase(Case):
     operands = ("x",)
     lacks = ("E", "top_k", "routing", "block_size_m", "strided", *SORTED_FIELDS)
     has_bounds = False
+    format_fields = ("dtype", "a_format")
 
     K: int = Size(least=32, step=MX_BLOCK, levels=(32, 160, 544), edges=_EDGES).field(128)
     dtype: str = every(*_DTYPES, always_printed=True).field("bf16")
     mx_format: str = every(*_FORMATS, option=True).field("mxfp8")
-    scale_rule: str = every(*_RULES, option=True).field("round_up")
+    scale_rule: str = every(*_RULES, on_request=("floor",), option=True).field("round_up")
+    # In place of `mx_format`, for a kernel that declares its formats.
+    a_format: str | None = FormatName().field(None)
     data: str = every(*_DATA, always_printed=True).field("normal")
     extra: str = Choice(choices=("none", "scale_extremes")).field("none")
     sequence: str = call_sequences().field("repeat")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fmt = format_named(self.result_format)
+        if not fmt.is_quantized or fmt.zero_code:
+            raise UsageError(f"quantize gives a format that has scales and a sign, and {fmt.name} is not one")
+
+    @property
+    def result_format(self) -> str:
+        return self.a_format or self.mx_format
+
+    def is_meaningful(self) -> bool:
+        """What subnormal scales, NaN and Inf become is settled only for MX, and only that has a choice of rules."""
+        is_for_mx = self.data == "tiny" or self.extra != "none" or not self.is_default("scale_rule")
+        is_mx = format_named(self.result_format).is_mx
+        return (
+            super().is_meaningful() and (is_mx or not is_for_mx) and not (self.a_format and self.mx_format != "mxfp8")
+        )
+
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
         axes = {"token": self.T, "k": self.K}
-        return Slot("x", axes, self.dtype), Slot("values", axes, self.mx_format, Role.RETURNED)
+        return Slot("x", axes, self.dtype), Slot("values", axes, self.result_format, Role.RETURNED)
 
     def cost(self) -> Cost:
         elements = self.T * self.K
         return Cost(
             flops=elements,
-            operand_bytes=FORMATS[self.dtype].nbytes(elements),
-            output_bytes=FORMATS[self.mx_format].nbytes(elements),
+            operand_bytes=format_named(self.dtype).nbytes(elements),
+            output_bytes=format_named(self.result_format).nbytes(elements),
             scratch_bytes=0,
             steps=1 + self.T * max(self.K, 256) // _ELEMENTS_PER_STEP,
         )
@@ -62,4 +85,10 @@ class QuantizeCase(Case):
         yield cls(T=8_400_000, K=32, data="rounding")
 
 
-OP = Op(QuantizeCase, "moe_quantize", other_arguments=("fnuz",), routing_arguments=())
+OP = Op(
+    QuantizeCase,
+    "moe_quantize",
+    other_arguments=("fnuz", "a_global_scale"),
+    routing_arguments=(),
+    conventions=OF_QUANTIZERS,
+)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from moeverify.cases.case import SORTED_FIELDS, Case, Cost, Role, Slot, call_sequences, routings, with_other_levels
 from moeverify.cases.domains import Choice, Size, around, every
+from moeverify.conventions import OF_OUTPUTS, OF_TOKEN_SUMS
 from moeverify.errors import UsageError
 from moeverify.ops import Op
 from moeverify.ops._stages import PlanName
@@ -74,4 +75,10 @@ class ReduceCase(Case):
         yield cls(T=2_200_000, D=8, data="exact")
 
 
-OP = Op(ReduceCase, "moe_reduce", routing_arguments=("topk_ids", "top_k", "num_experts"))
+OP = Op(
+    ReduceCase,
+    "moe_reduce",
+    routing_arguments=("topk_ids", "top_k", "num_experts"),
+    other_arguments=("out",),
+    conventions=(*OF_OUTPUTS, *OF_TOKEN_SUMS),
+)

@@ -1,4 +1,4 @@
-"""A8W4 stage 1: its cases."""
+"""Stage 1, the gate and up projections with their activation: its cases."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,9 +8,11 @@ from typing import Any, Self
 
 from moeverify.cases.case import Cost, Role, Slot
 from moeverify.cases.domains import Boolean, Choice, Real, Size, every
+from moeverify.conventions import OF_ACTIVATIONS, OF_EPILOGUES, OF_OUTPUTS, OF_QUANTIZERS
 from moeverify.errors import UsageError
-from moeverify.formats import MX_BLOCK
+from moeverify.formats import MX_BLOCK, format_named, operand_format
 from moeverify.ops import Op
+from moeverify.ops._forward import OPERAND_ARGUMENTS
 from moeverify.ops._stages import DEPTH_EDGES, DEPTH_LEVELS, PlanName, StageCase, rounded_up
 from moeverify_kernels.opus_plans import STAGE1_PLANS, stage1_plan
 
@@ -19,14 +21,21 @@ _ACTIVATIONS = ("silu", "gelu", "swiglu", "situv2")
 _PLAN = PlanName(find=stage1_plan)
 
 
+def is_requantizable(name: str) -> bool:
+    """Whether a result can come back in this format: its rows must stand alone, and be of signed bytes."""
+    fmt = operand_format(name)
+    return fmt.is_quantized and fmt.rows_stand_alone and fmt.packing == 1 and not fmt.zero_code
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stage1Case(StageCase):
     op = "stage1"
-    launch_fields = ("plan", "block_size_m")
+    depths = ("D",)
+    launch_fields = ("plan", "block_size_m", "tile_config")
 
     D: int = Size(least=32, step=MX_BLOCK, levels=DEPTH_LEVELS, edges=DEPTH_EDGES).field(128)
     I: int = Size(least=32, step=MX_BLOCK, levels=(32, 64, 160), edges=(32, 96, 128, 160, 224, 256, 288)).field(64)
-    activation: str = every(*_ACTIVATIONS, option=True).field("silu")
+    activation: str = every(*_ACTIVATIONS, on_request=("gelu_tanh", "relu2"), option=True).field("silu")
     swiglu_limit: float | None = Real(least=0, most=1e6, optional=True, levels=(None, 1.5, 10.0), option=True).field(
         None
     )
@@ -35,30 +44,48 @@ class Stage1Case(StageCase):
     doweight: bool = Boolean(option=True).field(False)
     requantize: bool = Boolean(option=True).field(True)
     plan: str | None = _PLAN.field(None)
+    # False for an ungated activation, whose weights have no up rows.
+    glu: bool = Boolean(levels=(), option=True, declared=True).field(True)
     extra: str = Choice(choices=("none", "large_ids", "duplicate_ids", "scale_extremes")).field("none")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.sequence == "linear" and (self.activation not in ("silu", "gelu") or self.swiglu_limit):
             raise UsageError("sequence=linear needs silu or gelu without a limit")
+        if self.sequence == "linear" and not (self.glu and format_named(self.w_format).rows_stand_alone):
+            raise UsageError("sequence=linear doubles the up rows, so it needs some, with scales of their own")
+        if not self.glu and (self.activation in ("swiglu", "situv2") or self.swiglu_limit is not None):
+            raise UsageError("glu=0 goes with neither swiglu, situv2 nor a limit")
 
     @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         if values.get("plan") is None:
-            return {}
+            return {} if is_requantizable(values.get("a_format", cls.a_format)) else {"requantize": False}
         return {"block_size_m": _PLAN.plan_of(values["plan"]).sort_block_m, "requantize": True}
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
-        axes, h_format = {"token": self.T, "slot": self.top_k, "i": self.I}, "mxfp8" if self.requantize else "bf16"
-        h = Slot("h", axes, h_format, Role.RETURNED, padding=self.inter_dim_pad)
-        return *self.input_slots({"token": self.T}, {"gate and up": 2 * self.I}, {"d": self.D}), h
+        axes = {"token": self.T, "slot": self.top_k, "i": self.I}
+        h = Slot(
+            "h",
+            axes,
+            self.a_format if self.requantize else self.plain_format,
+            Role.RETURNED,
+            padding=self.inter_dim_pad,
+        )
+        return *self.input_slots({"token": self.T}, {"gate and up": self.outputs}, {"d": self.D}), h
+
+    @property
+    def outputs(self) -> int:
+        return 2 * self.I if self.glu else self.I
 
     def objections(self) -> Iterator[str]:
         assert self.plan is not None
         yield from stage1_plan(self.plan).objections(self.D, self.I, self.inter_dim_pad, self.E, self.T, self.top_k)
-        if self.activation == "gelu":
-            yield "it has no gelu"
+        if self.activation not in ("silu", "swiglu", "situv2"):
+            yield f"it has no {self.activation}"
+        if not self.glu:
+            yield "its activation is gated"
         if self.doweight:
             yield "it applies no gates"
         yield from super().objections()
@@ -77,10 +104,11 @@ class Stage1Case(StageCase):
         else:
             betas_are_unset = self.is_default("situ_beta") and self.is_default("situ_linear_beta")
             applies = betas_are_unset and (self.activation, self.swiglu_limit) != ("swiglu", 0)
-        return super().is_meaningful() and applies
+        overflows = self.data == "constant" and self.plain_format == "fp16"
+        return super().is_meaningful() and applies and not overflows
 
     def cost(self) -> Cost:
-        return self.product_cost(self.T, 2 * self.I, self.D, self.routes * self.I)
+        return self.product_cost(self.T, self.outputs, self.D, self.routes * self.I)
 
     @classmethod
     def special_cases(cls) -> Iterator[Self]:
@@ -109,4 +137,9 @@ class Stage1Case(StageCase):
         yield cls(T=530_000, E=16, top_k=4, D=32, I=32, data="exact")
 
 
-OP = Op(Stage1Case, "moe_stage1")
+OP = Op(
+    Stage1Case,
+    "moe_stage1",
+    other_arguments=(*OPERAND_ARGUMENTS, "expert_map", "out"),
+    conventions=(*OF_OUTPUTS, *OF_EPILOGUES, *OF_ACTIVATIONS, *OF_QUANTIZERS),
+)

@@ -1,4 +1,4 @@
-"""A8W4 stage 2: its cases."""
+"""Stage 2, the down projection with its sum over a token's routes: its cases."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -8,9 +8,11 @@ from typing import Any, Self
 
 from moeverify.cases.case import Case, Cost, Role, Slot, data_families
 from moeverify.cases.domains import Boolean, Size, around, every
+from moeverify.conventions import OF_EPILOGUES, OF_OUTPUTS, OF_TOKEN_SUMS
 from moeverify.errors import UsageError
-from moeverify.formats import FORMATS, MX_BLOCK
+from moeverify.formats import MX_BLOCK
 from moeverify.ops import Op
+from moeverify.ops._forward import OPERAND_ARGUMENTS
 from moeverify.ops._stages import DEPTH_EDGES, DEPTH_LEVELS, PlanName, StageCase, rounded_up
 from moeverify_kernels.opus_plans import PLANS_BY_NAME, STAGE2_PLANS, Stage2Plan, stage2_plan
 
@@ -23,15 +25,16 @@ def check_route_out_width(out_mode: str, model_dim: int) -> None:
         raise UsageError(f"out_mode=fp8 needs D to be a multiple of {_ROUTE_GROUP}, not {model_dim}")
 
 
-def route_out_slot(case: Case, model_dim: int, out_mode: str) -> Slot:
+def route_out_slot(case: Case, model_dim: int, out_mode: str, plain_format: str = "bf16") -> Slot:
     axes, is_fp8 = {"token": case.T, "slot": case.top_k, "d": model_dim}, out_mode == "fp8"
-    return Slot("route_out", axes, "route_out" if is_fp8 else "bf16", is_matrix=is_fp8)
+    return Slot("route_out", axes, "route_out" if is_fp8 else plain_format, is_matrix=is_fp8)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage2Case(StageCase):
     op = "stage2"
-    launch_fields = ("plan", "block_size_m", "out_mode", "sorted_rows", "reduce")
+    depths = ("I",)
+    launch_fields = ("plan", "block_size_m", "out_mode", "sorted_rows", "reduce", "tile_config")
 
     D: int = Size(levels=(40, 64, 288), edges=(1, 16, *around(32, 64, 128, 256))).field(64)
     I: int = Size(least=32, step=MX_BLOCK, levels=DEPTH_LEVELS, edges=DEPTH_EDGES).field(128)
@@ -47,6 +50,8 @@ class Stage2Case(StageCase):
         check_route_out_width(self.out_mode, self.D)
         if self.out_mode == "atomic" and not self.reduce:
             raise UsageError("out_mode=atomic has no buffer of routes, so it needs reduce=1")
+        if self.has_tiled_scales:
+            raise UsageError(f"stage2 has a row for each slot of each token, so {self.a_format} has no blocks of rows")
 
     @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,9 +64,9 @@ class Stage2Case(StageCase):
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
         routes = {"token": self.T, "slot": self.top_k}
-        out = Slot("out", {"token": self.T, "d": self.D}, "bf16", Role.RETURNED)
+        out = Slot("out", {"token": self.T, "d": self.D}, self.plain_format, Role.RETURNED)
         if not self.reduce:
-            out = replace(route_out_slot(self, self.D, self.out_mode), role=Role.RETURNED)
+            out = replace(route_out_slot(self, self.D, self.out_mode, self.plain_format), role=Role.RETURNED)
         return *self.input_slots(routes, {"d": self.D}, {"i": self.I}, self.inter_dim_pad), out
 
     def objections(self) -> Iterator[str]:
@@ -96,7 +101,7 @@ class Stage2Case(StageCase):
 
     @property
     def by_sorted_row(self) -> tuple[str, ...]:
-        return FORMATS[self.formats[0]].names("a") if self.sorted_rows else ()
+        return self.slots[0].names_by_row if self.sorted_rows else ()
 
     def is_meaningful(self) -> bool:
         needs_a_sum = self.data == "cancel" or self.extra == "nan_under_zero_gate"
@@ -147,4 +152,9 @@ class Stage2Case(StageCase):
             yield case.but(data="rounding", reduce=not plan.reduce_width)
 
 
-OP = Op(Stage2Case, "moe_stage2")
+OP = Op(
+    Stage2Case,
+    "moe_stage2",
+    other_arguments=(*OPERAND_ARGUMENTS, "expert_map", "out"),
+    conventions=(*OF_OUTPUTS, *OF_EPILOGUES, *OF_TOKEN_SUMS),
+)

@@ -11,8 +11,9 @@ from moeverify.architectures import IEEE
 from moeverify.cases.draws import Draws
 from moeverify.formats.quantizer import ROUTE_OUT_RULE, Quantizer
 from moeverify.memory import Poison, as_bits
+from moeverify.ops._forward.faults import narrow_before_gating
 from moeverify.ops._stages.draws import StageDraws
-from moeverify.ops._stages.problem import StageProblem, given_shapes
+from moeverify.ops._stages.problem import StageProblem
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene, narrow_token_sums, varied, with_fields, with_operands
 from moeverify.ops.stage2 import Stage2Case
@@ -26,7 +27,6 @@ from moeverify.product.narrowing import NARROWINGS, Narrowing
 from moeverify.product.token_sums import Addends, Adding, summed_by_token
 from moeverify.routing.routes import LEAST_EXACT_GATE, Routes, draw_routes
 from moeverify_references import E4M3FN
-from moeverify_references.formats import BF16, FP32
 from moeverify_references.route_out import GROUP, split_route_out
 
 _WIDE_GATE_FACTORS = (1.0, 1.0, 2.0**-8, 2.0**-18, 2.0**6)
@@ -58,13 +58,15 @@ class Stage2Problem(StageProblem[Stage2Case]):
         if case.data == "cancel":
             _make_slots_cancel(routes, operands)
         if case.extra == "nan_under_zero_gate" and case.doweight:
-            as_bits(operands["a"])[routes.topk_weights == 0] = Poison.NAN.byte(fp8)
+            operands["a"] = Poison.NAN.over(operands["a"], (routes.topk_weights == 0)[..., None])
         return cls(case, routes, operands, quantum)
 
     @classmethod
     def of_arguments(cls, arguments: Arguments) -> Self:
-        (tokens, top_k, depth), (experts, outputs, _) = given_shapes(arguments, a_axes=3)
-        return cls.of_sizes(arguments, Stage2Case, T=tokens, E=experts, top_k=top_k, D=outputs, I=depth)
+        formats = arguments.formats("a", "w")
+        tokens, top_k, depth = arguments.shape("a", formats["a_format"], 3)
+        experts, outputs, _ = arguments.shape("w", formats["w_format"], 3)
+        return cls.of_sizes(arguments, Stage2Case, T=tokens, E=experts, top_k=top_k, D=outputs, I=depth, **formats)
 
     def logical_form(self, parameters: Collection[str]) -> OutputForm:
         if self.result.format != "route_out":
@@ -72,8 +74,8 @@ class Stage2Problem(StageProblem[Stage2Case]):
         fp8 = torch.float8_e4m3fn  # On every architecture.
         return RouteOutForm(self.result.axes, self.device, None, fp8, scaled_by=ROUTE_OUT, is_matrix=True)
 
-    def doubled(self) -> Self:
-        return self.with_outputs_times(torch.full((1,), 2, device=self.device))
+    def additions_to_output(self, numerics: Numerics, terms: int) -> int:
+        return self.case.top_k if numerics.accumulates_in_output or self.case.out_mode == "atomic" else 0
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
         case = self.case
@@ -87,21 +89,20 @@ class Stage2Problem(StageProblem[Stage2Case]):
             IEEE,
             additions=case.top_k,
             roundings=case.top_k if numerics.accumulates_in_output else atomics,
-            fmt=BF16,
+            fmt=self.fmt,
             quantum=quantum if case.is_exact else torch.zeros_like(quantum),
         )
         return summed_by_token(self.contributing, case.D, partial(self._addends, numerics), adding)
 
-    def finished(self, routes: Tensor, products: Sums, outputs: slice) -> Sums:
-        return self.gated(routes, self.biased(routes, products, outputs))
-
     def unrounded_route(self, routes: Tensor, products: Sums, finished: Sums, numerics: Numerics) -> Estimate:
         y = self.accumulated(routes, products, finished, numerics)
-        return with_narrow_roundings(y, finished, numerics.extra_roundings, BF16)
+        return with_narrow_roundings(y, finished, numerics.extra_roundings, self.fmt)
 
     def route(self, routes: Tensor, products: Sums, finished: Sums, numerics: Numerics) -> Estimate:
         """What each route adds to its token, unless it is stored in MXFP8."""
-        return self.unrounded_route(routes, products, finished, numerics).maybe_rounded(BF16)
+        y = self.unrounded_route(routes, products, finished, numerics)
+        # An atomic adds only what the output's dtype holds.
+        return y if self.conventions.rounds_once and self.case.out_mode == "bf16" else y.maybe_rounded(self.fmt)
 
     def faults(self, scene: Scene[Any]) -> Iterator[Hypothesis]:
         yield from super().faults(scene)
@@ -110,15 +111,13 @@ class Stage2Problem(StageProblem[Stage2Case]):
             words = f"the last {case.inter_dim_pad} columns, which are padding, are summed too"
             yield Hypothesis(Cause.PADDING_SUMMED, words, with_fields(self, inter_dim_pad=0))
         if case.top_k > 1:
-            first = {name: rows[:, :1].expand(rows.shape) for name, rows in self.operand("a").tensors.items()}
+            first = {name: rows[:, :1].expand(rows.shape) for name, rows in self.operand("a").by_row.items()}
             yield Hypothesis(Cause.WRONG_ROWS, "every route reads its token's first row", with_operands(self, **first))
-        for narrowing in NARROWINGS if case.doweight else ():
-            words = f"each route is {narrowing.words} before its gate is applied"
-            yield Hypothesis(narrowing.cause, words, _narrow_before_gating(self, narrowing))
+        yield from narrow_before_gating(self)
         for narrowing in NARROWINGS if case.reduce else ():
             yield Hypothesis(narrowing.cause, f"each gated route is {narrowing.words}", _narrow_routes(self, narrowing))
         if case.reduce and case.out_mode == "bf16":
-            yield from narrow_token_sums(self, BF16, _unrounded_routes)
+            yield from narrow_token_sums(self, self.fmt, _unrounded_routes)
 
     def _addends(self, numerics: Numerics, columns: slice) -> Iterator[Addends]:
         for routes, products, sums in self.route_products(self.contributing, columns):
@@ -144,17 +143,6 @@ def _narrow_routes(problem: Stage2Problem, narrowing: Narrowing) -> Stage2Proble
         return narrowing.of(self.accumulated(routes, products, sums, numerics))
 
     return varied(problem, route=route)
-
-
-def _narrow_before_gating(problem: Stage2Problem, narrowing: Narrowing) -> Stage2Problem:
-    def route(self: Stage2Problem, routes: Tensor, products: Sums, sums: Sums, numerics: Numerics) -> Estimate:
-        gates = self.routes.gates_of(routes)
-        ungated = self.accumulated(routes, products, sums, numerics) * Estimate.exactly(1 / gates)
-        slack = 0 if self.case.is_exact else FP32.unit_roundoff
-        y = narrowing.of(ungated.widened(slack * ungated.largest)) * Estimate.exactly(gates)
-        return y.widened(slack * y.largest)
-
-    return varied(problem, unrounded_route=route)
 
 
 def _unrounded_routes(problem: Stage2Problem, numerics: Numerics) -> Iterator[Addends]:

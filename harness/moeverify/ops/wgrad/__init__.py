@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Self
 
 from moeverify.cases.case import Cost, Role, Slot, strided_operands, tiles
+from moeverify.conventions import OF_OUTPUTS
 from moeverify.ops import Op
 from moeverify.ops._gradients import PRODUCTION_SHAPES, GradientCase
 from moeverify.routing import names_gates
@@ -76,4 +77,10 @@ class WgradCase(GradientCase):
         yield cls(T=3, E=2, top_k=1, N=33_024, K=33_024, routing="single", data="exact")
 
 
-OP = Op(WgradCase, "moe_wgrad", other_arguments=("weight_shape",), production_shapes=PRODUCTION_SHAPES)
+OP = Op(
+    WgradCase,
+    "moe_wgrad",
+    other_arguments=("weight_shape", "out"),
+    production_shapes=PRODUCTION_SHAPES,
+    conventions=OF_OUTPUTS,
+)
