@@ -1,8 +1,11 @@
 """Importing a module of ROCm/aiter, with an error that says what is missing."""
 
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+
+from moeverify_kernels.alone import import_alone
 
 _WHERE_FROM = "install it from https://github.com/ROCm/aiter, or put a checkout on PYTHONPATH"
 # Without one of these, it is another package of the same name.
@@ -23,3 +26,10 @@ def aiter_module(module: str) -> Any:
         else:
             problem = f"the aiter at {spec.origin} has no {module}, so it is probably too old"
         raise ImportError(f"{problem}; {_WHERE_FROM}") from None
+
+
+@cache
+def aiter_alone(name: str) -> Any:
+    """A module of aiter.ops.triton.moe, without the parts of aiter that need ROCm."""
+    folders = ("moe", "utils", "_triton_kernels", "_gluon_kernels")
+    return import_alone(f"aiter.ops.triton.moe.{name}", [f"aiter.ops.triton.{folder}" for folder in folders])
