@@ -107,7 +107,9 @@ def selected_cases(selection: Selection, kernels: dict[str, list[KernelInfo]]) -
         raise UsageError(f"{stray[0]} is not a case of {' or '.join(kernels)}")
     cases = []
     for op, rivals in kernels.items():
-        own = selection.cases({op: None})
+        own, named = selection.cases({op: None}), selection.named_cases()
+        if not selection.suites:
+            own = [case for case in own if case in named or all(kernel.takes_formats(case) for kernel in rivals)]
         for kernel in rivals if selection.suites else ():
             own = kernel.fitted(own)
         cases += own

@@ -1,8 +1,31 @@
-"""The shape of an A8W4 MoE layer, and the cases for it and its steps."""
+"""The shape of a MoE layer, the cases for it and its steps, and what a table of such shapes gives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moeverify.cases.case import SORT_BLOCKS
+from moeverify.cases.case import SORT_BLOCKS, Case
+from moeverify.errors import UsageError
+
+MOST_CASE_BYTES = 1 << 40
+
+_MOST_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Shapes:
+    cases: list[Case]
+    # A sentence for each kind of row that was or may be passed over.
+    remarks: list[str]
+
+
+def require_affordable(case: Case) -> None:
+    size = case.cost().operand_bytes + case.cost().output_bytes
+    if size > MOST_CASE_BYTES:
+        raise UsageError(f"{case.op} takes {size >> 30} GiB, beyond the limit of {MOST_CASE_BYTES >> 30} for a case")
+
+
+def some_of(places: Sequence[object]) -> str:
+    return ", ".join(map(str, places[:_MOST_LISTED])) + (", ..." if len(places) > _MOST_LISTED else "")
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,12 @@ Suites = Annotated[
 ]
 Cases = Annotated[list[str] | None, Option("--case", metavar="ID", help="A case id. May be repeated.")]
 Shapes = Annotated[
-    list[Path] | None, Option("--shapes", metavar="FILE", help="An aiter CSV table, tuned or untuned. May be repeated.")
+    list[Path] | None,
+    Option(
+        "--shapes",
+        metavar="FILE",
+        help="aiter's CSV table, or vLLM's or SGLang's JSON. May be repeated.",
+    ),
 ]
 Shard = Annotated[str | None, Option("--shard", metavar="I/N", help="Only the I-th of N parts, counting from 1.")]
 Arch = Annotated[

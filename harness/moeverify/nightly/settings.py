@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from moeverify.aiter.shapes import Shapes, read_shapes
+from moeverify.aiter.shapes import read_shapes
 from moeverify.architectures import ARCHITECTURES, architecture
 from moeverify.cases.case import Case
+from moeverify.cases.layers import Shapes
 from moeverify.child.target import Conditions
 from moeverify.errors import UsageError
 from moeverify.nightly.ledger import LedgerEntry, read_ledger
@@ -71,8 +72,11 @@ def _settings(given: dict[str, Any]) -> Settings:
     if "kernels" in given:
         given["kernels"] = list(dict.fromkeys(map(_named, given["kernels"])))
     shapes = read_shapes(Path(given.pop("bench_shapes"))) if "bench_shapes" in given else Shapes([], [])
-    given["bench_cases"] = [*map(parse_case, given.get("bench_cases", ())), *shapes.cases]
-    given["remarks"] = tuple(shapes.remarks)
+    rows = [case for case in shapes.cases if all(map(case.is_default, case.declared_fields()))]
+    if shapes.cases and not rows:
+        raise UsageError("bench-shapes has no A8W4 row, and a night times only those")
+    given["bench_cases"] = [*map(parse_case, given.get("bench_cases", ())), *rows]
+    given["remarks"] = (*shapes.remarks, *(["A night times only the A8W4 rows."] if rows != shapes.cases else []))
     return Settings(Path.cwd(), Path(given.pop("history", RUNS)).expanduser().absolute(), conditions, **given)
 
 

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from moeverify.aiter.shapes import Shapes, read_shapes
+from moeverify.aiter.shapes import read_shapes
 from moeverify.cases.case import Case, stable_hash
+from moeverify.cases.layers import Shapes
 from moeverify.errors import UsageError
 from moeverify.ops import case_type, parse_case
 from moeverify.project.regressions import Regressions, read_regressions, regression_path
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.suites import DEFAULT_SUITE, suite_cases
+from moeverify.suites.tile_configs import read_tile_configs
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,18 @@ class Selection:
 
     @cached_property
     def tables(self) -> dict[Path, Shapes]:
-        return {path: read_shapes(path) for path in self.shapes}
+        return {
+            path: (read_tile_configs if path.suffix.lower() == ".json" else read_shapes)(path) for path in self.shapes
+        }
 
     def rows(self, path: Path, kernels: Mapping[str, KernelInfo | None]) -> list[Case]:
-        """A table's cases, each launched in a way that its kernel can be told."""
-        cases = (case for case in self.tables[path].cases if case.op in kernels)
-        return [kernel.launchable(case) if (kernel := kernels[case.op]) else case for case in cases]
+        """A table's cases, in the formats that their kernel takes, each launched in a way that it can be told."""
+        cases = [(case, kernels[case.op]) for case in self.tables[path].cases if case.op in kernels]
+        taken = [kernel.launchable(case) if kernel else case for case, kernel in cases if _takes(kernel, case)]
+        if cases and not taken:
+            formats = dict.fromkeys(" with ".join(case.formats) for case, _ in cases)
+            raise UsageError(f"{path} has no row in formats that the kernel takes. It has {', '.join(formats)}")
+        return taken
 
     def implied_ops(self) -> list[str]:
         """The ops that were named, or those of the cases if nothing else is to run."""
@@ -93,3 +101,7 @@ class Selection:
         if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
             raise UsageError(f"--shard must be I/N with I from 1 to N, such as 2/4, not {self.shard!r}")
         return int(parts[1]), int(parts[2])
+
+
+def _takes(kernel: KernelInfo | None, case: Case) -> bool:
+    return kernel is None or kernel.load_failure is not None or kernel.takes_formats(case)
