@@ -32,7 +32,7 @@ def mmasim():
     with pytest.MonkeyPatch.context() as patch:
         # It builds an extension with ninja, which is not on the path unless the environment has been activated.
         patch.setenv("PATH", ninja.BIN_DIR, prepend=os.pathsep)
-        if "distutils" in sys.modules and "setuptools" not in sys.modules:  # setuptools could not replace it now.
+        if sys.version_info < (3, 12):  # Once any test has looked for pip, setuptools cannot bring its own.
             patch.setenv("SETUPTOOLS_USE_DISTUTILS", "stdlib")
         yield pytest.importorskip("mmasim.amd", exc_type=ImportError)
 
