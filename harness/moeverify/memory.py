@@ -127,8 +127,9 @@ class Placed:
             return torch.tensor([True, False], device=self._values.device)
         changed = torch.zeros((), dtype=torch.bool, device=self._values.device)
         held = self.tensor.detach() if is_output else self._values
-        for placed, original in zip(_slabs(as_bits(self.tensor)), _slabs(as_bits(held)), strict=True):
-            changed |= (placed != original).any()
+        if not is_output:
+            for placed, original in zip(_slabs(as_bits(self.tensor)), _slabs(as_bits(held)), strict=True):
+                changed |= (placed != original).any()
         own_bytes = self._unpoisoned(held.contiguous().flatten().view(torch.uint8))
         return torch.stack((changed, self._unpoisoned(self._surroundings) != own_bytes))
 

@@ -1,6 +1,6 @@
-"""What the adapters for vLLM's family of launchers share: declarations, tiles, and that family's words for formats.
+"""What the adapters share: declarations and refusals, and the tiles and formats of vLLM's family of launchers.
 
-Their kernels take no strides for the gates, so each adapter makes those contiguous. It copies nothing else.
+That family takes no strides for the gates, so its adapters make those contiguous. They copy nothing else.
 """
 
 from collections.abc import Callable, Mapping
@@ -29,10 +29,10 @@ def declared(op: str, **stated: Any) -> Callable[[Function], Function]:
     return declare
 
 
-def tiles(block_size_m: int, tile_config: TileConfig, **own: int) -> dict[str, int]:
+def tiles(block_size_m: int, tile_config: TileConfig) -> dict[str, int]:
     """A tuned table's row takes the place of the adapter's own choice."""
     usual = {"BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 2, "num_stages": 2}
-    return {**usual, **own, **(tile_config or {}), "BLOCK_SIZE_M": block_size_m}
+    return {**usual, **(tile_config or {}), "BLOCK_SIZE_M": block_size_m}
 
 
 def triton_dtype(out: Tensor) -> Any:
@@ -69,6 +69,12 @@ def as_rows(by_slot: Tensor) -> Tensor:
     return by_slot.flatten(0, 1)
 
 
+def require_unit_stride(launcher: str, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.stride(-1) != 1:
+            raise NotImplementedError(f"{launcher} needs stride 1 on the last axis of {name}")
+
+
 def is_on_amd() -> bool:
     return torch.version.hip is not None
 
@@ -97,18 +103,8 @@ def grouped_gemm_mxfp8(module: Callable[[], Any], **stated: Any) -> Callable[...
         input_per_route: bool,
     ) -> Tensor:
         y: Tensor = module()._grouped_gemm_mxfp8(
-            *(
-                a,
-                a_scale,
-                w,
-                w_scale,
-                sorted_token_ids,
-                expert_ids,
-                num_tokens_post_padded,
-                topk_weights.numel(),
-                top_k,
-            ),
-            *(block_size_m, torch.bfloat16, routes_per_row(top_k, input_per_route)),
+            *(a, a_scale, w, w_scale, sorted_token_ids, expert_ids, num_tokens_post_padded),
+            *(topk_weights.numel(), top_k, block_size_m, torch.bfloat16, routes_per_row(top_k, input_per_route)),
             mul_weight_by=topk_weights.contiguous() if doweight else None,
         )
         return y.view(*topk_weights.shape, w.shape[1])

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moeverify_kernels.adapting import declared, routes_per_row
+from moeverify_kernels.adapting import declared, require_unit_stride, routes_per_row
 from moeverify_kernels.aiter_modules import aiter_alone
 
 # From the scales of the activations and of the weights, a launcher's own arguments for them.
@@ -46,8 +46,7 @@ def _moe_gemm(name: str, formats: tuple[str, str], scales: Scales) -> Callable[.
         doweight: bool,
         input_per_route: bool,
     ) -> Tensor:
-        if bias is not None and bias.stride(1) != 1:
-            raise NotImplementedError("it takes no stride along the last axis of bias")
+        require_unit_stride(f"moe_gemm_{name}", bias=bias)
         routing = aiter_alone("moe_routing.routing")
         blocks = routing.ExptData(group_sizes, group_starts, block_starts, block_map)
         slots = routes_per_row(top_k, input_per_route)

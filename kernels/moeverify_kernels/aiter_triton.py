@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moeverify_kernels.adapting import require_unit_stride
 from moeverify_kernels.aiter_dropped_routes import require_no_dropped_ids, supports_routing
 from moeverify_kernels.aiter_modules import aiter_module
 from moeverify_kernels.aiter_steps import Steps, in_steps
@@ -71,7 +72,7 @@ def stage1(
     """`moe_gemm_a8w4` with its gather, its fused activation and, with `requantize`, its fused MXFP8 output."""
     gemm = _aiter("moe_op_gemm_a8w4").moe_gemm_a8w4
     _require_e4m3fn(a)
-    _require_unit_stride(a=a)
+    require_unit_stride("moe_gemm_a8w4", a=a)
     if _is_gluon():
         _require_dense_scales(a_scale)
     if doweight:
@@ -114,7 +115,7 @@ def stage2(
     """`moe_gemm_a8w4` on rows in sorted order, with its gates and its reduce."""
     gemm = _aiter("moe_op_gemm_a8w4").moe_gemm_a8w4
     _require_e4m3fn(a)
-    _require_unit_stride(w=w, bias=bias)
+    require_unit_stride("moe_gemm_a8w4", w=w, bias=bias)
     if _is_gluon() and w_scale.stride(-1) != 1:
         raise NotImplementedError("on gfx1250, moe_gemm_a8w4 needs stride 1 on the last axis of w_scale")
     require_no_dropped_ids(topk_ids, len(w))
@@ -190,12 +191,6 @@ def _take_rows(tensor: Tensor, *indices: Tensor) -> Tensor:
 def _require_e4m3fn(a: Tensor) -> None:
     if a.dtype != torch.float8_e4m3fn:
         raise NotImplementedError(f"moe_gemm_a8w4 takes MXFP8 as float8_e4m3fn, not {a.dtype}")
-
-
-def _require_unit_stride(**tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None and tensor.stride(-1) != 1:
-            raise NotImplementedError(f"moe_gemm_a8w4 needs stride 1 on the last axis of {name}")
 
 
 def _require_dense_scales(a_scale: Tensor) -> None:

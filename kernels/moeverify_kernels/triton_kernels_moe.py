@@ -5,7 +5,7 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
-from moeverify_kernels.adapting import declared, routes_per_row
+from moeverify_kernels.adapting import declared, require_unit_stride, routes_per_row
 
 
 # Left to itself, it splits a small case's sum fifty ways to fill the GPU.
@@ -33,8 +33,7 @@ def matmul_ogs(
     config: dict[str, int],
 ) -> Tensor:
     """It gathers its rows, and returns them sorted by expert."""
-    if bias is not None and bias.stride(1) != 1:
-        raise NotImplementedError("it takes no stride along the last axis of bias")
+    require_unit_stride("matmul_ogs", bias=bias)
     ogs, routing = import_module("triton_kernels.matmul_ogs"), import_module("triton_kernels.routing")
     blocks = routing.ExptData(group_sizes, group_starts, {block_size_m: block_starts}, {block_size_m: block_map})
     ogs.update_opt_flags_constraints({**config, "block_m": block_size_m})

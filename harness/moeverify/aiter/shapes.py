@@ -74,10 +74,10 @@ def _cases_of(row: Row, formats: tuple[str, ...]) -> list[Case]:
         doweight_stage1=bool(row.integer("doweight_stage1")),
     )
     block = row.integer("block_m") or 0
-    if block not in (0, *SORT_BLOCKS) and formats != A8W4:
-        block = 0  # Some kernels of the other formats do not sort their routes at all.
     if block not in (0, *SORT_BLOCKS):
-        raise row.error(f"block_m must be one of {', '.join(map(str, SORT_BLOCKS))}, not {block}")
+        if formats == A8W4:
+            raise row.error(f"block_m must be one of {', '.join(map(str, SORT_BLOCKS))}, not {block}")
+        block = 0  # Some kernels of the other formats do not sort their routes at all.
     try:
         first, second = (
             parse_case(case_id).but(a_format=formats[0], w_format=formats[1])

@@ -103,15 +103,17 @@ class Benchmark:
 
 def selected_cases(selection: Selection, kernels: dict[str, list[KernelInfo]]) -> list[Case]:
     """A suite's cases are fitted to all the kernels of their op, so that those do the same work."""
-    if stray := [case for case in selection.named_cases() if case.op not in kernels]:
+    named = selection.named_cases()
+    if stray := [case for case in named if case.op not in kernels]:
         raise UsageError(f"{stray[0]} is not a case of {' or '.join(kernels)}")
     cases = []
     for op, rivals in kernels.items():
-        own, named = selection.cases({op: None}), selection.named_cases()
-        if not selection.suites:
-            own = [case for case in own if case in named or all(kernel.takes_formats(case) for kernel in rivals)]
-        for kernel in rivals if selection.suites else ():
-            own = kernel.fitted(own)
+        own = selection.cases({op: None})
+        for kernel in rivals:
+            if selection.suites:
+                own = kernel.fitted(own)
+            else:
+                own = [case for case in own if case in named or kernel.takes_formats(case)]
         cases += own
     if not cases:
         source = " and ".join(map(str, selection.shapes)) or f"the suite {' and '.join(selection.suites)}"

@@ -19,7 +19,8 @@ class Shapes:
 
 
 def require_affordable(case: Case) -> None:
-    size = case.cost().operand_bytes + case.cost().output_bytes
+    cost = case.cost()
+    size = cost.operand_bytes + cost.output_bytes
     if size > MOST_CASE_BYTES:
         raise UsageError(f"{case.op} takes {size >> 30} GiB, beyond the limit of {MOST_CASE_BYTES >> 30} for a case")
 

@@ -147,9 +147,8 @@ def _tag_pointers() -> None:
         converted = original(argument)
         tensor = interpreter._unwrap_tensor(argument)
         # Triton takes any object with a `data_ptr`. Those of triton_kernels keep their tensor in `data`.
-        tensor = (
-            tensor if isinstance(tensor, Tensor) or not hasattr(tensor, "data_ptr") else getattr(tensor, "data", None)
-        )
+        if hasattr(tensor, "data_ptr") and not isinstance(tensor, Tensor):
+            tensor = getattr(tensor, "data", None)
         if _launch is not None and isinstance(tensor, Tensor):
             converted.handle = tagged(converted.handle, _launch.region(tensor))
         return converted
