@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 
@@ -42,12 +41,11 @@ def test_each_examples_compiled_code_gives_its_answer(report, arch):
     wrong = wrong_among(report("simulate", arch))
     # Its value is undefined, and the interpreter makes that visible.
     del wrong["loop_variable_is_poison_after_its_loop"]
-    # The simulator has little of fp64, in which one computes and all store their answers.
-    refused = [
-        name for name in wrong if re.search(r"does not have the instruction \w+_f64", str(wrong[name]["actual"]))
-    ]
-    assert 1 <= len(refused) <= 3
-    wrong = {name: example for name, example in wrong.items() if name not in refused}
+    # It computes in fp64, of which the simulator has little.
+    assert "does not have the instruction" in wrong.pop("libdevice_with_a_constant")["actual"]
+    if arch == "gfx1250":  # There these two convert their answers to fp64 with a dual instruction.
+        for name in ("annotated_argument", "generated_kernel"):
+            assert "does not have the instruction v_dual_add_f64" in wrong.pop(name)["actual"]
     # Triton cannot build a few of them for gfx1250.
     unbuilt = [name for name, example in wrong.items() if str(example["actual"]).startswith("RuntimeError")]
     assert list(wrong) == unbuilt, wrong
