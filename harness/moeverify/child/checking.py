@@ -182,6 +182,12 @@ def _verify(trial: Trial) -> None:
         trial.notes |= dict.fromkeys(trial.given.remarks(trial.is_blind))
     elif trial.is_blind and trial.numerics.is_relaxed:
         raise Finding(Status.UNSUPPORTED, "under the declared numerics, this case cannot tell the answer from zeros")
+    elif trial.is_blind and trial.numerics.for_formats(trial.case.formats).chains_fp8_sums:
+        raise Finding(
+            Status.UNSUPPORTED,
+            "with this GPU's narrow FP8 sums, this case cannot tell the answer from zeros. "
+            'A kernel that does not use them can declare promises=["fp32_sums"]',
+        )
     elif trial.is_blind:
         raise Finding(Status.INVALID, "this case cannot tell the answer from zeros; try another seed or data=exact")
 

@@ -52,6 +52,12 @@ class Numerics:
     def is_relaxed(self) -> bool:
         return self.accumulates_in_output or self.extra_roundings > 0
 
+    @property
+    def chains_fp8_sums(self) -> bool:
+        """Whether one narrow FP8 instruction may begin from another's result."""
+        is_narrow = self.accumulator.fp8_kept_bits < FP32_FRACTION_BITS
+        return is_narrow and (self.promoted_every or 0) > _FP8_INSTRUCTION_TERMS
+
 
 @dataclass(frozen=True)
 class Sums:
@@ -129,7 +135,7 @@ def with_fp8_instructions(estimate: Estimate, sums: Sums, numerics: Numerics) ->
     largest_terms = torch.minimum(magnitude, (sums.energy * (sums.count / terms).ceil()).sqrt())
     bound, drift = cut * ((terms + 1) * largest_terms + magnitude), 2 * cut * sums.value.abs()
     noise = cut * math.sqrt(terms / 3) * sums.energy.sqrt()
-    if numerics.promoted_every > terms:
+    if numerics.chains_fp8_sums:
         # Each further instruction before a promotion begins from a running sum that may dwarf its terms.
         chained = (sums.count.clamp(max=numerics.promoted_every) / terms).ceil() - 1
         magnitude, running = sums.inexact_magnitude(kept_bits), sums.likely_partial_sum()

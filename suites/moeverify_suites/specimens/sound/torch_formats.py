@@ -123,9 +123,7 @@ def stage1_has_no_up_rows(a: Tensor, w: Tensor, topk_ids: Tensor, activation: st
     return (z.relu().square() if activation == "relu2" else torch.nn.functional.gelu(z, approximate="tanh")).to(a.dtype)
 
 
-@_kernel(
-    "stage2", operand_formats=[*_OF_STAGES, ("fp8.tensor", "fp8.tensor")], leaves_unwritten=True, promises=["fp32_sums"]
-)
+@_kernel("stage2", operand_formats=[*_OF_STAGES, ("fp8.tensor", "fp8.tensor")], leaves_unwritten=True)
 def stage2_maps_experts_and_skips_idle_tokens(
     a: Tensor,
     a_scale: Tensor | None,
@@ -152,7 +150,6 @@ def stage2_maps_experts_and_skips_idle_tokens(
 @_kernel(
     "moe",
     operand_formats=[("bf16", "bf16"), *_OF_STAGES, ("fp8.tensor", "fp8.tensor"), ("mxfp4", "mxfp4")],
-    promises=["fp32_sums"],
     rounds_before_activation=True,
 )
 def layer_in_any_format(
