@@ -10,6 +10,7 @@ SCALE_RULES = ("round_up", "round_down", "even", "ceil", "floor")
 
 # Which of them an op has.
 OF_OUTPUTS = ("out_holds", "out_dtype", "promises")
+OF_ROUTING = ("index_dtype", "needs_all_routes", "sorted_operands")
 OF_TOKEN_SUMS = ("leaves_unwritten",)
 OF_EPILOGUES = ("bias_at",)
 OF_ACTIVATIONS = ("gate_at", "gate_and_up", "rounds_before_activation")
@@ -18,7 +19,9 @@ OF_QUANTIZERS = ("scales_follow", "scale_floor", "fp8_largest", "ties")
 _PROMISES = ("one_rounding", "fp32_sums")
 _CHOICES = {
     "out_holds": (None, "junk", "zeros", "addend"),
-    "out_dtype": (None, "fp32"),
+    "out_dtype": (None, "fp32", "input"),
+    "index_dtype": ("int32", "int64"),
+    "needs_all_routes": (False, True),
     "leaves_unwritten": (False, True),
     "bias_at": (None, "before_gate", "after_gate"),
     "gate_at": ("before_activation", "after_activation"),
@@ -27,6 +30,7 @@ _CHOICES = {
     "scales_follow": (None, *SCALE_RULES),
     "ties": ("even", "away"),
     "dropped_routes": ("left_out", "first"),
+    "group_score": (None, "max", "top2"),
 }
 
 
@@ -37,6 +41,9 @@ class Conventions:
     out_holds: str | None = None
     out_dtype: str | None = None
     promises: Sequence[str] = ()
+    index_dtype: str = "int32"
+    needs_all_routes: bool = False
+    sorted_operands: Sequence[str] = ()
     leaves_unwritten: bool = False
     bias_at: str | None = None
     gate_at: str = "before_activation"
@@ -47,13 +54,15 @@ class Conventions:
     fp8_largest: float | None = None
     ties: str = "even"
     dropped_routes: str = "left_out"
+    group_score: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise unknown(f"value of {name}", str(getattr(self, name)), (str(c) for c in choices if c is not None))
-        if not isinstance(self.promises, list | tuple):
-            raise UsageError(f"promises must be a list, not {self.promises!r}")
+        for name in ("promises", "sorted_operands"):
+            if not isinstance(getattr(self, name), list | tuple):
+                raise UsageError(f"{name} must be a list, not {getattr(self, name)!r}")
         for promise in self.promises:
             if promise not in _PROMISES:
                 raise unknown("entry of promises", str(promise), _PROMISES)

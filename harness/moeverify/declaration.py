@@ -21,6 +21,7 @@ _LAYOUTS = {
     "w_zero": (*_GATE_AND_UP, "packed_rows", "column_major"),
     "a_scale": ("tiled", "column_major"),
     "bias": _GATE_AND_UP,
+    **dict.fromkeys(("grad", "grad_scale", "input", "input_scale", "weight", "weight_scale"), ("column_major",)),
 }
 
 # A plain dict under this name, so that a kernel can declare itself without importing moeverify.
@@ -171,7 +172,10 @@ def kernel(
     pinned: Mapping[str, Any] = ...,
     refuses_with: Sequence[type[Exception]] = (),
     out_holds: Literal["junk", "zeros", "addend"] = "junk",
-    out_dtype: Literal["fp32"] | None = None,
+    out_dtype: Literal["fp32", "input"] | None = None,
+    index_dtype: Literal["int32", "int64"] = "int32",
+    needs_all_routes: bool = False,
+    sorted_operands: Sequence[str] = (),
     promises: Sequence[Literal["one_rounding", "fp32_sums"]] = (),
     leaves_unwritten: bool = False,
     bias_at: Literal["before_gate", "after_gate"] | None = None,
@@ -183,6 +187,7 @@ def kernel(
     fp8_largest: float | None = None,
     ties: Literal["even", "away"] = "even",
     dropped_routes: Literal["left_out", "first"] = "left_out",
+    group_score: Literal["max", "top2"] | None = None,
 ) -> Callable[[Function], Function]: ...
 
 
@@ -207,7 +212,11 @@ def kernel(op: Any = None, **stated: Any) -> Any:
     pinned: fields of a case that keep one value, or one of a list, in every suite, such as {"activation": "swiglu"}.
     refuses_with: exceptions besides NotImplementedError by which its launcher refuses a case, such as AssertionError.
     out_holds: what the argument `out` holds on entry. To an "addend" the result is added.
-    out_dtype: "fp32" if the result is in that, whatever the operands are in.
+    out_dtype: "fp32" if the result is in that, whatever the operands are in. "input" if gates or their gradient
+        are in the operands' dtype, and not in fp32.
+    index_dtype: that of the ids, counts and offsets which it takes.
+    needs_all_routes: it cannot be given a dropped route, so its groups always fill their rows.
+    sorted_operands: those that come with a row for each sorted row, although it gathers the others itself.
     promises: tighter numerics than the default. "one_rounding" rounds no weight, gated operand or route to 16 bits,
         and "fp32_sums" uses neither TF32 nor the narrow accumulator of FP8 instructions.
     leaves_unwritten: it need not write the row of a token that has no route.
@@ -220,6 +229,8 @@ def kernel(op: Any = None, **stated: Any) -> Any:
     fp8_largest: its quantiser scales for this largest value, and not the format's own.
     ties: how its quantiser rounds an element that lies midway.
     dropped_routes: "first" if `align` puts them in leading blocks of expert -1.
+    group_score: whether a router ranks a group by its best score, or by the sum of its best two. By default it takes
+        the best two if there is a bias.
     """
     function = op if callable(op) else None
 

@@ -14,6 +14,7 @@ TileConfig = Mapping[str, int] | None
 
 # Their launchers state their limits with these.
 LIMITS = (AssertionError, ValueError)
+SIXTEEN_BITS = [("bf16", "bf16"), ("fp16", "fp16")]
 # Each is for 16-bit activations. The zero points of uint4 are packed along N.
 GPTQ_FORMATS = [("bf16", "uint4.1x32"), ("fp16", "uint4.1x128.zp"), ("bf16", "uint8.1x64.zp")]
 GPTQ_LAYOUTS = {"w_zero": "packed_rows"}

@@ -29,7 +29,7 @@ def aiter_module(module: str) -> Any:
 
 
 @cache
-def aiter_alone(name: str) -> Any:
-    """A module of aiter.ops.triton.moe, without the parts of aiter that need ROCm."""
+def aiter_alone(name: str, folder: str = "moe.") -> Any:
+    """A module of aiter.ops.triton.moe, or of another `folder` there, without the parts of aiter that need ROCm."""
     folders = ("moe", "utils", "_triton_kernels", "_gluon_kernels")
-    return import_alone(f"aiter.ops.triton.moe.{name}", [f"aiter.ops.triton.{folder}" for folder in folders])
+    return import_alone(f"aiter.ops.triton.{folder}{name}", [f"aiter.ops.triton.{other}" for other in folders])

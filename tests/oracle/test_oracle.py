@@ -62,8 +62,8 @@ def stored(problem, values):
 
 
 def verdict(problem, output, numerics=STRICT, statistics=False):
-    correlated = problem.correlated_elements(numerics) if statistics else None
-    return judge(output, problem.output_form(()), problem.expected(numerics), correlated)
+    sampling = problem.sampling(numerics) if statistics else None
+    return judge(output, problem.output_form(()), problem.expected(numerics), sampling)
 
 
 def test_no_op_is_overlooked():

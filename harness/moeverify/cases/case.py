@@ -27,6 +27,9 @@ FRESH_PROCESS_SEQUENCES = ("cold", "grow", "graph")
 # How the sorted arrays that a kernel is given are made hostile.
 SORTED_FIELDS = ("sentinel", "tail", "order")
 
+# For each routing that drops routes, the nearest that drops none.
+WITHOUT_DROPS = {"single": "hot", "dropped": "uniform", "offrank": "uniform", "ends": "uniform", "none": "uniform"}
+
 _ROUTINGS = ("uniform", "skewed", "hot", "single", "empty", "balanced", "dropped")
 
 
@@ -125,6 +128,8 @@ class Case:
     launch_fields: ClassVar[tuple[str, ...]] = ()
     # The two fields that a pair of `operand_formats` sets.
     format_fields: ClassVar[tuple[str, ...]] = ()
+    # The arguments whose gradients are taken through autograd, for a kernel that does not name `grad` itself.
+    differentiated: ClassVar[tuple[str, ...]] = ()
 
     T: int = Size(least=0, most=(1 << 24) - 2, levels=(1, 19, 150), edges=(0, 1, 2, *around(16, 32, 64, 128))).field(33)
     E: int = Size(most=1 << 16, levels=(1, 3, 8, 21), edges=(1, 2, 7, *around(64), 129, 257, 513, 896)).field(4)
@@ -153,6 +158,8 @@ class Case:
             raise UsageError(f"top_k={self.top_k} is more than E={self.E}")
         if self.sequence in ("linear", "zero_padded", "permuted") and not self.is_exact:
             raise UsageError(f"sequence={self.sequence} needs data={' or '.join(EXACT_DATA)}")
+        if self.sequence in ("zero_padded", "permuted") and self.local_tokens < self.T:
+            raise UsageError(f"sequence={self.sequence} would move tokens past num_local_tokens")
 
     # The fields.
 
@@ -245,6 +252,22 @@ class Case:
         return self.data in EXACT_DATA
 
     @property
+    def format_pair(self) -> list[str]:
+        """As a kernel would declare it."""
+        return [getattr(self, name) for name in self.format_fields]
+
+    @property
+    def tiled_operands(self) -> list[str]:
+        """Those in which some tokens share a scale, and others have another."""
+        rows = (slot for slot in self.slots if slot.role is Role.INPUT and "token" in slot.axes)
+        return [slot.name for slot in rows if format_named(slot.format).has_tiled_scales]
+
+    @property
+    def local_tokens(self) -> int:
+        """How many of the tokens are in use. A sequence's next call has another seed, and so another count."""
+        return self.T * (2 - self.seed % 2) // 3 if getattr(self, "num_local_tokens", False) else self.T
+
+    @property
     def routes(self) -> int:
         return self.T * self.top_k
 
@@ -304,11 +327,6 @@ class Case:
         return math.prod(getattr(self, name) for name in self.dimensions())
 
     @property
-    def rows_can_be_sorted(self) -> bool:
-        """False if that would part rows which share a scale."""
-        return True
-
-    @property
     def by_sorted_row(self) -> tuple[str, ...]:
         """The operands that a kernel gets with one row for each sorted row."""
         return ()
@@ -318,6 +336,17 @@ class Case:
     def fitted_to(self, parameters: Collection[str]) -> list[Self]:
         """What a suite should run in this case's place."""
         return [self]
+
+    def with_or_without(self, option: str, parameters: Collection[str]) -> list[Self]:
+        """For `fitted_to`, and an option that no grid varies: half of the cases have it, and the plain ones both."""
+        if option not in parameters:
+            return [self]
+        is_plain = all(self.is_default(name) for name in ("T", "E", "top_k", "layout"))
+        try:
+            other = self.but(**{option: True})
+        except UsageError:
+            return [self]
+        return [self, other] if is_plain else [other if stable_hash(self.id, option) % 2 else self]
 
     def obstacle_for(self, parameters: Collection[str]) -> str | None:
         """Why the kernel cannot be given this very case."""

@@ -142,10 +142,10 @@ class FormatName(Domain):
     declared: bool = True
 
     def parse(self, name: str, text: str) -> str:
-        return text.lower()
+        return operand_format(text.lower()).name
 
     def check(self, name: str, value: str | None) -> None:
-        if value is not None:
+        if value:
             operand_format(str(value))
 
 

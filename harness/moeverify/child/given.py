@@ -33,8 +33,8 @@ class Given:
 
     @staticmethod
     def of(values: Mapping[str, Any], op: str | None, geometries: Mapping[str, Geometry] | None = None) -> "Given":
-        arguments = Arguments(values)
-        problem = problem_type(op_of(values, op)).of_arguments(arguments)
+        op, arguments = op_of(values, op), Arguments(values)
+        problem = problem_type(op).of_arguments(arguments.with_ids_of_groups(case_type(op).operands[0]))
         rows = (operand.values for operand in problem.inputs if "token" in operand.slot.axes)
         if problem.case.has_bounds and any(map(_has_equal_rows, rows)):
             problem = varied(problem, is_random=False)

@@ -106,7 +106,8 @@ def _resorted(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
     first = trial.run(problem, Poison.NAN, setting, "first call")
     changes: list[tuple[str, object]] = [("sentinel", "max" if case.sentinel == "equal" else "equal")]
     blocks = trial.kernel.declaration.pinned_values.get("block_size_m", SORT_BLOCKS)
-    if "block_size_m" in trial.kernel.parameters and case.block_size_m in blocks:
+    # Another block would move rows to other scales.
+    if "block_size_m" in trial.kernel.parameters and case.block_size_m in blocks and not problem.places:
         changes.append(("block_size_m", blocks[blocks.index(case.block_size_m) - 1]))
     for name, value in changes:
         call = _variant(trial, replace(problem, case=case.but(**{name: value})), setting, f"call with {name}={value}")

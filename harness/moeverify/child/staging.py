@@ -9,17 +9,26 @@ from torch import Tensor
 
 from moeverify.cases.case import FAR_LAYOUTS, STRIDED_LAYOUTS, Case, Role, stable_hash
 from moeverify.child.loading import LoadedKernel
+from moeverify.conventions import Conventions
 from moeverify.errors import UsageError
 from moeverify.formats.layouts import preshuffled
 from moeverify.memory import Geometry, Placed, Poison, as_bits
 from moeverify.ops import op_named
 from moeverify.ops.problem import Problem
 from moeverify.outcome import Finding, Status
-from moeverify.routing import forms_named
-from moeverify.routing.routes import in_global_ids
-from moeverify.routing.sorted_rows import read_sorted_rows, rows_type
+from moeverify.routing import ROUTING, forms_named
+from moeverify.routing.routes import in_global_ids, with_stale_ids
+from moeverify.routing.sorted_rows import SortedRows, read_sorted_rows, rows_type, sorted_rows_for
 
 _MOST_HASHED_BYTES = 1 << 24
+
+
+def posed_to(kernel: LoadedKernel, problem: Problem[Any], conventions: Conventions) -> Problem[Any]:
+    """A problem that was drawn, as this kernel is to solve it."""
+    problem = problem.under(conventions)
+    tiled = [name for name in problem.case.tiled_operands if name in by_sorted_row(kernel, problem)]
+    order = sorted_rows_for(kernel.parameters, problem.case, problem.routes) if tiled else None
+    return problem.in_sorted_blocks(tiled, order) if order else problem
 
 
 def arguments_for(kernel: LoadedKernel, problem: Problem[Any], poison: Poison) -> dict[str, Any]:
@@ -36,6 +45,8 @@ def arguments_for(kernel: LoadedKernel, problem: Problem[Any], poison: Poison) -
         "block_size_m": case.block_size_m,
         **problem.arguments(),
     }
+    if case.local_tokens < case.T:
+        arguments["topk_ids"] = with_stale_ids(case, routes)
     if not problem.uses_gates and "topk_weights" in named and named["topk_weights"].default is None:
         arguments["topk_weights"] = None
     if "expert_map" in named and "expert_map" in op_named(case.op).other_arguments:
@@ -52,17 +63,39 @@ def arguments_for(kernel: LoadedKernel, problem: Problem[Any], poison: Poison) -
         arguments["out"] = _callers_buffer(problem, named, poison)
     for form in forms_named(named):
         arguments |= rows_type(form).build(case, routes, named)
-    for name in by_sorted_row(kernel, problem):
+    if names := by_sorted_row(kernel, problem):
         if (order := read_sorted_rows(arguments, case, routes)) is None:
             raise UsageError("operands by sorted row need a kernel that names the sorted ids and their blocks' experts")
-        arguments[name] = order.sort(problem.by_token(name), case.top_k, poison.bits(arguments[name].dtype))
+        has_zeros = any(form.pads_with_zeros(named) for form in forms_named(named))
+        arguments |= _sorted_operands(problem, names, order, has_zeros, poison)
+    if kernel.declaration.index_dtype == "int64":
+        indices = (name for name in ROUTING if getattr(arguments.get(name), "dtype", None) == torch.int32)
+        arguments |= {name: arguments[name].long() for name in indices}
     for operand in problem.inputs:
         values, *others = operand.slot.names
         if operand.format.block[0] is None and "token" in operand.slot.axes:  # Its scale keeps the rank of the values.
-            arguments[others[0]] = arguments[others[0]].reshape([1] * arguments[values].dim())
+            arguments[others[0]] = arguments[others[0]].reshape(*[1] * (arguments[values].dim() - 1), -1)
         for name in (name for name in operand.slot.names if name in kernel.declaration.steps):
             arguments[name] = preshuffled(name, arguments[name], kernel.declaration.steps[name], operand.format, poison)
     return {name: value for name, value in arguments.items() if name in named}
+
+
+def _sorted_operands(
+    problem: Problem[Any], names: list[str], order: SortedRows, has_zeros: bool, poison: Poison
+) -> dict[str, Tensor]:
+    """Padding is poison, unless the kernel cannot tell it from rows. Then it `has_zeros`, under finite scales."""
+    tensors, values = {}, [operand.slot.name for operand in problem.inputs]
+    for name in names:
+        dtype = problem.operands[name].dtype
+        tensors[name] = order.sort(problem.by_token(name), problem.case.top_k, poison.bits(dtype))
+        if has_zeros:
+            as_bits(tensors[name])[order.is_padding] = 0 if name in values else Poison.JUNK.bits(dtype)
+    is_read = (order.routes >= 0) | (order.is_padding & has_zeros)
+    for operand in (operand for operand in problem.inputs if operand.places is not None):
+        _, (name, scales) = operand.tensors.items()
+        read = is_read[: order.total].nonzero().flatten() // operand.format.block[0]
+        tensors[name] = poison.over(scales, ~torch.isin(torch.arange(len(scales), device=read.device), read)[:, None])
+    return tensors
 
 
 def _callers_buffer(problem: Problem[Any], parameters: Collection[str], poison: Poison) -> Tensor:
@@ -82,7 +115,8 @@ def by_sorted_row(kernel: LoadedKernel, problem: Problem[Any]) -> list[str]:
     if any(form.sorts_operands(kernel.parameters) for form in forms_named(kernel.parameters)):
         return problem.token_operands
     tiled = [name for name, steps in kernel.declaration.steps.items() if "tiled" in steps]
-    return [name for name in problem.token_operands if name in (*problem.case.by_sorted_row, *tiled)]
+    declared = [part for name in kernel.declaration.sorted_operands for part in problem.operand(name).by_row]
+    return [name for name in problem.token_operands if name in (*problem.case.by_sorted_row, *tiled, *declared)]
 
 
 def input_hashes(arguments: dict[str, Any]) -> dict[str, str]:

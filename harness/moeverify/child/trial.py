@@ -19,7 +19,7 @@ from moeverify.child.given import Given
 from moeverify.child.kernel_state import state_of
 from moeverify.child.loading import LoadedKernel
 from moeverify.child.phases import Phase, users_code
-from moeverify.child.staging import Staged, arguments_for, input_hashes
+from moeverify.child.staging import Staged, arguments_for, input_hashes, posed_to
 from moeverify.child.target import Target
 from moeverify.hooks.as_if_on_gpu import AsIfOnGpu
 from moeverify.hooks.observer import Observer, observing
@@ -96,7 +96,7 @@ class Trial:
         if self.given:
             return self.given.under(self.conventions)
         fp8 = getattr(torch, architecture(self.target.formats).fp8)
-        return draw_problem(self.case.but(**changes), self.device, fp8).under(self.conventions)
+        return posed_to(self.kernel, draw_problem(self.case.but(**changes), self.device, fp8), self.conventions)
 
     def stage(self, problem: Problem[Any], poison: Poison) -> Staged:
         self.staged_case = problem.case

@@ -15,7 +15,7 @@ from moeverify.architectures import Architecture
 from moeverify.cases.case import Case
 from moeverify.cases.draws import Draws
 from moeverify.child.loading import LoadedKernel
-from moeverify.child.staging import Staged, arguments_for
+from moeverify.child.staging import Staged, arguments_for, posed_to
 from moeverify.hooks.as_if_on_gpu import AsIfOnGpu
 from moeverify.memory import Poison
 from moeverify.ops.problem import problem_type
@@ -133,7 +133,7 @@ def staged_arguments(kernel: LoadedKernel, case: Case, architecture: Architectur
     plain, draws = case.near(data="normal", sequence="repeat"), _Sparing(case.seed, _CPU, routing.drawn)
     with Blanks():  # type: ignore[no-untyped-call]
         problem = problem_type(case.op).draw(plain, draws, getattr(torch, architecture.fp8))
-        problem = problem.under(kernel.declaration.conventions)
+        problem = posed_to(kernel, problem, kernel.declaration.conventions)
         arguments = Staged(case, arguments_for(kernel, problem, Poison.JUNK), Poison.JUNK, {}).arguments
         return problem.presented_to(kernel.parameters).case.near(data=case.data, sequence=case.sequence), arguments
 

@@ -14,8 +14,9 @@ from moeverify.explain.places import places
 from moeverify.explain.storing import storing_hypotheses
 from moeverify.ops.exact import ExactProblem
 from moeverify.ops.hypothesis import Hypothesis, Scene, Strength
+from moeverify.ops.problem import Part
 from moeverify.oracle.expectation import Piece
-from moeverify.oracle.output import tensors_of
+from moeverify.oracle.output import Arrays, tensors_of
 from moeverify.outcome import Cause
 from moeverify.results.result import Explanation, HeatMap
 
@@ -39,10 +40,8 @@ def explain(
     without_poison: Callable[[], Scene[Any] | None] = lambda: None,
 ) -> Explanation:
     """Only `causes` are considered. `without_poison` repeats the call with no NaN to be found in memory."""
-    if step := scene.problem.step_at_fault(scene.output, scene.numerics):
-        problem, output = step
-        part = Scene(problem, scene.numerics, problem.output_form(()), output, scene.sorted_rows)
-        return explain(part, partial(problem.expected_output, scene.numerics), causes)
+    if wrong := next((part for part in _parts(scene) if part.verdict.complaint), None):
+        return _explain_part(scene, wrong, causes, without_poison)
     if isinstance(scene.problem, ExactProblem):
         return _explain_exactly(scene, set(causes), without_poison)
     errors, wanted = ErrorMap(scene.output, scene.form, expected()), set(causes)
@@ -64,6 +63,23 @@ def explain(
         errors.worst(_WORST_ELEMENTS),
         errors.heat_map(),
     )
+
+
+def _parts(scene: Scene[Any]) -> Iterable[Part]:
+    return scene.problem.parts(scene.output, scene.numerics) if isinstance(scene.output, Arrays) else ()
+
+
+def _explain_part(
+    whole: Scene[Any], wrong: Part, causes: Iterable[str], without_poison: Callable[[], Scene[Any] | None]
+) -> Explanation:
+    def scene_of(part: Part) -> Scene[Any]:
+        return Scene(part.problem, whole.numerics, part.problem.output_form(()), part.output, whole.sorted_rows)
+
+    def calmer() -> Scene[Any] | None:
+        parts = _parts(again) if (again := without_poison()) else ()
+        return next((scene_of(part) for part in parts if part.name == wrong.name), None)
+
+    return explain(scene_of(wrong), partial(wrong.problem.expected_output, whole.numerics), causes, calmer)
 
 
 def _explain_exactly(

@@ -53,22 +53,21 @@ class Fitter:
         """None unless it fits these units. For each sampled element, the width of its interval, or Inf if none."""
         scene, sample = self._scene, self._sample
         widths, unjudged = torch.full_like(sample.value, torch.inf), units[self._sampled_units]
-        sums = sample.value.new_zeros(4)
+        summary = Moments()
         for piece, estimate in self._pieces(hypothesis, units):
             stored = scene.output.part(piece.rows, piece.columns)
             found = compare(estimate, stored, hypothesis.quantizer)
             if not _agrees(found, stored).all():
                 return None
             if by_statistics:
-                sums += moments(found)
+                summary = summary.plus(moments(found).tolist())
             inside, at = self._sample_in(piece, width=found.low.shape[1])
             unjudged &= ~inside
             width = (found.high - found.low)[at].nan_to_num(0, 0, 0)
             if self._errors.wrong:
                 width = width.masked_fill(~_rules_out(found, at, sample, inside), torch.inf)
             widths[inside] = width
-        correlated, summary = hypothesis.problem.correlated_elements(scene.numerics), Moments(*sums.tolist())
-        fails_statistics = max(summary.rms_share(correlated), summary.bias_share(correlated)) > 1
+        fails_statistics = by_statistics and max(summary.shares(hypothesis.problem.sampling(scene.numerics))) > 1
         # To leave a wrong element unjudged is not to explain it.
         return None if unjudged.any() or fails_statistics else widths
 

@@ -44,6 +44,8 @@ class Format:
     promoted_every: float | None = None
     # How many fp32 roundings its scales may cost one term.
     scale_roundings: int = 0
+    # Whether a product sums down its columns, as in the gradients, and not along its rows. See `summed_down`.
+    is_summed_down: bool = False
 
     def __post_init__(self) -> None:
         if self.is_fp8 and self.promoted_every is None:
@@ -65,6 +67,11 @@ class Format:
     def rows_stand_alone(self) -> bool:
         """Whether a row shares no scale with another."""
         return self.block[0] == 1 and not self.has_global_scale
+
+    @property
+    def has_tiled_scales(self) -> bool:
+        """Whether some rows share a scale, and others have another."""
+        return (self.block[0] or 1) > 1
 
     def names(self, operand: str) -> tuple[str, ...]:
         """Of the arguments that hold an operand. The values come first, and the scales next."""
@@ -112,6 +119,7 @@ _WHOLE_NAMES = (
     Format(name="fp16", operand_type=_FLOATS, dtypes=("float16",), bits=16),
     Format(name="fp32", operand_type=_FLOATS, dtypes=("float32",), bits=32),
     _mx(name="mxfp8", dtypes=_E4M3, bits=8 + 8 / MX_BLOCK),
+    _mx(name="mxe5m2", dtypes=("float8_e5m2",), bits=8 + 8 / MX_BLOCK),
     _mx(name="mxfp4", dtypes=_E2M1, bits=4 + 8 / MX_BLOCK, packing=2),
     Format(
         name="nvfp4",
@@ -137,13 +145,24 @@ _ELEMENTS = (
 )
 # Stage 2's buffer of routes in MXFP8. Each row ends with its own scales, one for 8 elements. No case can choose it.
 _ROUTE_OUT = Format(name="route_out", operand_type="moeverify.formats.mx:RouteOutOperand", dtypes=("uint8",), bits=9)
-_NAMED_BLOCKS = {"tensor": (None, None), "row": (1, None)}
+_NAMED_BLOCKS = {"tensor": (None, None), "row": (1, None), "column": (None, 1)}
+_DOWN = " summed down"
 _LARGEST_EDGE = 4096
 
 
 @cache
 def format_named(name: str) -> Format:
-    return _ROUTE_OUT if name == _ROUTE_OUT.name else operand_format(name)
+    if not name.endswith(_DOWN):
+        return _ROUTE_OUT if name == _ROUTE_OUT.name else operand_format(name)
+    fmt = replace(operand_format(name.removesuffix(_DOWN)), is_summed_down=True)
+    if fmt.is_mx:
+        return replace(fmt, block=(MX_BLOCK, 1), step=1)
+    return replace(fmt, promoted_every=fmt.promoted_every and (fmt.block[0] or math.inf))
+
+
+def summed_down(name: str) -> str:
+    """What to call a format where the summed axis is the last but one. MX blocks always lie along that axis."""
+    return name + _DOWN if operand_format(name).is_quantized else name
 
 
 @cache
@@ -152,12 +171,12 @@ def operand_format(name: str) -> Format:
     whole, elements = ({entry.name: entry for entry in table} for table in (_WHOLE_NAMES, _ELEMENTS))
     if name in whole:
         return whole[name]
-    parts = re.fullmatch(r"(\w+)\.(tensor|row|([1-9][0-9]{0,8})x([1-9][0-9]{0,8}))(\.zp)?", name)
+    parts = re.fullmatch(r"(\w+)\.(tensor|row|column|([1-9][0-9]{0,8})x([1-9][0-9]{0,8}))(\.zp)?", name)
     if not parts or parts[1] not in elements:
         guess = did_you_mean(name, [*whole, *(f"{element}.{block}" for element in elements for block in _NAMED_BLOCKS)])
         raise UsageError(
             f"unknown format {name!r}.{guess} Known: {', '.join(whole)}, and ELEMENT.BLOCK, where ELEMENT is one of "
-            f"{', '.join(elements)} and BLOCK is tensor, row or ROWSxCOLUMNS, as in fp8.128x128 or uint4.1x64.zp"
+            f"{', '.join(elements)} and BLOCK is tensor, row, column or ROWSxCOLUMNS, as in fp8.128x128"
         )
     element, block = elements[parts[1]], _NAMED_BLOCKS.get(parts[2]) or (int(parts[3]), int(parts[4]))
     if parts[5] and not element.zero_code:

@@ -14,7 +14,7 @@ from moeverify.formats.operand import EVERYTHING, Misreading, Operand, Recipe, t
 from moeverify.formats.quantized import QuantizedOperand
 from moeverify.memory import as_bits
 from moeverify.outcome import Cause
-from moeverify_references import E2M1, decode_e8m0, dequantize
+from moeverify_references import E2M1, decode, decode_e8m0, dequantize
 from moeverify_references.formats import E8M0_BIAS, E8M0_NAN, FORMAT_OF_DTYPE, FloatFormat
 from moeverify_references.route_out import GROUP, decode_route_out, split_route_out
 
@@ -37,6 +37,8 @@ class MxOperand(QuantizedOperand):
         return FORMAT_OF_DTYPE[self.values.dtype] if self.format.is_fp8 else E2M1
 
     def dequantize(self, values: Tensor, *per_block: Tensor) -> Tensor:
+        if self.format.is_summed_down:
+            return decode(values, self.element) * decode_e8m0(per_block[0])
         return dequantize(values, per_block[0], self.element)
 
     def times(self, factors: Tensor) -> Self:
@@ -48,7 +50,7 @@ class MxOperand(QuantizedOperand):
 
     def misreadings(self) -> Iterator[Misreading]:
         yield from super().misreadings()
-        if not self.format.is_fp8:
+        if not self.format.is_fp8 or self.format.is_summed_down:
             return
         if (is_least := self.scales == 0).any():
             codes = as_bits(self.values).masked_fill(is_least.repeat_interleave(MX_BLOCK, -1), 0)

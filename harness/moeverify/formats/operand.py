@@ -62,11 +62,13 @@ class Operand(ABC):
     scales: Tensor | None = None
     zero_points: Tensor | None = None
     global_scale: Tensor | None = None
+    # If blocks of its rows share scales in sorted order, each row's place in that order.
+    places: Tensor | None = None
 
     @staticmethod
-    def of(slot: Slot, tensors: Mapping[str, Tensor]) -> "Operand":
+    def of(slot: Slot, tensors: Mapping[str, Tensor], places: Tensor | None = None) -> "Operand":
         parts = {_FIELDS[suffix]: tensors[slot.name + suffix] for suffix in format_named(slot.format).parts}
-        return operand_type(slot.format)(slot, **parts)
+        return operand_type(slot.format)(slot, **parts, places=places)
 
     # What each format gives.
 
@@ -125,6 +127,20 @@ class Operand(ABC):
             self, **{name: part[expert] if part.dim() > 1 else part[expert, None] for name, part in parts.items()}
         )
 
+    def gathered(self, rows: Tensor) -> dict[str, Tensor]:
+        """The tensors of a matrix made of these rows, each with scales of its own."""
+        values, *scales = self.tensors.items()
+        own = {name: self._for_rows(part, self.format.block[0], rows) for name, part in scales}
+        return {values[0]: as_bits(self.values)[rows].view(self.values.dtype), **own}
+
+    def with_scales_for(self, places: Tensor, height: int, draws: Draws) -> Self:
+        """With a row of scales for each block of `height` sorted rows. Neighbours differ by a power of two."""
+        assert self.scales is not None
+        blocks = torch.arange(self.format.shapes((height, 1))[1][0], device=draws.device)
+        repeated = as_bits(self.scales)[blocks % max(1, len(self.scales))].view(self.scales.dtype)
+        factors = power_of_two(draws.integers(f"{self.slot.name} sorted blocks", 0, 2, *repeated.shape))
+        return replace(self, scales=repeated, places=places).times(factors)
+
     def cut(self, kept: int) -> Self:
         """With zeros for all but the first elements of each row."""
         bits = as_bits(self.values).clone()
@@ -149,8 +165,10 @@ class Operand(ABC):
     def _for_rows(self, part: Tensor, height: int | None, rows: Tensor | slice) -> Tensor:
         """From a row for each block of `height` rows, one for each of these."""
         index = rows
+        if self.places is not None:
+            index = self.places[rows] // height
         # A hypothesis may give each row scales of its own.
-        if part.shape[:-1] != self.values.shape[:-1]:
+        elif part.shape[:-1] != self.values.shape[:-1]:
             flat = torch.arange(self.values.shape[:-1].numel(), device=part.device)[rows]
             matrix, row = flat // self.values.shape[-2], flat % self.values.shape[-2]
             index = (matrix if part.shape[:-2].numel() > 1 else 0) * part.shape[-2] + row // (height or 1 << 62)

@@ -43,7 +43,7 @@ class QuantizedOperand(Operand):
     def draw(cls, slot: Slot, recipe: Recipe, draws: Draws, fp8: torch.dtype) -> Self:
         fmt = format_named(slot.format)
         dtype = values_dtype(fmt, fp8)
-        codes, unit = _draw_codes(slot.shape, element_values(fmt, dtype), recipe, draws)
+        codes, unit = _draw_codes(slot, element_values(fmt, dtype), recipe, draws)
         if recipe.kept is not None:
             codes.masked_fill_(~recipe.kept, fmt.zero_code)
         blocks = fmt.shapes(slot.shape, "expert" in slot.axes)[1]
@@ -68,20 +68,23 @@ class QuantizedOperand(Operand):
         bits, (height, width) = as_bits(per_block), self.format.block
         row, column = (torch.arange(size, device=bits.device) for size in bits.shape[-2:])
         rows, ways = "row" if height == 1 else f"block of {height} rows", {}
+        columns = "column" if width == 1 else f"block of {width}"
         if width:
-            ways[f"all come from the first block of {width}"] = bits[..., column * 0]
-            ways[f"come from the next block of {width}"] = bits.roll(-1, -1)
-            ways[f"come from the block of {width} before"] = bits.roll(1, -1)
-            ways[f"change only with every second block of {width}"] = bits[..., column // 2 * 2]
-            ways[f"change only with every fourth block of {width}"] = bits[..., column // 4 * 4]
+            ways[f"all come from the first {columns}"] = bits[..., column * 0]
+            ways[f"come from the next {columns}"] = bits.roll(-1, -1)
+            ways[f"come from the {columns} before"] = bits.roll(1, -1)
+            ways[f"change only with every second {columns}"] = bits[..., column // 2 * 2]
+            ways[f"change only with every fourth {columns}"] = bits[..., column // 4 * 4]
         if width and len(column) > 1 and self.slot.used_width % width:
-            ways[f"are not advanced for a last block of fewer than {width}"] = bits[
-                ..., column.clamp(max=len(column) - 2)
-            ]
+            but_last = column.clamp(max=len(column) - 2)
+            ways[f"are not advanced for a last block of fewer than {width}"] = bits[..., but_last]
         if height:
             ways[f"all come from the first {rows}"] = bits[..., row * 0, :]
             ways[f"change only with every second {rows}"] = bits[..., row // 2 * 2, :]
             ways[f"come from the next {rows}"] = bits.roll(-1, -2)
+        if height and self.format.is_summed_down:
+            ways[f"come from the {rows} before"] = bits.roll(1, -2)
+            ways[f"change only with every fourth {rows}"] = bits[..., row // 4 * 4, :]
         if height == 1:
             ways["come from the other half of their tile of 32 rows"] = bits[..., (row ^ 16) % len(row), :]
         if height and width:
@@ -129,9 +132,9 @@ def odd_factors(draws: Draws, name: str, *shape: int) -> Tensor:
     return (draws.integers(name, 3 << 20, (3 << 21) - 1, *shape) * 2 + 1).double() * 2.0**-23
 
 
-def _draw_codes(shape: tuple[int, ...], values: Tensor, recipe: Recipe, draws: Draws) -> tuple[Tensor, int]:
+def _draw_codes(slot: Slot, values: Tensor, recipe: Recipe, draws: Draws) -> tuple[Tensor, int]:
     """(a code in each byte, the exponent of the power of two that the recipe's own is to stand for)."""
-    codes = values.isfinite().nonzero().flatten()
+    shape, codes = slot.shape, values.isfinite().nonzero().flatten()
     codes, values = codes.byte(), values[codes]
     largest = float(values.max())
     if recipe.elements == "ones":
@@ -142,7 +145,8 @@ def _draw_codes(shape: tuple[int, ...], values: Tensor, recipe: Recipe, draws: D
         return draws.choice("codes", codes[(counts % 1 == 0) & (counts <= recipe.most) & (counts > 0)], *shape), unit
     if recipe.elements == "any":
         by_size = codes[values.abs().argsort(stable=True)].to(draws.device)
-        first = draws.integers("band", 0, (len(codes) - 1) // _CODES_IN_A_ROW, *shape[:-1], 1) * _CODES_IN_A_ROW
+        sums = (*shape[:-2], 1, shape[-1]) if format_named(slot.format).is_summed_down else (*shape[:-1], 1)
+        first = draws.integers("band", 0, (len(codes) - 1) // _CODES_IN_A_ROW, *sums) * _CODES_IN_A_ROW
         index = first.clamp(max=len(codes) - _CODES_IN_A_ROW) + draws.integers("codes", 0, _CODES_IN_A_ROW - 1, *shape)
         return by_size[index.int()], round(math.log2(largest))
     bell = (torch.arange(BELL_LEVELS).double() / (BELL_LEVELS // 2) - 1) * largest

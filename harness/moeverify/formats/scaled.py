@@ -64,7 +64,7 @@ class ScaledOperand(QuantizedOperand):
             yield Misreading(Cause.NARROW_INTERMEDIATE, f"the scales of {name} are rounded to {narrow}", rounded)
         inverted = replace(self, scales=self.scales.reciprocal())
         yield Misreading(Cause.WRONG_SCALES, f"{name} is divided by its scales", inverted)
-        if fmt.block[0] and fmt.block[0] > 1:
+        if fmt.has_tiled_scales and self.places is None:
             yield from self._scales_indexed_by_row()
         if fmt.is_integer:
             yield from self._misread_integers()

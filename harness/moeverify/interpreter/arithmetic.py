@@ -109,7 +109,8 @@ def _repair_products(has_tf32: bool) -> None:
         left, right = values_of(a), values_of(b)
         if has_tf32 and precision == _ir.INPUT_PRECISION.TF32 and a.dtype == tl.float32:
             left, right = ((side.view(np.uint32) & _TF32_MASK).view(np.float32) for side in (left, right))
-        working = np.float32 if total.dtype in (tl.float16, tl.bfloat16) else total.data.dtype
+        # In fp32, BLAS rounds equal rows differently, and a kernel that stores one row twice would seem to race.
+        working = np.float64 if total.dtype.is_floating() else total.data.dtype
         return handle_of(left.astype(working) @ right.astype(working) + values_of(total), total.dtype)
 
     def dot_scaled(self: Any, *arguments: Any) -> Any:

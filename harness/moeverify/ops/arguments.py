@@ -12,9 +12,9 @@ from moeverify.errors import UsageError
 from moeverify.formats import format_named, operand_format
 from moeverify.formats.operand import FLOAT_DTYPES, torch_dtypes
 from moeverify.product import A8W4
-from moeverify.routing import forms_named, names_gates
+from moeverify.routing import GROUPED, forms_named, names_gates
 from moeverify.routing.blocked import BlockedRows
-from moeverify.routing.given import routes_of
+from moeverify.routing.given import COUNTS, ids_of_groups, routes_of
 from moeverify.routing.routes import Routes
 from moeverify.routing.sorted_rows import read_sorted_rows, rows_type
 
@@ -72,10 +72,10 @@ class Arguments:
             )
         return found
 
-    def formats(self, a: str, w: str) -> dict[str, str]:
-        """The fields `a_format` and `w_format`, for operands of these names. A float needs none, and nor does A8W4."""
+    def formats(self, a: str, w: str, defaults: tuple[str, str] = A8W4) -> dict[str, str]:
+        """The fields `a_format` and `w_format`, for operands of these names. A float or a default needs none."""
         found = {}
-        for field, name, usual in zip(("a_format", "w_format"), (a, w), A8W4, strict=True):
+        for field, name, usual in zip(("a_format", "w_format"), (a, w), defaults, strict=True):
             plain = (key for key, dtype in FLOAT_DTYPES.items() if dtype == getattr(self.get(name), "dtype", None))
             found[field] = self.get(field) or next(plain, usual)
         return found
@@ -107,6 +107,8 @@ class Arguments:
         for name in ("top_k", "num_experts"):
             if name in self.values and self.count(name) != (size := sizes["E" if name == "num_experts" else name]):
                 raise UsageError(f"{name} is {self.get(name)}, but the tensors' shapes give {size}")
+        if "num_local_tokens" in self.values:
+            raise UsageError("a call with num_local_tokens cannot be judged from its own tensors")
         options = {
             name: self._option(case_type, name)
             for name in case_type.options()
@@ -119,6 +121,8 @@ class Arguments:
     def sorted_rows(self, case: Case) -> BlockedRows | None:
         id_arrays = []
         for form in forms_named(self.values):
+            if form is GROUPED and form.sorts_operands(self.values) and form.sorts_result(self.values):
+                continue  # `with_ids_of_groups` has read it.
             if not issubclass(kind := rows_type(form), BlockedRows):
                 raise UsageError(f"a call with {form.name} cannot be judged from its own tensors")
             id_arrays += [self.tensor(name, (None,), *_INDEX_DTYPES) for name in kind.names[:2] if name in self.values]
@@ -149,6 +153,19 @@ class Arguments:
         return routes_of(
             case, ids, gates, rows, sorted_gates, is_told_total=bool(rows and rows.names[2] in self.values)
         )
+
+    def with_ids_of_groups(self, operand: str) -> "Arguments":
+        """For grouped rows, with each row of this operand as a token of one route."""
+        if forms_named(self.values) != [GROUPED] or not GROUPED.sorts_operands(self.values):
+            return self
+        arrays = {name: self.tensor(name, (None,), *_INDEX_DTYPES) for name in COUNTS if name in self.values}
+        if not arrays or not isinstance(rows := self.get(operand), Tensor):
+            raise UsageError(f"grouped rows need {operand}, and one of {', '.join(COUNTS)}")
+        ids, experts = ids_of_groups(arrays, len(rows))
+        found = {"topk_ids": ids, "num_experts": experts, "top_k": 1}
+        if "row_weights" in self.values:
+            found["topk_weights"] = self.tensor("row_weights", (len(rows),), *_GATE_DTYPES)[:, None]
+        return Arguments({**self.values, **found})
 
     def with_local_ids(self, experts: int) -> "Arguments":
         """With each global id replaced by the local one, or by -1."""

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
@@ -20,11 +21,13 @@ from moeverify.ops.arguments import Arguments
 from moeverify.oracle.addend import AddingToOutput, draw_addend
 from moeverify.oracle.expectation import Piece, only_rows
 from moeverify.oracle.judge import Judgement, differing_elements, judge
-from moeverify.oracle.output import Output, OutputForm
+from moeverify.oracle.output import Arrays, Output, OutputForm
+from moeverify.oracle.statistics import Sampling
 from moeverify.oracle.summation import LEAST_PARTIAL_SUM, Numerics
+from moeverify.outcome import Accuracy
 from moeverify.routing import forms_named
 from moeverify.routing.routes import LEAST_EXACT_GATE, Routes
-from moeverify.routing.sorted_rows import Misrouting, read_sorted_rows, rows_type
+from moeverify.routing.sorted_rows import Misrouting, SortedRows, sorted_rows_for
 
 if TYPE_CHECKING:
     from moeverify.ops.hypothesis import Hypothesis, Scene
@@ -58,6 +61,8 @@ class Problem(ABC, Generic[CaseType]):
     conventions: Conventions = field(default=Conventions(), kw_only=True)
     # What the caller's `out` holds, in logical order, if the result is added to it.
     addend: Tensor | None = field(default=None, kw_only=True)
+    # By operand, each row's place among the sorted rows, if blocks of those share its scales. See `in_sorted_blocks`.
+    places: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True)
 
     # What every op gives.
 
@@ -96,7 +101,7 @@ class Problem(ABC, Generic[CaseType]):
 
     @property
     def inputs(self) -> list[Operand]:
-        return [Operand.of(slot, self.operands) for slot in self.case.slots if slot.role is Role.INPUT]
+        return [self.operand(slot.name) for slot in self.case.slots if slot.role is Role.INPUT]
 
     @property
     def result(self) -> Slot:
@@ -125,7 +130,8 @@ class Problem(ABC, Generic[CaseType]):
         return round(cost.flops * shares["slot"]), round(read) + cost.output_bytes
 
     def operand(self, name: str) -> Operand:
-        return next(Operand.of(slot, self.operands) for slot in self.case.slots if slot.name == name)
+        slot = next(slot for slot in self.case.slots if slot.name == name)
+        return Operand.of(slot, self.operands, self.places.get(name))
 
     def by_token(self, name: str) -> Tensor:
         """One of the token operands as [T, 1 or top_k, its width]."""
@@ -139,17 +145,23 @@ class Problem(ABC, Generic[CaseType]):
             if "slot" in operand.slot.axes:
                 dropped = ~self.routes.live.reshape(*operand.values.shape[:-1], 1)
                 masks |= dict.fromkeys(operand.by_row, dropped)
+            if "token" in operand.slot.axes and self.case.local_tokens < self.case.T:
+                unused = ~self._is_local(operand.slot).reshape(*operand.values.shape[:-1], 1)
+                masks |= {name: unused | masks.get(name, False) for name in operand.by_row}
             if operand.slot.padding:
                 masks |= {name: padded | masks.get(name, False) for name, padded in operand.padding_masks().items()}
         return masks
 
+    def _is_local(self, slot: Slot) -> Tensor:
+        """For each of its rows, whether the token is in use."""
+        is_local = torch.arange(self.case.T, device=self.device) < self.case.local_tokens
+        return is_local.repeat_interleave(slot.axes.get("slot", 1))
+
     def output_form(self, parameters: Collection[str]) -> OutputForm:
         """What a kernel with these parameters must return."""
         form = self.logical_form(parameters)
-        for routing in forms_named(parameters):
-            if routing.sorts_result(parameters) and "token" in form.axes:
-                arrays = rows_type(routing).build(self.case, self.routes, parameters)
-                return replace(form, order=read_sorted_rows(arrays, self.case, self.routes))
+        if "token" in form.axes and any(routing.sorts_result(parameters) for routing in forms_named(parameters)):
+            return replace(form, order=sorted_rows_for(parameters, self.case, self.routes))
         return form
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
@@ -178,10 +190,18 @@ class Problem(ABC, Generic[CaseType]):
         draws = Draws(self.case.seed, self.device)
         return replace(problem, addend=draw_addend(draws, tuple(self.result.axes.values()), problem.result_dtype))
 
+    def in_sorted_blocks(self, names: Iterable[str], order: SortedRows) -> Self:
+        """With these operands' scales shared by blocks of sorted rows, and not of tokens. Each token has one route."""
+        places, draws = order.row_of_route(self.case.routes), Draws(self.case.seed, self.device)
+        rescaled = [self.operand(name).with_scales_for(places, order.height, draws) for name in names]
+        problem = self.with_tensors({name: tensor for each in rescaled for name, tensor in each.tensors.items()})
+        return replace(problem, places={each.slot.name: places for each in rescaled})
+
     @property
     def result_dtype(self) -> torch.dtype:
         """If the result is a plain tensor."""
-        return FLOAT_DTYPES[self.conventions.out_dtype or plain_format(self.result.format)]
+        stated = self.case.slots[0].format if self.conventions.out_dtype == "input" else self.conventions.out_dtype
+        return FLOAT_DTYPES[plain_format(stated or self.result.format)]
 
     def expected_output(self, numerics: Numerics) -> Iterator[Piece]:
         """`expected`, as it stands in the output once the kernel has written it."""
@@ -189,6 +209,8 @@ class Problem(ABC, Generic[CaseType]):
         if self.conventions.leaves_unwritten and "token" in self.result.axes:
             is_served = self.routes.live.flatten() if "slot" in self.result.axes else self.routes.live.any(1)
             pieces = only_rows(pieces, is_served)
+        if self.case.local_tokens < self.case.T:
+            pieces = only_rows(pieces, self._is_local(self.result))
         if self.addend is None:
             return pieces
         terms = max(self.case.routes, *(self.case.top_k * getattr(self.case, name) for name in self.case.dimensions()))
@@ -221,6 +243,9 @@ class Problem(ABC, Generic[CaseType]):
         """All that a kernel may name, apart from the routing."""
         domains = self.case.domains()
         options = {name: domains[name].as_argument(getattr(self.case, name)) for name in self.case.options()}
+        if "num_local_tokens" in options:
+            count = torch.full((1,), self.case.local_tokens, dtype=torch.int32, device=self.device)
+            options["num_local_tokens"] = count if options["num_local_tokens"] else None
         return {**options, **self.operands}
 
     def logical_form(self, parameters: Collection[str]) -> OutputForm:
@@ -236,20 +261,30 @@ class Problem(ABC, Generic[CaseType]):
         return self
 
     def judge(self, output: Output, form: OutputForm, expected: Expected, numerics: Numerics) -> Judgement:
-        correlated = self.correlated_elements(numerics) if self.is_random else None
-        verdict = judge(output, form, expected(), correlated)
-        if verdict.blind and correlated:  # On long sums the intervals admit zeros, but the RMS limit may still not.
+        if isinstance(output, Arrays):
+            return judged_in_turn(self.parts(output, numerics))
+        sampling = self.sampling(numerics) if self.is_random else None
+        verdict = judge(output, form, expected(), sampling)
+        if verdict.blind and sampling:  # On long sums the intervals admit zeros, but the RMS limit may still not.
             zeros = output.map(torch.zeros_like)
-            return replace(verdict, blind=not judge(zeros, form, expected(), correlated).complaint)
+            return replace(verdict, blind=not judge(zeros, form, expected(), sampling).complaint)
         return verdict
+
+    def parts(self, output: Arrays, numerics: Numerics) -> Iterator["Part"]:
+        """For a result of several tensors, each as the answer to a problem of its own."""
+        return iter(())
+
+    def as_part(self, name: str, output: Output, numerics: Numerics) -> "Part":
+        expected = partial(self.expected_output, numerics)
+        return Part(name, self, output, self.judge(output, self.output_form(()), expected, numerics))
 
     def differing_elements(self, first: Output, second: Output, expected: Expected) -> int:
         """Of two outputs that have both passed, how many of the judged elements differ."""
         return differing_elements(first, second, expected())
 
-    def correlated_elements(self, numerics: Numerics) -> int:
-        """How many output elements may share one rounding error."""
-        return 1
+    def sampling(self, numerics: Numerics) -> Sampling:
+        """How far the output's elements are independent samples of the kernel's errors."""
+        return Sampling()
 
     def faults(self, scene: "Scene[Any]") -> Iterator["Hypothesis"]:
         """Those peculiar to the op. The ones on gates, ids, strides, stale inputs and storing come with every op."""
@@ -268,9 +303,24 @@ class Problem(ABC, Generic[CaseType]):
         """The flat ids of the routes behind the errors in one sum over routes, if they can be told."""
         return None
 
-    def step_at_fault(self, output: Output, numerics: Numerics) -> "tuple[Problem[Any], Output] | None":
-        """If a wrong output shows which of several steps went wrong: that step's problem, and its output."""
-        return None
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    problem: Problem[Any]
+    output: Output
+    verdict: Judgement
+
+
+def judged_in_turn(parts: Iterable[Part]) -> Judgement:
+    """The first that is wrong decides."""
+    verdicts = []
+    for part in parts:
+        if complaint := part.verdict.complaint:
+            return replace(part.verdict, complaint=f"{part.name} is at fault\n{complaint}")
+        verdicts.append(part.verdict)
+    accuracy = reduce(Accuracy.worse, (verdict.accuracy for verdict in verdicts))
+    return Judgement(accuracy, None, any(each.blind for each in verdicts), all(each.is_zero for each in verdicts))
 
 
 def draw_problem(case: Case, device: torch.device, fp8: torch.dtype) -> Problem[Any]:

@@ -11,7 +11,7 @@ from moeverify.oracle.allowed import ElementCheck, allowed_in_words, compare
 from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.expectation import Piece
 from moeverify.oracle.output import Output, OutputForm
-from moeverify.oracle.statistics import Moments, moments
+from moeverify.oracle.statistics import Moments, Sampling, moments
 from moeverify.outcome import Accuracy, Finding, Status
 from moeverify_references.formats import FP32
 
@@ -28,12 +28,12 @@ class Judgement:
     is_zero: bool = False
 
 
-def judge(output: Output, form: OutputForm, pieces: Iterable[Piece], correlated: int | None) -> Judgement:
-    """`correlated` is how many elements may share one rounding error, or None if the data is not random."""
+def judge(output: Output, form: OutputForm, pieces: Iterable[Piece], sampling: Sampling | None) -> Judgement:
+    """`sampling` is None if the data is not random."""
     tally = _Tally(output, form)
     for piece in pieces:
         tally.add(piece)
-    return tally.verdict(correlated)
+    return tally.verdict(sampling)
 
 
 def differing_elements(first: Output, second: Output, pieces: Iterable[Piece]) -> int:
@@ -63,7 +63,7 @@ class _Tally:
     squared_error: float = 0.0
     squared_reference: float = 0.0
     bound_share: float = 0.0
-    sums: list[float] = field(default_factory=lambda: [0.0] * 4)
+    moments: Moments = field(default_factory=Moments)
     worst: tuple[float, str] = (-1.0, "")
 
     def add(self, piece: Piece) -> None:
@@ -101,7 +101,7 @@ class _Tally:
         self.squared_error += squared_error
         self.squared_reference += squared_reference
         self.bound_share = max(self.bound_share, worst_share)
-        self.sums = [mine + theirs for mine, theirs in zip(self.sums, sums, strict=True)]
+        self.moments = self.moments.plus(sums)
         if wrong:
             badness = torch.where(right, -1.0, torch.where(actual.isfinite(), share, math.inf))
             row, column = divmod(int(badness.argmax()), badness.shape[1])
@@ -121,24 +121,28 @@ class _Tally:
                 text += f"; its {what} is {code:.9g}, not {allowed_in_words(least, most).removeprefix('only ')}"
         return text
 
-    def verdict(self, correlated: int | None) -> Judgement:
-        summary = Moments(*self.sums)
+    def verdict(self, sampling: Sampling | None) -> Judgement:
+        rms, bias, gain = self.moments.shares(sampling) if sampling else (0.0, 0.0, 0.0)
         accuracy = Accuracy(
             elements=self.judged,
             wrong=self.wrong,
             bound_share=self.bound_share,
-            rms_share=0.0 if correlated is None else summary.rms_share(correlated),
-            bias_share=0.0 if correlated is None else summary.bias_share(correlated),
+            rms_share=rms,
+            bias_share=max(bias, gain),
             relative_l2=math.sqrt(self.squared_error / self.squared_reference) if self.squared_reference else 0.0,
         )
         is_zero = not self.estimated  # A piece without an estimate is zero by design.
-        return Judgement(accuracy, self._complaint(accuracy), not is_zero and not self.told_from_zero, is_zero)
+        return Judgement(accuracy, self._complaint(rms, bias, gain), not is_zero and not self.told_from_zero, is_zero)
 
-    def _complaint(self, accuracy: Accuracy) -> str | None:
+    def _complaint(self, rms: float, bias: float, gain: float) -> str | None:
         if self.wrong:
             not_finite = f" ({self.not_finite} of them NaN or Inf)" if self.not_finite else ""
             return f"{self.wrong} of {self.judged} elements are wrong{not_finite}; the worst is {self.worst[1]}"
-        for name, share in (("bias", accuracy.bias_share), ("RMS error", accuracy.rms_share)):
+        for name, share in (("bias", bias), ("RMS error", rms)):
             if share > 1:
                 return f"every element is within its bound, but the {name} is {share:.3g} times its limit"
+        if gain > 1:
+            error = abs(self.moments.gain_error)
+            off = f"{error:.2%} too {'small' if self.moments.gain_error < 0 else 'large'}"
+            return f"every element is within its bound, but as a whole it is {off}, where {error / gain:.2%} is allowed"
         return None

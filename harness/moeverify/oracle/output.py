@@ -215,7 +215,7 @@ class ArraysForm(OutputForm):
 
 @dataclass(frozen=True)
 class Array:
-    """One tensor that a kernel must return. Any of `dtypes` will do, and it is read as the first."""
+    """One tensor that a kernel must return. Any of `dtypes` will do. One as wide as the first is read as that."""
 
     name: str
     shape: tuple[int, ...]
@@ -240,7 +240,8 @@ class Array:
             elif _reach(returned) > returned.untyped_storage().nbytes():
                 problem = "reaches past the end of its storage, which may have been freed"
             else:
-                return returned.detach().resolve_neg().view(self.dtypes[0])
+                plain = returned.detach().resolve_neg()
+                return plain.view(self.dtypes[0]) if plain.itemsize == self.dtypes[0].itemsize else plain
         raise Finding(Status.MISMATCH, f"the returned {self.name} {problem}")
 
     def _is_rightly_longer(self, returned: Tensor) -> bool:

@@ -96,6 +96,11 @@ class Sums:
         """The magnitude, but 0 where every partial sum in every order fits in `bits` bits."""
         return torch.where(self.magnitude <= self.quantum * 2.0**bits, 0.0, self.magnitude)
 
+    def in_fp8(self, numerics: "Numerics") -> Self:
+        """A sum that is exact in fp32 need not be so in an FP8 instruction."""
+        kept_bits = min(numerics.accumulator.fp8_kept_bits, FP32_FRACTION_BITS)
+        return replace(self, quantum=self.quantum * (self.inexact_magnitude(kept_bits) == 0))
+
     def likely_partial_sum(self) -> Tensor:
         """Terms of random signs wander about two deviations from their way to the sum."""
         return torch.minimum(self.magnitude, self.value.abs() + 2 * self.energy.sqrt())

@@ -2,7 +2,7 @@
 
 `experts` multiplies two operands expert by expert, in whatever formats they are. Their slots tell it which axis is
 summed. `token_sums` adds up each token's routes, and `narrowing` has the ways that a kernel may lose bits in either.
-This module has the cases whose formats a kernel may choose, and does not import torch.
+`draws` makes the operands. This module has the cases whose formats a kernel may choose, and does not import torch.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from typing import ClassVar, Self
 from moeverify.cases.case import Case, Role
 from moeverify.cases.domains import FormatName, TileConfig
 from moeverify.errors import UsageError
-from moeverify.formats import MX_BLOCK, format_named, operand_format, plain_format
+from moeverify.formats import MX_BLOCK, Format, format_named, operand_format, plain_format
 
 A8W4 = ("mxfp8", "mxfp4")
 
@@ -37,8 +37,8 @@ class ProductCase(Case):
         for fmt, name in ((fmt, name) for fmt in (a, w) for name in self.depths):
             if getattr(self, name) % fmt.step:
                 raise UsageError(f"{fmt.name} needs {name} to be a multiple of {fmt.step}, not {getattr(self, name)}")
-        if self.has_tiled_scales and self.sequence in ("permuted", "zero_padded"):
-            raise UsageError(f"sequence={self.sequence} moves rows, which in {a.name} share their scales")
+        if self.sequence in ("permuted", "zero_padded") and self.tiled_operands:
+            raise UsageError(f"sequence={self.sequence} moves rows, which in this format share their scales")
 
     @property
     def formats(self) -> tuple[str, str]:
@@ -48,15 +48,6 @@ class ProductCase(Case):
     def plain_format(self) -> str:
         return plain_format(self.a_format)
 
-    @property
-    def has_tiled_scales(self) -> bool:
-        """Whether some rows of the activations share a scale, and others have another."""
-        return (format_named(self.a_format).block[0] or 1) > 1
-
-    @property
-    def rows_can_be_sorted(self) -> bool:
-        return not self.has_tiled_scales
-
     def step_of(self, size: str) -> int:
         return self._step_in(self.formats, size)
 
@@ -65,16 +56,17 @@ class ProductCase(Case):
 
     def in_formats(self, first: str, second: str) -> list[Self]:
         """Sizes that were left at their defaults grow to span two blocks of scales. Scales are strided in turn."""
-        formats, sizes = [operand_format(name) for name in (first, second)], {}
-        for name in self.dimensions():
+        sizes = {}
+        for name, least in self.sizes_that_span(*map(operand_format, (first, second))).items():
             size, step = getattr(self, name), self._step_in((first, second), name)
-            columns, rows = max(fmt.block[1] or 0 for fmt in formats), formats[1].block[0] or 0
-            if self.is_default(name):
-                size = max(size, 2 * columns if name in self.depths else rows + MX_BLOCK)
-            sizes[name] = -(-size // step) * step
+            sizes[name] = -(-max(size, least if self.is_default(name) else 0) // step) * step
         case = self.but(a_format=first, w_format=second, **sizes)
         strided = (slot.names for slot in case.slots if slot.role is Role.INPUT and slot.name == case.strided)
         return [case, *(case.near(strided=name) for names in strided for name in names[1:])]
+
+    def sizes_that_span(self, first: Format, second: Format) -> dict[str, int]:
+        columns, rows = max(first.block[1] or 0, second.block[1] or 0), second.block[0] or 0
+        return {name: 2 * columns if name in self.depths else rows + MX_BLOCK for name in self.dimensions()}
 
     def is_meaningful(self) -> bool:
         is_routing = self.strided in ("all", "topk_ids", "topk_weights")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher, get_close_matches
 from typing import Any
 
-from moeverify.cases.case import Case, stable_hash
+from moeverify.cases.case import WITHOUT_DROPS, Case, Role, stable_hash
 from moeverify.cases.grids import nearest_holding
-from moeverify.conventions import as_declared
+from moeverify.conventions import OF_ROUTING, as_declared
 from moeverify.errors import UsageError, squashed, unknown
 from moeverify.ops import case_type, op_named
 from moeverify.outcome import NEEDS_GPU, Finding, Status
@@ -102,8 +102,15 @@ class KernelInfo:
 
     def _check_declared_cases(self, op: str) -> None:
         kind = case_type(op)
-        if strays := self.conventions.keys() - set(op_named(op).conventions):
+        of_routing = OF_ROUTING if "topk_ids" in op_named(op).routing_arguments else ()
+        if strays := self.conventions.keys() - {*op_named(op).conventions, *of_routing}:
             raise UsageError(f"{self.name} declares {min(strays)}, which {op} has no use for")
+        rows = [slot.name for slot in kind().slots if slot.role is Role.INPUT and "token" in slot.axes]
+        for name in self.sorted_operands:
+            if name not in rows:
+                raise UsageError(f"{self.name} declares an {unknown('entry of sorted_operands', str(name), rows)}")
+        if self.sorted_operands and not forms_named(self.parameters):
+            raise UsageError(f"{self.name} declares sorted_operands, but names no array that gives their order")
         if "out_holds" in self.conventions and "out" not in self.parameters:
             raise UsageError(f"{self.name} declares out_holds, but has no parameter `out`")
         if self.has_prepare and "out" in self.parameters:
@@ -119,6 +126,10 @@ class KernelInfo:
                 kind().in_formats(*pair)
         except (UsageError, TypeError) as error:
             raise UsageError(f"in what {self.name} declares, {error}") from None
+
+    @property
+    def sorted_operands(self) -> list[str]:
+        return list(self.conventions.get("sorted_operands", ()))
 
     @property
     def takes_blocks(self) -> bool:
@@ -146,17 +157,23 @@ class KernelInfo:
     def fitted(self, cases: Iterable[Case]) -> list[Case]:
         """The nearest cases that this kernel can be given, without those that would test nothing new."""
         fitted = [case for case in cases if case.extra in ("none", *self.accepts)]
+        if self.conventions.get("needs_all_routes"):
+            fitted = [case.but(routing=WITHOUT_DROPS.get(case.routing, case.routing)) for case in fitted]
         if not self.load_failure:
             fitted = [case for case in fitted if case.strided in ("all", *self.parameters)]
             fitted = [other for case in fitted for other in case.fitted_to(self.parameters)]
             fitted = [case.with_defaults(self.untold_fields(case)) for case in fitted]
-        for form in forms_named(self.parameters):
-            fitted = [form.fitted(case, self.parameters) for case in fitted]
-        fitted = list(filter(None, map(self._with_pins, fitted)))
+        fitted = [self._in_its_form(case) for case in map(self._with_pins, fitted) if case]
         if self.operand_formats:
             fitted = [other for pair in self.operand_formats for case in fitted for other in _in_formats(case, pair)]
-            fitted = [case for case in fitted if case.strided in ("all", *self.parameters)]
+            fitted = [self._in_its_form(case) for case in fitted if case.strided in ("all", *self.parameters)]
+            fitted = [case for case in fitted if not case.obstacle_for(self.parameters)]
         return [case for case in dict.fromkeys(fitted) if case.is_meaningful()]
+
+    def _in_its_form(self, case: Case) -> Case:
+        for form in forms_named(self.parameters):
+            case = form.fitted(case, self.parameters, self.sorted_operands)
+        return case
 
     def _with_pins(self, case: Case) -> Case | None:
         """Other options give way if they must. Several values share the cases that have the default."""
@@ -171,7 +188,7 @@ class KernelInfo:
     def takes_formats(self, case: Case) -> bool:
         if not self.operand_formats:
             return all(case.is_default(name) for name in case.declared_fields() if name in case.format_fields)
-        return [getattr(case, name) for name in case.format_fields] in self.operand_formats
+        return case.format_pair in self.operand_formats
 
     def obstacle(self, case: Case) -> str | None:
         """Why the kernel cannot be given this very case."""
@@ -181,7 +198,9 @@ class KernelInfo:
         if case.extra not in ("none", *self.accepts):
             return f"the kernel has not opted in to {case.extra}"
         if not self.takes_formats(case):
-            return f"the kernel does not take {' with '.join(str(getattr(case, name)) for name in case.format_fields)}"
+            return f"the kernel does not take {' with '.join(map(str, case.format_pair))}"
+        if self.conventions.get("needs_all_routes") and case.routing in WITHOUT_DROPS:
+            return "the kernel takes no dropped routes"
         for name, values in self.pinned.items():
             if getattr(case, name) not in values:
                 return f"the kernel pins `{name}` to {' or '.join(map(str, values))}"
@@ -189,7 +208,7 @@ class KernelInfo:
             if not case.is_default(name):
                 return f"the kernel does not pin `{name}`"
         for form in forms_named(self.parameters):
-            if obstacle := form.obstacle(case, self.parameters):
+            if obstacle := form.obstacle(case, self.parameters, self.sorted_operands):
                 return obstacle
         return case.obstacle_for(self.parameters)
 

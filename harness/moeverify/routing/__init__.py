@@ -26,8 +26,12 @@ class RoutingForm:
     # Whether a kernel gets its row operands with one row for each sorted row, and returns rows in that order.
     sorts_rows: bool = False
     # If so, the arguments by which it can find the operands' rows, or place the result's, for itself.
-    gathers_by: str | None = None
+    gathers_by: tuple[str, ...] = ()
     scatters_by: str | None = None
+    # If a kernel can tell padding from rows only by this argument, it is given zeros there unless it names it.
+    counts_by: str | None = None
+    # Whether blocks of its sorted rows may share scales.
+    takes_tiled_scales: bool = True
     # The largest top_k that it can hold.
     most_slots: int | None = None
     # Those of the SORTED_FIELDS that its contract leaves no room to vary.
@@ -37,25 +41,37 @@ class RoutingForm:
         return self.blocked is None or any(name in parameters for name in self.blocked)
 
     def sorts_operands(self, parameters: Collection[str]) -> bool:
-        return self.sorts_rows and self.gathers_by not in parameters
+        return self.sorts_rows and not any(name in parameters for name in self.gathers_by)
 
     def sorts_result(self, parameters: Collection[str]) -> bool:
         return self.sorts_rows and self.scatters_by not in parameters
 
-    def fitted(self, case: Case, parameters: Collection[str]) -> Case:
-        """A kernel that returns sorted rows cannot add up a token's, so each route becomes a token of its own."""
-        if self.sorts_result(parameters) and _sums_routes(case):
-            return case.near(T=case.routes).but(top_k=1)
-        return case
+    def pads_with_zeros(self, parameters: Collection[str]) -> bool:
+        return self.counts_by is not None and self.counts_by not in parameters
 
-    def obstacle(self, case: Case, parameters: Collection[str] = ()) -> str | None:
+    def fitted(self, case: Case, parameters: Collection[str], declared: Collection[str]) -> Case:
+        """Where a token's routes cannot be taken together, each becomes a token of its own."""
+        return case.near(T=case.routes).but(top_k=1) if self._parts_routes(case, parameters, declared) else case
+
+    def obstacle(self, case: Case, parameters: Collection[str] = (), declared: Collection[str] = ()) -> str | None:
+        """`declared` are the operands that the kernel takes sorted in any case."""
         if self.most_slots and case.top_k > self.most_slots:
             return f"{self.name} hold at most {self.most_slots} slots"
-        if self.sorts_result(parameters) and _sums_routes(case):
-            return f"with {self.name}, a kernel cannot sum a token's routes, so it needs top_k=1"
-        if self.sorts_operands(parameters) and not case.rows_can_be_sorted:
+        if not self.takes_tiled_scales and self._sorts_tiles(case, parameters, declared):
             return f"{self.name} would part rows that share a scale"
+        if why := self._parts_routes(case, parameters, declared):
+            return f"with {self.name}, {why}, so it needs top_k=1"
         return None
+
+    def _parts_routes(self, case: Case, parameters: Collection[str], declared: Collection[str]) -> str | None:
+        if case.top_k > 1 and self.sorts_result(parameters) and _sums_routes(case):
+            return "a kernel cannot sum a token's routes"
+        if case.top_k > 1 and self._sorts_tiles(case, parameters, declared):
+            return "each route of a token would have other scales"
+        return None
+
+    def _sorts_tiles(self, case: Case, parameters: Collection[str], declared: Collection[str]) -> bool:
+        return any(self.sorts_operands(parameters) or name in declared for name in case.tiled_operands)
 
 
 ALIGNED = RoutingForm(
@@ -78,13 +94,22 @@ GROUPED = RoutingForm(
     rows_type="moeverify.routing.grouped:GroupedRows",
     arguments=(
         *("group_sizes", "group_ends", "group_starts", "row_weights"),
-        *("gather_index", "scatter_index", "row_routes", "block_starts", "block_map"),
+        *("gather_index", "scatter_index", "row_routes", "row_tokens", "row_experts", "block_starts", "block_map"),
     ),
     gates="row_weights",
     blocked=("block_starts", "block_map"),
     sorts_rows=True,
-    gathers_by="gather_index",
+    gathers_by=("gather_index", "row_tokens"),
     scatters_by="scatter_index",
+    fixed_fields=("sentinel", "tail"),
+)
+PADDED_GROUPS = RoutingForm(
+    name="padded groups",
+    rows_type="moeverify.routing.grouped:PaddedGroups",
+    arguments=("padded_starts", "padded_ends", "unpadded_sizes", "padded_weights"),
+    gates="padded_weights",
+    sorts_rows=True,
+    counts_by="unpadded_sizes",
     fixed_fields=("sentinel", "tail"),
 )
 SLABS = RoutingForm(
@@ -94,9 +119,10 @@ SLABS = RoutingForm(
     gates="slab_weights",
     blocked=(),
     sorts_rows=True,
+    takes_tiled_scales=False,
     fixed_fields=("sentinel", "tail"),
 )
-FORMS = (ALIGNED, PACKED, GROUPED, SLABS)
+FORMS = (ALIGNED, PACKED, GROUPED, PADDED_GROUPS, SLABS)
 
 PLAIN_ROUTING = ("topk_ids", "topk_weights", "top_k", "num_experts", "block_size_m")
 ROUTING = (*PLAIN_ROUTING, *(name for form in FORMS for name in form.arguments))
@@ -113,4 +139,4 @@ def names_gates(names: Collection[str]) -> bool:
 
 def _sums_routes(case: Case) -> bool:
     results = (slot.axes for slot in case.slots if slot.role is Role.RETURNED)
-    return case.top_k > 1 and any("token" in axes and "slot" not in axes for axes in results)
+    return any("token" in axes and "slot" not in axes for axes in results)

@@ -1,5 +1,6 @@
 """Routes from the metadata that a caller made. If that is invalid, no kernel is to blame for its output."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -10,6 +11,8 @@ from moeverify.outcome import Finding, Status
 from moeverify.routing.blocked import BlockedRows
 from moeverify.routing.routes import Routes
 from moeverify.routing.sorted_rows import MALFORMED, PADDING
+
+COUNTS = ("group_sizes", "group_ends", "group_starts")
 
 _USUAL_BLOCKS = (4, 8, 16, 32, 48, 64, 128, 256, 512)
 _UNINITIALISED = "Was the padding left uninitialised?"
@@ -45,6 +48,23 @@ def routes_of(
             gates = found if gates is None else gates
     assert ids is not None
     return Routes(ids.int(), torch.ones_like(ids, dtype=torch.float32) if gates is None else gates.float(), case.E)
+
+
+def ids_of_groups(arrays: Mapping[str, Tensor], rows: int) -> tuple[Tensor, int]:
+    """From some of the COUNTS: (the expert of each row or -1, as a column; the number of experts)."""
+    zero = next(iter(arrays.values())).new_zeros(1, dtype=torch.int64)
+    readings = {
+        "group_sizes": lambda sizes: torch.cat((zero, sizes.cumsum(0))),
+        "group_ends": lambda ends: torch.cat((zero, ends)),
+        "group_starts": Tensor.long,
+    }
+    starts, *others = (readings[name](array) for name, array in arrays.items())
+    if not all(torch.equal(starts, other) for other in others):
+        raise CallersFault(f"{' and '.join(arrays)} disagree")
+    if len(starts) < 2 or starts[0] or (starts.diff() < 0).any() or starts[-1] > rows:
+        raise CallersFault(f"{next(iter(arrays))} must give groups that follow each other from row 0, in {rows} rows")
+    ids = torch.searchsorted(starts, torch.arange(rows, device=starts.device), right=True) - 1
+    return ids.masked_fill(ids == len(starts) - 1, -1).int()[:, None], len(starts) - 1
 
 
 def _problem(case: Case, ids: Tensor | None, rows: BlockedRows, is_told_total: bool) -> str | None:

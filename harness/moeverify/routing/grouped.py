@@ -1,4 +1,4 @@
-"""The forms in which each expert's rows lie together with no padding among them: in one matrix, or in a slab each."""
+"""The forms in which each expert's rows lie together: in one matrix, with or without padding, or in a slab each."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Self
@@ -9,6 +9,7 @@ from torch import Tensor
 from moeverify.cases.case import Case
 from moeverify.cases.draws import Draws
 from moeverify.outcome import Cause, Finding, Status
+from moeverify.routing import PADDED_GROUPS
 from moeverify.routing.routes import Routes
 from moeverify.routing.sorted_rows import PADDING, Misrouting, SortedRows
 
@@ -38,6 +39,8 @@ class GroupedRows(SortedRows):
         arrays |= {
             "gather_index": rows.routes,
             "row_routes": rows.routes,
+            "row_tokens": rows.routes // case.top_k,
+            "row_experts": rows.block_experts,
             "scatter_index": rows.row_of_route(case.routes),
         }
         if "block_starts" in parameters or "block_map" in parameters:
@@ -52,6 +55,29 @@ class GroupedRows(SortedRows):
             yield Misrouting(Cause.WRONG_EXPERT, f"each group's {words}", routes, others)
 
 
+class PaddedGroups(SortedRows):
+    """Each group fills whole blocks. There is room for the most that any routing of this many routes could need."""
+
+    @classmethod
+    def read(cls, arguments: Mapping[str, Any], case: Case, routes: Routes | None) -> Self | None:
+        if routes is None:
+            return None
+        block, starts = case.block_size_m, _padded_starts(case, routes)
+        firsts = torch.arange(case.sorted_blocks, device=starts.device) * block
+        experts = (torch.searchsorted(starts, firsts, right=True) - 1).masked_fill(firsts >= starts[-1], -1)
+        return cls(_placed(case, routes, starts, len(firsts) * block), experts, int(starts[-1]), block)
+
+    @classmethod
+    def build(cls, case: Case, routes: Routes, parameters: Collection[str]) -> dict[str, Tensor]:
+        rows, starts = cls.read({}, case, routes), _padded_starts(case, routes).int()
+        assert rows is not None
+        gates = _gates(rows, routes)
+        if PADDED_GROUPS.pads_with_zeros(parameters):
+            gates = gates.masked_fill(rows.is_padding, 1)
+        sizes = _group_sizes(routes).int()
+        return {"padded_starts": starts, "padded_ends": starts[1:], "unpadded_sizes": sizes, "padded_weights": gates}
+
+
 class Slabs(SortedRows):
     """Each expert has one block, which is its slab."""
 
@@ -59,14 +85,10 @@ class Slabs(SortedRows):
     def read(cls, arguments: Mapping[str, Any], case: Case, routes: Routes | None) -> Self | None:
         if routes is None:
             return None
-        (order, experts), sizes = _by_expert(case, routes), _group_sizes(routes)
         # These sequences put another routing in the same buffers.
-        fullest = case.routes if case.sequence in ("refill", "stream", "graph") else int(sizes.max())
-        height, live = fullest + _SPARE_SLAB_ROWS, int(sizes.sum())
-        experts = experts[:live]
-        places = experts * height + torch.arange(live, device=order.device) - _starts(sizes)[experts]
-        rows = order.new_full((case.E * height,), PADDING).index_put_((places,), order[:live])
-        return cls(rows, torch.arange(case.E, device=order.device), len(rows), height)
+        fullest = case.routes if case.sequence in ("refill", "stream", "graph") else int(_group_sizes(routes).max())
+        height, experts = fullest + _SPARE_SLAB_ROWS, torch.arange(case.E, device=routes.topk_ids.device)
+        return cls(_placed(case, routes, experts * height, case.E * height), experts, case.E * height, height)
 
     @classmethod
     def build(cls, case: Case, routes: Routes, parameters: Collection[str]) -> dict[str, Tensor]:
@@ -88,6 +110,18 @@ def _by_expert(case: Case, routes: Routes) -> tuple[Tensor, Tensor]:
         order = Draws(case.seed, experts.device).permutation("order", len(experts))
     order = order[experts[order].argsort(stable=True)]
     return order, experts[order]
+
+
+def _placed(case: Case, routes: Routes, starts: Tensor, length: int) -> Tensor:
+    """For each of so many rows its route, where each expert's begin at its start."""
+    (order, experts), sizes = _by_expert(case, routes), _group_sizes(routes)
+    experts = experts[: int(sizes.sum())]
+    places = starts[experts] + torch.arange(len(experts), device=order.device) - _starts(sizes)[experts]
+    return order.new_full((length,), PADDING).index_put_((places,), order[: len(experts)])
+
+
+def _padded_starts(case: Case, routes: Routes) -> Tensor:
+    return _starts(-(-_group_sizes(routes) // case.block_size_m) * case.block_size_m)
 
 
 def _group_sizes(routes: Routes) -> Tensor:

@@ -61,6 +61,7 @@ def draw_routes(case: Case, draws: Draws) -> Routes:
     if case.extra == "large_ids":
         beyond = draws.choice("large ids", [case.E, case.E + 1, 1 << 20, INT32_MAX], *ids.shape)
         ids = torch.where(_all_but_the_last(draws.one_in("has large id", 3, *ids.shape)), beyond, ids)
+    ids[case.local_tokens :] = -1
     routes = Routes(ids.int(), _gates(case, draws), case.E)
     if case.data not in ("positive", "constant"):
         zero = draws.one_in("zero gate", 12, *ids.shape)
@@ -68,6 +69,12 @@ def draw_routes(case: Case, draws: Draws) -> Routes:
             zero |= draws.one_in("zero token", 3, case.T)[:, None]
         routes.topk_weights[zero & routes.live & ~routes.anchors[:, None]] = 0
     return routes
+
+
+def with_stale_ids(case: Case, routes: Routes) -> Tensor:
+    """The ids, with ones that look real for the tokens that are not in use."""
+    stale = _balanced(case, Draws(case.seed, routes.topk_ids.device)).int()
+    return torch.cat((routes.topk_ids[: case.local_tokens], stale[case.local_tokens :]))
 
 
 def in_global_ids(case: Case, routes: Routes) -> tuple[Tensor, Tensor]:

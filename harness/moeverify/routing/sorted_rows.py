@@ -64,6 +64,11 @@ class SortedRows(ABC):
         return len(self.block_experts) * self.block
 
     @property
+    def is_padding(self) -> Tensor:
+        """Which rows lie below the total, and hold no route."""
+        return (self.routes == PADDING) & (torch.arange(len(self.routes), device=self.routes.device) < self.total)
+
+    @property
     def leading_axes(self) -> tuple[int, ...]:
         """The shape of those rows, as a kernel sees them."""
         return (self.height,)
@@ -95,3 +100,9 @@ def rows_type(form: RoutingForm) -> type[SortedRows]:
 def read_sorted_rows(arguments: Mapping[str, Any], case: Case, routes: Routes | None) -> SortedRows | None:
     found = (rows_type(form).read(arguments, case, routes) for form in forms_named(arguments))
     return next(filter(None, found), None)
+
+
+def sorted_rows_for(parameters: Collection[str], case: Case, routes: Routes) -> SortedRows | None:
+    """In the form that a kernel with these parameters is given."""
+    built = (rows_type(form).build(case, routes, parameters) for form in forms_named(parameters))
+    return read_sorted_rows(next(built, {}), case, routes)

@@ -8,12 +8,10 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from torch import Tensor
 
-from moeverify.architectures import FP32_FRACTION_BITS
 from moeverify.errors import UsageError
 from moeverify.formats import format_named
 from moeverify.formats.operand import EVERYTHING, FLOAT_DTYPES
 from moeverify.ops._forward import OPERAND_ARGUMENTS, ForwardCase
-from moeverify.ops._forward.draws import SHORT_DATA
 from moeverify.ops._forward.faults import product_faults
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene
@@ -21,6 +19,7 @@ from moeverify.ops.problem import Baseline, Problem
 from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.requantized import Doubt
 from moeverify.oracle.summation import Numerics, Sums, summed_in_fp32, with_fp8_instructions, with_tf32
+from moeverify.product.draws import SHORT_DATA
 from moeverify.product.experts import Groups, expert_products, in_bf16, row_index
 from moeverify.routing.routes import Routes
 from moeverify_references.formats import FORMAT_OF_DTYPE, FP32, FloatFormat, round_to
@@ -140,10 +139,8 @@ class ForwardProblem(Problem[ForwardCaseType]):
         finished = replace(finished, count=finished.count + scalings)
         estimate = summed_in_fp32(finished, numerics.accumulator, terms_are_adjacent=True)
         if not self.has_short_sums:
-            if not self.is_drawn_for_fp8:  # A sum that is exact in fp32 need not be so in an FP8 instruction.
-                kept = min(numerics.accumulator.fp8_kept_bits, FP32_FRACTION_BITS)
-                is_exact = products.inexact_magnitude(kept) == 0
-                gated = replace(gated, quantum=gated.quantum * is_exact)
+            if not self.is_drawn_for_fp8:
+                gated = self.gated(routes, products.in_fp8(numerics))
             estimate = with_fp8_instructions(estimate, gated, numerics.for_formats(formats))
         if numerics.tf32 and "fp32" in formats and not (self.has_short_sums and self.case.is_exact):
             estimate = with_tf32(estimate, gated, cut_operands=2)

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 import torch
@@ -11,15 +11,16 @@ from torch import Tensor
 
 from moeverify.cases.case import Slot
 from moeverify.cases.draws import Draws
-from moeverify.formats.operand import FLOAT_DTYPES, FloatOperand, float_format_of
+from moeverify.formats.operand import FLOAT_DTYPES, FloatOperand
 from moeverify.formats.quantizer import truncated
 from moeverify.ops._gradients import GradientCase
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene, misread, tails, with_fields, with_operands, without_tail
 from moeverify.ops.problem import Problem
 from moeverify.oracle.estimate import Estimate
-from moeverify.oracle.summation import Numerics, Sums, summed_in_fp32, with_tf32
+from moeverify.oracle.summation import Numerics, Sums, summed_in_fp32, with_fp8_instructions, with_tf32
 from moeverify.outcome import Cause
+from moeverify.product.draws import Factors
 from moeverify.product.experts import row_index
 from moeverify.product.narrowing import NARROWINGS
 from moeverify.routing.routes import LEAST_EXACT_GATE, Routes, draw_routes
@@ -31,6 +32,7 @@ GradientCaseType = TypeVar("GradientCaseType", bound=GradientCase)
 _SPARSE_TERMS = 24
 # The expected sum of magnitudes, in quanta, that still leaves fp32 sums exact.
 _DENSE_MAGNITUDE = 1 << 21
+_MOST_FINE_TERMS = 32
 # Beyond this, a hypothesis would cost more than the case itself.
 MOST_GATHERED_ELEMENTS = 1 << 27
 
@@ -66,6 +68,18 @@ class GradientProblem(Problem[GradientCaseType]):
         routes, slots = draw_routes(case, draws), case.slots[:2]
         if not case.gated:
             routes.topk_weights.fill_(1)
+        if case.has_own_formats:
+            operands, quantum = Factors(case.data, draws, fp8, terms=cls.most_terms(case, routes)).operands(slots)
+        else:
+            operands, quantum = cls._draw_floats(case, routes, draws)
+        if case.extra == "nan_under_zero_gate" and case.gated:
+            for slot in (slot for slot in slots if "token" in slot.axes):
+                _by_token(slot, operands[slot.name])[(routes.topk_weights == 0).all(1)] = torch.nan
+        return cls(case, routes, operands, quantum[:1])
+
+    @classmethod
+    def _draw_floats(cls, case: GradientCaseType, routes: Routes, draws: Draws) -> tuple[dict[str, Tensor], Tensor]:
+        slots = case.slots[:2]
         *factors, quantum = _draw_factors(case, draws, cls.most_terms(case, routes), slots[1].shape)
         grad, other = (_by_token(slot, factor) for slot, factor in zip(slots, factors, strict=True))
         if case.data == "wide":
@@ -75,20 +89,29 @@ class GradientProblem(Problem[GradientCaseType]):
             _spread_tokens(case, routes, draws, grad, reach)
         elif case.data == "cancel":
             cls.pair_up(routes, grad, other)
-        dtype = FLOAT_DTYPES[case.dtype]
-        operands = {slot.name: factor.to(dtype) for slot, factor in zip(slots, factors, strict=True)}
-        if case.extra == "nan_under_zero_gate" and case.gated:
-            for slot in (slot for slot in slots if "token" in slot.axes):
-                _by_token(slot, operands[slot.name])[(routes.topk_weights == 0).all(1)] = torch.nan
-        return cls(case, routes, operands, torch.full((1,), quantum, dtype=torch.float64, device=draws.device))
+        operands = {slot.name: factor.to(FLOAT_DTYPES[case.dtype]) for slot, factor in zip(slots, factors, strict=True)}
+        return operands, torch.full((1,), quantum, dtype=torch.float64, device=draws.device)
+
+    @staticmethod
+    def given_formats(arguments: Arguments, other: str) -> tuple[str, str]:
+        """Unless it is told otherwise, the other operand has grad's."""
+        first = arguments.formats("grad", other, ("bf16", "bf16"))["a_format"]
+        return first, arguments.get("w_format") or first
 
     @classmethod
-    def of_sizes(cls, arguments: Arguments, case_type: type[GradientCaseType], grad: Tensor, **sizes: int) -> Self:
-        top_k, dtype = arguments.top_k(), float_format_of(grad.dtype)
-        tokens = len(grad) // top_k if arguments.get("grad_per_route") else len(grad)
-        case = arguments.case(case_type, T=tokens, top_k=top_k, dtype=dtype, gated=arguments.has_gates, **sizes)
+    def of_sizes(cls, arguments: Arguments, case_type: type[GradientCaseType], **sizes: int) -> Self:
+        first, second = cls.given_formats(arguments, case_type.operands[1])
+        (rows, outputs), top_k = arguments.shape("grad", first, 2), arguments.top_k()
+        is_plain = first == second and first in FLOAT_DTYPES
+        fields = {"dtype": first} if is_plain else {"a_format": first, "w_format": second}
+        tokens = rows // top_k if arguments.get("grad_per_route") else rows
+        case = arguments.case(case_type, T=tokens, top_k=top_k, N=outputs, gated=arguments.has_gates, **sizes, **fields)
         operands = arguments.operands(case)
-        return cls(case, arguments.routes(case), operands, grad.new_zeros(1, dtype=torch.float64))
+        return cls(case, arguments.routes(case), operands, operands["grad"].new_zeros(1, dtype=torch.float64))
+
+    def arguments(self) -> dict[str, Any]:
+        no_scales = {f"{name}_scale": None for name in self.case.operands}
+        return no_scales | super().arguments() | dict(zip(self.case.format_fields, self.case.format_pair, strict=True))
 
     @property
     def uses_gates(self) -> bool:
@@ -108,25 +131,48 @@ class GradientProblem(Problem[GradientCaseType]):
         return operand.decode(row_index(operand.slot, routes, self.case.top_k))
 
     def doubled(self) -> Self:
-        grad, other = self.inputs
-        return self.with_tensors({"grad": grad.values * -2, **other.times(-self.quantum.new_ones(1, 1)).tensors})
+        (grad, other), one = self.inputs, self.quantum.new_ones(1, 1)
+        if self.case.has_own_formats:
+            return self.with_tensors(grad.times(2 * one).tensors)
+        return self.with_tensors({**grad.times(-2 * one).tensors, **other.times(-one).tensors})
+
+    @property
+    def decoded_operands(self) -> int:
+        """How many a kernel may have to decode before it multiplies them, and so round to 16 bits.
+
+        FP8 goes straight into a matrix instruction only with FP8, and only if no gate or scale changes with each term.
+        """
+        formats = [operand.format for operand in self.inputs]
+        is_direct = all(fmt.is_quantized and fmt.block[not fmt.is_summed_down] != 1 for fmt in formats)
+        return 0 if is_direct and not self.case.gated else sum(fmt.scale_roundings > 0 for fmt in formats)
 
     def accumulated(self, sums: GatedSums, numerics: Numerics, terms_are_adjacent: bool) -> Estimate:
-        """The fp32 sum, of operands that may have been gated, rounded and cut to TF32."""
-        estimate = summed_in_fp32(sums, numerics.accumulator, terms_are_adjacent)
+        """The fp32 sum, of operands that may have been decoded, gated, rounded and cut to TF32."""
+        case, scalings = self.case, sum(operand.format.scale_roundings for operand in self.inputs)
+        estimate = summed_in_fp32(replace(sums, count=sums.count + scalings), numerics.accumulator, terms_are_adjacent)
+        # Fine data has few terms in each sum, unless its rows are too short to thin them out.
+        if not (case.data == "fine" and (terms_are_adjacent or case.routes <= _MOST_FINE_TERMS * case.N)):
+            estimate = with_fp8_instructions(estimate, sums.in_fp8(numerics), numerics.for_formats(case.formats))
         # Exact data passes through every rounding of an operand unchanged.
-        if self.case.is_exact:
+        if case.is_exact:
             return estimate
         unit, spread = self.fmt.unit_roundoff, sums.energy.sqrt()
-        gates_an_operand = self.case.gated and not self.conventions.rounds_once
+        gates_an_operand = case.gated and not self.conventions.rounds_once
         if gates_an_operand:
             estimate = estimate.widened(
                 (2 + unit) * unit * sums.magnitude + sums.underflow,
                 drift=sums.gate_error.abs() + sums.underflow,
                 noise=unit * spread / math.sqrt(3),
             )
+        if (decoded := self.decoded_operands) and not self.conventions.rounds_once:
+            # Equal codes under one scale round alike, so their errors need not average out.
+            estimate = estimate.widened(
+                math.expm1((decoded + 0.1) * unit) * sums.magnitude + sums.underflow,
+                drift=decoded * unit * sums.value.abs() + sums.underflow,
+                noise=unit * spread * math.sqrt(decoded / 3),
+            )
         # A 16-bit operand fits TF32, unless it has been gated in fp32.
-        cut_operands = 2 if self.case.dtype == "fp32" else int(gates_an_operand)
+        cut_operands = 2 if "fp32" in case.formats or decoded else int(gates_an_operand)
         return with_tf32(estimate, sums, cut_operands) if numerics.tf32 and cut_operands else estimate
 
     def faults(self, scene: Scene[Any]) -> Iterator[Hypothesis]:
@@ -137,7 +183,7 @@ class GradientProblem(Problem[GradientCaseType]):
                 yield without_tail(kept, words, with_operands(self, **operand.cut(kept).tensors))
         floats = [operand for operand in self.inputs if isinstance(operand, FloatOperand)]
         for narrowing in NARROWINGS:
-            if narrowing.fmt != self.fmt:
+            if floats and narrowing.fmt != self.fmt:
                 narrowed = with_operands(self, **{operand.slot.name: narrowing(operand.values) for operand in floats})
                 yield Hypothesis(narrowing.cause, f"the operands are {narrowing.words}", narrowed)
         for name in (operand.slot.name for operand in self.inputs if "slot" in operand.slot.axes):

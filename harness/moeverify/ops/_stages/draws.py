@@ -14,9 +14,9 @@ from torch import Tensor
 
 from moeverify.cases.draws import BELL_LEVELS, Draws
 from moeverify.formats import MX_BLOCK
-from moeverify.ops._forward.draws import Factors
 from moeverify.ops._stages import StageCase
 from moeverify.product import A8W4
+from moeverify.product.draws import Factors
 from moeverify.routing.routes import Routes
 from moeverify_references import encode
 from moeverify_references.formats import E8M0_BIAS, E8M0_NAN, FORMAT_OF_DTYPE, power_of_two

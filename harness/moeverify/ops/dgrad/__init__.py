@@ -7,22 +7,34 @@ from typing import Self
 
 from moeverify.cases.case import Cost, Role, Slot, strided_operands, tiles
 from moeverify.conventions import OF_OUTPUTS, OF_TOKEN_SUMS
+from moeverify.formats import MX_BLOCK, Format, format_named, summed_down
 from moeverify.ops import Op
 from moeverify.ops._gradients import PRODUCTION_SHAPES, GradientCase
 from moeverify.routing import names_gates
+
+_SCALES = ("grad_scale", "weight_scale")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DgradCase(GradientCase):
     op = "dgrad"
     operands = ("grad", "weight")
+    depths = ("N",)
 
-    strided: str = strided_operands(*operands).field("all")
+    strided: str = strided_operands(*operands, in_some_formats=_SCALES).field("all")
+
+    @property
+    def formats(self) -> tuple[str, str]:
+        return self.format_pair[0], summed_down(self.format_pair[1])
+
+    def sizes_that_span(self, first: Format, second: Format) -> dict[str, int]:
+        rows, columns = format_named(summed_down(second.name)).block
+        return {"N": 2 * max(first.block[1] or 0, rows or 0), "K": (columns or 0) + MX_BLOCK}
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
         return (
-            self.row_slot("grad", "n", self.grad_per_route, self.dtype),
+            self.row_slot("grad", "n", self.grad_per_route, self.formats[0]),
             Slot("weight", {"expert": self.E, "n": self.N, "k": self.K}, self.formats[1]),
             self.row_slot("dx", "k", self.input_per_route, self.dtype, Role.RETURNED),
         )
@@ -82,7 +94,7 @@ class DgradCase(GradientCase):
 OP = Op(
     DgradCase,
     "moe_dgrad",
-    other_arguments=("out",),
+    other_arguments=(*_SCALES, "out"),
     production_shapes=PRODUCTION_SHAPES,
     conventions=(*OF_OUTPUTS, *OF_TOKEN_SUMS),
 )

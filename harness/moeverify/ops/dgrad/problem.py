@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moeverify.cases.draws import Draws
-from moeverify.formats.operand import EVERYTHING, FLOAT_DTYPES, FloatOperand
+from moeverify.formats.operand import EVERYTHING, FloatOperand
 from moeverify.ops._gradients.problem import GatedSums, GradientProblem
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.dgrad import DgradCase
@@ -24,6 +24,7 @@ from moeverify.ops.hypothesis import (
 from moeverify.ops.problem import Baseline
 from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.expectation import Piece, zero_pieces
+from moeverify.oracle.statistics import Sampling
 from moeverify.oracle.summation import Numerics, Sums, with_narrow_roundings
 from moeverify.outcome import Cause
 from moeverify.product.experts import Groups, expert_products, in_bf16, row_index
@@ -55,17 +56,16 @@ class DgradProblem(GradientProblem[DgradCase]):
 
     @classmethod
     def of_arguments(cls, arguments: Arguments) -> Self:
-        grad = arguments.tensor("grad", (None, None), *FLOAT_DTYPES.values())
-        weight = arguments.tensor("weight", (None, grad.shape[1], None), grad.dtype)
-        return cls.of_sizes(arguments, DgradCase, grad, **dict(zip("ENK", weight.shape, strict=True)))
+        experts, _, inputs = arguments.shape("weight", cls.given_formats(arguments, "weight")[1], 3)
+        return cls.of_sizes(arguments, DgradCase, E=experts, K=inputs)
 
-    def correlated_elements(self, numerics: Numerics) -> int:
+    def sampling(self, numerics: Numerics) -> Sampling:
         # A rounded element of grad reaches all the rows of its token, and a cut weight a whole column.
         case = self.case
         of_token = case.K * case.top_k // case.summed_routes
-        if numerics.tf32 and case.dtype == "fp32":
-            return max(of_token, case.input_rows)
-        return of_token if case.gated else 1
+        if self.decoded_operands or (numerics.tf32 and "fp32" in case.formats):
+            return Sampling(max(of_token, case.input_rows))
+        return Sampling(of_token if case.gated else 1)
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
         case = self.case

@@ -8,7 +8,6 @@ import torch
 from moeverify.cases.draws import Draws
 from moeverify.errors import UsageError
 from moeverify.memory import as_bits
-from moeverify.ops._forward.draws import Factors
 from moeverify.ops._forward.faults import narrow_before_gating
 from moeverify.ops._forward.problem import ForwardProblem
 from moeverify.ops.arguments import Arguments
@@ -17,6 +16,7 @@ from moeverify.ops.hypothesis import Hypothesis, Scene, with_operands
 from moeverify.oracle.expectation import Piece
 from moeverify.oracle.summation import Numerics, declared_roundings, with_narrow_roundings
 from moeverify.outcome import Cause
+from moeverify.product.draws import Factors
 from moeverify.routing.routes import draw_routes
 
 

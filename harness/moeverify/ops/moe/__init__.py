@@ -1,6 +1,6 @@
 """The whole layer, from unquantised input: its cases."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -60,6 +60,7 @@ class MoeCase(ProductCase):
     doweight_stage1: bool = Boolean(option=True).field(False)
     inter_dim_pad: int = Integer(most=1 << 20, step=MX_BLOCK, levels=(0, 32), option=True).field(0)
     intermediates: bool = Boolean(option=True).field(True)
+    num_local_tokens: bool = Boolean(levels=(), option=True).field(False)
     routing: str = routings().field("uniform")
     data: str = every("exact", "rounding", "normal", "wide", always_printed=True).field("normal")
     strided: str = strided_operands(*operands, "bias1", "bias2", in_some_formats=("w1_zero", "w2_zero")).field("all")
@@ -69,7 +70,7 @@ class MoeCase(ProductCase):
     def __post_init__(self) -> None:
         super().__post_init__()
         fmt = format_named(self.a_format)
-        if self.has_tiled_scales or fmt.has_global_scale or fmt.zero_code:
+        if fmt.has_tiled_scales or fmt.has_global_scale or fmt.zero_code or fmt.block == (None, 1):
             kinds = "a float, MXFP8, MXFP4, or signed with a scale for the tensor, a row or part of a row"
             raise UsageError(f"a layer's activations are {kinds}, and not {fmt.name}")
         if fmt.block[0] is None and self.sequence == "zero_padded":
@@ -102,6 +103,9 @@ class MoeCase(ProductCase):
     def has_one_answer(self) -> bool:
         """Even on exact data, a rounding to bf16 before MXFP8 may change a code."""
         return False
+
+    def fitted_to(self, parameters: Collection[str]) -> list[Self]:
+        return self.with_or_without("num_local_tokens", parameters)
 
     def is_meaningful(self) -> bool:
         return super().is_meaningful() and self.stage1().is_meaningful()

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from moeverify.cases.draws import Draws
 from moeverify.formats.operand import Recipe
-from moeverify.ops._forward.draws import Factors
 from moeverify.ops._stages.draws import StageDraws
 from moeverify.ops.moe import MoeCase
 from moeverify.ops.stage1.problem import SATURATING_EXPONENT
 from moeverify.oracle.expectation import rows_per_piece
 from moeverify.product import A8W4
+from moeverify.product.draws import Factors
 from moeverify.routing.routes import Routes
 from moeverify_references import E4M3FN, dequantize
 from moeverify_references.formats import E8M0_BIAS, FP32, spacing

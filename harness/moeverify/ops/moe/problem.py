@@ -9,14 +9,13 @@ allow for every `h` that stage 1 may have made.
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from moeverify.cases.draws import Draws
-from moeverify.conventions import OF_QUANTIZERS, Conventions
+from moeverify.conventions import OF_QUANTIZERS, OF_ROUTING, Conventions
 from moeverify.errors import UsageError
 from moeverify.formats import format_named
 from moeverify.formats.amax_quantizer import AmaxQuantizer, quantizer_for
@@ -29,7 +28,7 @@ from moeverify.ops.moe import OPERAND_ARGUMENTS, MoeCase
 from moeverify.ops.moe.draws import draw_layer
 from moeverify.ops.moe.faults import layer_faults
 from moeverify.ops.moe.stages import FirstStage, SecondStage
-from moeverify.ops.problem import Baseline, Expected, Problem
+from moeverify.ops.problem import Baseline, Expected, Part, Problem
 from moeverify.ops.quantize import QuantizeCase
 from moeverify.ops.quantize.problem import QuantizeProblem
 from moeverify.ops.stage1 import ACTIVATION_FIELDS, is_requantizable
@@ -40,8 +39,8 @@ from moeverify.oracle.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, 
 from moeverify.oracle.judge import Judgement, judge
 from moeverify.oracle.output import Array, Arrays, ArraysForm, Output, OutputForm, tensors_of
 from moeverify.oracle.requantized import Doubt, requantized
+from moeverify.oracle.statistics import Sampling, effective_count
 from moeverify.oracle.summation import Numerics
-from moeverify.outcome import Accuracy
 from moeverify.product import A8W4
 from moeverify.routing.routes import Routes, draw_routes
 from moeverify_references import Activation
@@ -50,17 +49,10 @@ from moeverify_references.layer import layer
 
 # Every expert is visited again for each batch of tokens, so batches are much larger than pieces.
 _BATCH_ELEMENTS = 8 * PIECE_ELEMENTS
+_SAMPLED_TOKENS = 16
 
 # A stage's activations: their values, and their scales if they have any.
 Activations = Sequence[Tensor]
-
-
-@dataclass(frozen=True)
-class _JudgedStep:
-    name: str
-    problem: Problem[Any]
-    output: Output
-    verdict: Judgement
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,18 +168,28 @@ class MoeProblem(Problem[MoeCase]):
     # Judging.
 
     def judge(self, output: Output, form: OutputForm, expected: Expected, numerics: Numerics) -> Judgement:
-        if isinstance(output, Arrays):
-            verdict = self._judged_by_step(output, numerics)
-        else:
-            verdict = super().judge(output, form, expected, numerics)
+        verdict = super().judge(output, form, expected, numerics)
         if not self._has_plain_reference:
             return verdict
         error, loss = self._error_and_loss(output.values)
         return replace(verdict, accuracy=replace(verdict.accuracy, relative_l2=error, quantization_loss=loss))
 
-    def correlated_elements(self, numerics: Numerics) -> int:
-        """Whichever codes stage 1 chose, the columns' errors are independent, because their weights' signs are."""
-        return max(1, self.case.T)
+    def sampling(self, numerics: Numerics) -> Sampling:
+        """Whichever codes stage 1 chose, the columns' errors are independent, because their weights' signs are.
+
+        Along the output itself, the errors are those of `h` along `h`. A few tokens show what those may be.
+        """
+        tokens = self.contributing.live.any(1).nonzero().flatten()
+        if not len(tokens):
+            return Sampling()
+        some = self.of_tokens(tokens[:_SAMPLED_TOKENS])
+        routes, outputs = zip(
+            *some._first_stage_outputs(numerics, self.input_quantizer(), some.contributing), strict=True
+        )
+        gates = 1 if self.case.doweight_stage1 else some.routes.gates_of(torch.cat(routes))
+        h, drift = (gates * torch.cat([getattr(each, name) for each in outputs]) for name in ("value", "drift"))
+        sources = effective_count(h) * len(tokens) / some.case.T
+        return Sampling(self.case.T, sources, float((drift.norm() / h.norm()).nan_to_num()))
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
         """End to end."""
@@ -242,32 +244,17 @@ class MoeProblem(Problem[MoeCase]):
         known = replace(stage, routes=stage.routes.without(is_uncertain)).with_found_quantum()
         return known, replace(stage, routes=stage.routes.without(~is_uncertain), doubt=doubt)
 
-    def step_at_fault(self, output: Output, numerics: Numerics) -> tuple[Problem[Any], Output] | None:
-        steps = self._steps(output, numerics) if isinstance(output, Arrays) else ()
-        return next(((step.problem, step.output) for step in steps if step.verdict.complaint), None)
-
-    def _judged_by_step(self, output: Output, numerics: Numerics) -> Judgement:
-        verdicts = []
-        for step in self._steps(output, numerics):
-            if complaint := step.verdict.complaint:
-                return replace(step.verdict, complaint=f"{step.name} is at fault\n{complaint}")
-            verdicts.append(step.verdict)
-        accuracy = reduce(Accuracy.worse, (verdict.accuracy for verdict in verdicts))
-        return Judgement(accuracy, None, any(verdict.blind for verdict in verdicts))
-
-    def _steps(self, output: Output, numerics: Numerics) -> Iterator[_JudgedStep]:
-        def judged(name: str, stage: Problem[Any], result: Output) -> _JudgedStep:
+    def parts(self, output: Arrays, numerics: Numerics) -> Iterator[Part]:
+        def judged(name: str, stage: Problem[Any], result: Output) -> Part:
             # A stage's errors are independent only if the layer's are.
-            stage = stage if self.is_random else varied(stage, is_random=False)
-            verdict = stage.judge(result, stage.output_form(()), partial(stage.expected, numerics), numerics)
-            return _JudgedStep(name, stage, result, verdict)
+            return (stage if self.is_random else varied(stage, is_random=False)).as_part(name, result, numerics)
 
         out, a, a_scale, h, h_scale = tensors_of(output)
         case, x = self.case, self.operands["x"]
         verdict = judge_input(x, self.contributing, Output(a, a_scale, self.input_quantizer()))
         quantizing = QuantizeProblem.of_input(QuantizeCase(T=case.T, K=case.D, a_format=case.a_format), x, self.fp8)
         quantized = Arrays.of({"values": a, "scales": a_scale})
-        yield _JudgedStep("quantising the input", replace(quantizing, conventions=self.conventions), quantized, verdict)
+        yield Part("quantising the input", replace(quantizing, conventions=self.conventions), quantized, verdict)
         first = self.first_stage([a, a_scale])
         yield judged("stage 1 (gate and up)", first, first.output_form(()).read((h, h_scale)))
         yield judged("stage 2 (down)", self.second_stage([h, h_scale]).with_found_quantum(), Output(out))
@@ -276,7 +263,7 @@ class MoeProblem(Problem[MoeCase]):
     def _has_plain_reference(self) -> bool:
         """Whether `layer` computes this one, and there is a quantisation whose loss it can tell."""
         fmt = format_named(self.case.a_format)
-        is_usual = self.case.glu and self.conventions.departures.keys() <= {*OF_QUANTIZERS, "promises"}
+        is_usual = self.case.glu and self.conventions.departures.keys() <= {*OF_QUANTIZERS, *OF_ROUTING, "promises"}
         return is_usual and fmt.is_quantized and fmt.rows_stand_alone
 
     def _error_and_loss(self, out: Tensor) -> tuple[float, float]:

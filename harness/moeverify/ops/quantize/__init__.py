@@ -44,6 +44,8 @@ class QuantizeCase(Case):
         fmt = format_named(self.result_format)
         if not fmt.is_quantized or fmt.zero_code:
             raise UsageError(f"quantize gives a format that has scales and a sign, and {fmt.name} is not one")
+        if fmt.block == (None, 1):
+            raise UsageError("quantize gives no scales for whole columns; check it on the transposed input")
 
     @property
     def result_format(self) -> str:

@@ -50,7 +50,7 @@ class Stage2Case(StageCase):
         check_route_out_width(self.out_mode, self.D)
         if self.out_mode == "atomic" and not self.reduce:
             raise UsageError("out_mode=atomic has no buffer of routes, so it needs reduce=1")
-        if self.has_tiled_scales:
+        if self.tiled_operands:
             raise UsageError(f"stage2 has a row for each slot of each token, so {self.a_format} has no blocks of rows")
 
     @classmethod

@@ -6,23 +6,45 @@ from functools import cached_property
 from typing import Self
 
 from moeverify.cases.case import Cost, Role, Slot, strided_operands, tiles
+from moeverify.cases.domains import Boolean
 from moeverify.conventions import OF_OUTPUTS
+from moeverify.errors import UsageError
+from moeverify.formats import MX_BLOCK, Format, format_named, summed_down
 from moeverify.ops import Op
 from moeverify.ops._gradients import PRODUCTION_SHAPES, GradientCase
 from moeverify.routing import names_gates
+
+_SCALES = ("grad_scale", "input_scale")
 
 
 @dataclass(frozen=True, kw_only=True)
 class WgradCase(GradientCase):
     op = "wgrad"
     operands = ("grad", "input")
+    depths = ()
 
-    strided: str = strided_operands(*operands).field("all")
+    bias_grad: bool = Boolean(levels=(), option=True).field(False)
+    strided: str = strided_operands(*operands, in_some_formats=_SCALES).field("all")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bias_grad and self.sequence == "linear":
+            raise UsageError("sequence=linear changes the operands' signs, and so that of the bias gradient")
+
+    @property
+    def formats(self) -> tuple[str, str]:
+        return summed_down(self.format_pair[0]), summed_down(self.format_pair[1])
+
+    def sizes_that_span(self, first: Format, second: Format) -> dict[str, int]:
+        """With enough tokens for an expert to reach a second block of scales."""
+        blocks = [format_named(summed_down(fmt.name)).block for fmt in (first, second)]
+        rows = max(block[0] or 0 for block in blocks)
+        return {"T": 3 * rows - 1, "N": (blocks[0][1] or 0) + MX_BLOCK, "K": (blocks[1][1] or 0) + MX_BLOCK}
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
         return (
-            self.row_slot("grad", "n", self.grad_per_route, self.dtype),
+            self.row_slot("grad", "n", self.grad_per_route, self.formats[0]),
             self.row_slot("input", "k", self.input_per_route, self.formats[1]),
             Slot("dw", {"expert": self.E, "n": self.N, "k": self.K}, self.dtype, Role.RETURNED),
         )
@@ -31,7 +53,16 @@ class WgradCase(GradientCase):
         """Rows gated beforehand show a kernel only top_k=1, so one that names no gates mostly runs ungated."""
         is_plain = all(self.is_default(name) for name in ("T", "E", "top_k", "layout", "sequence"))
         fitted = super().fitted_to(parameters)
-        return [*fitted, self] if is_plain and self not in fitted else fitted
+        fitted = [*fitted, self] if is_plain and self not in fitted else fitted
+        return [other for case in fitted for other in case.with_or_without("bias_grad", parameters)]
+
+    def obstacle_for(self, parameters: Collection[str]) -> str | None:
+        if self.bias_grad and "out" in parameters:
+            return "`out` cannot hold the bias gradient too"
+        is_quantized = any(format_named(name).is_quantized for name in self.formats)
+        if self.gated and is_quantized and not names_gates(parameters):
+            return "the kernel names no gates, and quantised rows cannot be gated beforehand"
+        return None
 
     @classmethod
     def caveats_for(cls, parameters: Collection[str]) -> list[str]:
@@ -80,7 +111,7 @@ class WgradCase(GradientCase):
 OP = Op(
     WgradCase,
     "moe_wgrad",
-    other_arguments=("weight_shape", "out"),
+    other_arguments=(*_SCALES, "weight_shape", "out"),
     production_shapes=PRODUCTION_SHAPES,
     conventions=OF_OUTPUTS,
 )

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from moeverify.cases.draws import Draws
 from moeverify.errors import UsageError
-from moeverify.formats.operand import FLOAT_DTYPES
 from moeverify.ops._gradients.problem import MOST_GATHERED_ELEMENTS, GatedSums, GradientProblem
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import TILES, Hypothesis, Scene, varied, with_fields, with_operands
-from moeverify.ops.problem import Baseline
+from moeverify.ops.problem import Baseline, Part
 from moeverify.ops.wgrad import WgradCase
 from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.expectation import Piece, rows_per_piece, zero_pieces
-from moeverify.oracle.output import Output
+from moeverify.oracle.output import Array, Arrays, ArraysForm, Output, OutputForm, tensors_of
+from moeverify.oracle.statistics import Sampling
 from moeverify.oracle.summation import Numerics, Sums, declared_roundings, with_narrow_roundings
 from moeverify.outcome import Cause
 from moeverify.product.experts import Groups, expert_products, in_bf16, row_index
@@ -63,15 +63,15 @@ class WgradProblem(GradientProblem[WgradCase]):
 
     @classmethod
     def of_arguments(cls, arguments: Arguments) -> Self:
-        grad = arguments.tensor("grad", (None, None), *FLOAT_DTYPES.values())
-        sizes = {"N": grad.shape[1], "K": arguments.tensor("input", (None, None), grad.dtype).shape[1]}
+        operands = zip("NK", WgradCase.operands, cls.given_formats(arguments, "input"), strict=True)
+        sizes = {size: arguments.shape(name, fmt, 2)[1] for size, name, fmt in operands}
         shape = arguments.get("weight_shape")
         if shape is not None and not (isinstance(shape, Sequence) and all(isinstance(n, Integral) for n in shape)):
             raise UsageError(f"weight_shape must be three whole numbers, not {shape!r}")
         if shape is not None and tuple(shape)[1:] != tuple(sizes.values()):
             raise UsageError(f"weight_shape is {tuple(shape)}, but grad and input give (E, {sizes['N']}, {sizes['K']})")
         experts = arguments.count("num_experts") if shape is None else int(shape[0])
-        return cls.of_sizes(arguments, WgradCase, grad, E=experts, **sizes)
+        return cls.of_sizes(arguments, WgradCase, E=experts, K=sizes["K"])
 
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "weight_shape": self.result.shape}
@@ -91,10 +91,30 @@ class WgradProblem(GradientProblem[WgradCase]):
             operands={"grad": gated, **{name: tensor.nan_to_num() for name, tensor in rows.items()}},
         )
 
-    def correlated_elements(self, numerics: Numerics) -> int:
+    def logical_form(self, parameters: Collection[str]) -> OutputForm:
+        if not self.case.bias_grad:
+            return super().logical_form(parameters)
+        dw = Array("dw", self.result.shape, (self.result_dtype,))
+        db = Array("bias gradient", self.result.shape[:2], (torch.float32, self.result_dtype))
+        return ArraysForm(self.result.axes, self.device, None, arrays=(dw, db))
+
+    def parts(self, output: Arrays, numerics: Numerics) -> Iterator[Part]:
+        """The bias gradient is the weight gradient for an input of ones."""
+        (dw, db), alone = tensors_of(output), with_fields(self, bias_grad=False)
+        yield alone.as_part("the weight gradient", Output(dw), numerics)
+        of_ones = replace(
+            with_fields(alone, K=1, w_format="", input_per_route=False),
+            operands={**self.operand("grad").tensors, "input": dw.new_ones((self.case.T, 1))},
+            quantum=self.quantum * (not self.case.has_own_formats),
+            places={name: places for name, places in self.places.items() if name == "grad"},
+        )
+        yield of_ones.as_part("the bias gradient", Output(db[..., None]), numerics)
+
+    def sampling(self, numerics: Numerics) -> Sampling:
         # A rounded operand element reaches a whole row or column of dW.
-        rounds_operands = self.case.gated or (numerics.tf32 and self.case.dtype == "fp32")
-        return max(self.case.N, self.case.K) if rounds_operands else 1
+        case = self.case
+        rounds_operands = case.gated or self.decoded_operands or (numerics.tf32 and "fp32" in case.formats)
+        return Sampling(max(case.N, case.K) if rounds_operands else 1)
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
         grad, input = self.inputs
@@ -120,6 +140,7 @@ class WgradProblem(GradientProblem[WgradCase]):
                 words = f"routes are summed {size} at a time, and {how.format(self.fmt.name)}. {DECLARE_ACCUMULATION}"
                 in_parts = partialmethod(WgradProblem._in_partial_sums, size, summation, order)
                 yield Hypothesis(Cause.NARROW_ACCUMULATION, words, varied(self, expected=in_parts))
+        yield from self._misplaced_blocks()
         routes = torch.arange(case.routes, device=self.device)
         for name in case.operands:
             for words, gated in self.truncated_gatings(name):
@@ -136,7 +157,7 @@ class WgradProblem(GradientProblem[WgradCase]):
         gates = gates if fault.ungated is None else gates.masked_fill(fault.ungated, 1)
         plain = with_fields(self, T=len(gates), top_k=1, grad_per_route=False, input_per_route=False)
         routes = Routes(fault.experts[:, None], gates[:, None], case.E)
-        return replace(plain, routes=routes, operands=self._gathered(fault.routes))
+        return replace(plain, routes=routes, operands=self._gathered(fault.routes), places={})
 
     def misweighted_routes(self, output: Output, unit: int) -> Tensor | None:
         routes = (self.routes.topk_ids.flatten() == unit).nonzero().flatten()
@@ -163,11 +184,26 @@ class WgradProblem(GradientProblem[WgradCase]):
         return zero_pieces(idle.repeat_interleave(self.case.N).nonzero().flatten(), self.case.K)
 
     def _gathered(self, routes: Tensor) -> dict[str, Tensor]:
-        return {
-            name: tensor[row_index(operand.slot, routes, self.case.top_k)]
-            for operand in self.inputs
-            for name, tensor in operand.tensors.items()
+        parts = (operand.gathered(row_index(operand.slot, routes, self.case.top_k)) for operand in self.inputs)
+        return {name: tensor for part in parts for name, tensor in part.items()}
+
+    def _misplaced_blocks(self) -> Iterator[Hypothesis]:
+        """Ways to find a sorted row's block of scales."""
+        if not self.places:
+            return
+        places, ids = next(iter(self.places.values())), self.routes.topk_ids.flatten().long().clamp(0, self.case.E - 1)
+        live_places = places.masked_fill(places < 0, torch.iinfo(torch.int64).max)
+        starts = places.new_zeros(self.case.E).scatter_reduce_(0, ids, live_places, "amin", include_self=False)
+        ways = {
+            "its place in its own group, without the group's start": (places - starts[ids]).clamp(min=0),
+            "the place that it would have without the padding": live_places.argsort().argsort(),
         }
+        for words, wrong in ways.items():
+            for names in dict.fromkeys([tuple(self.places), *((name,) for name in self.places)]):
+                misplaced = replace(self, places={**self.places, **dict.fromkeys(names, wrong)})
+                yield Hypothesis(
+                    Cause.WRONG_SCALES, f"a row of {' and '.join(names)} has the scales of {words}", misplaced
+                )
 
     def _in_partial_sums(
         self, size: int, summation: Summation, order: Tensor | None, numerics: Numerics

@@ -30,12 +30,16 @@ _WIDE_REACH = 20
 
 @dataclass(frozen=True)
 class Factors:
-    """`exact_exponent`: exact products are whole multiples of 2**this, if that matters more than their size."""
+    """`exact_exponent`: exact products are whole multiples of 2**this, if that matters more than their size.
+
+    `terms`: the most that one sum has, if it does not run along the activations' rows.
+    """
 
     data: str
     draws: Draws
     fp8: torch.dtype
     exact_exponent: int | None = None
+    terms: int | None = None
 
     def operands(self, slots: Sequence[Slot]) -> tuple[dict[str, Tensor], Tensor]:
         """For the slots of activations, weights and any bias: (their tensors, each output's quantum or 0)."""
@@ -61,11 +65,12 @@ class Factors:
     def _whole(self, a: Slot, w: Slot) -> tuple[Recipe, Recipe]:
         formats = [format_named(slot.format) for slot in (a, w)]
         most = [self._most(fmt, is_fp8_product=all(each.promoted_every for each in formats)) for fmt in formats]
-        period = math.ceil(a.used_width / _TERMS[self.data])
+        terms = self.terms or a.used_width
+        period = min(a.used_width, math.ceil(terms / _TERMS[self.data]))
         phase = self.draws.integers("phase", 0, period - 1, *a.shape[:-1], 1)
         kept = torch.arange(a.shape[-1], device=self.draws.device) % period == phase
         # The elements' RMS is about 0.6 of their most, and that of the two spreads together about 4.
-        typical = 1.5 * math.sqrt(a.used_width / period) * math.prod(most)
+        typical = 1.5 * math.sqrt(terms / period) * math.prod(most)
         exponent = 2 - round(math.log2(typical)) if self.exact_exponent is None else self.exact_exponent
         recipe = Recipe("whole", has_odd_scales=self.data == "fine")
         return (
@@ -83,7 +88,7 @@ class Factors:
     def _realistic(self, a: Slot, w: Slot) -> tuple[Recipe, Recipe]:
         if self.data == "constant":
             return Recipe("ones"), Recipe("ones")
-        bits = math.log2(a.used_width)
+        bits = math.log2(self.terms or a.used_width)
         exponent = 1 - round(bits) if self.data == "positive" else -round(bits / 2)
         recipe = Recipe("positive" if self.data == "positive" else "bell", spread=(-2, 2), has_odd_scales=True)
         reach = 0
