@@ -30,6 +30,7 @@ _CHOICES = {
     "scales_follow": (None, *SCALE_RULES),
     "ties": ("even", "away"),
     "dropped_routes": ("left_out", "first"),
+    "rounds_scores": (False, True),
     "group_score": (None, "max", "top2"),
 }
 
@@ -54,6 +55,7 @@ class Conventions:
     fp8_largest: float | None = None
     ties: str = "even"
     dropped_routes: str = "left_out"
+    rounds_scores: bool = False
     group_score: str | None = None
 
     def __post_init__(self) -> None:

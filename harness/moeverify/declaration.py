@@ -187,6 +187,7 @@ def kernel(
     fp8_largest: float | None = None,
     ties: Literal["even", "away"] = "even",
     dropped_routes: Literal["left_out", "first"] = "left_out",
+    rounds_scores: bool = False,
     group_score: Literal["max", "top2"] | None = None,
 ) -> Callable[[Function], Function]: ...
 
@@ -229,6 +230,7 @@ def kernel(op: Any = None, **stated: Any) -> Any:
     fp8_largest: its quantiser scales for this largest value, and not the format's own.
     ties: how its quantiser rounds an element that lies midway.
     dropped_routes: "first" if `align` puts them in leading blocks of expert -1.
+    rounds_scores: a router may round its scores to the logits' dtype.
     group_score: whether a router ranks a group by its best score, or by the sum of its best two. By default it takes
         the best two if there is a bias.
     """

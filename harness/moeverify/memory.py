@@ -144,6 +144,8 @@ def _slabs(tensor: Tensor) -> tuple[Tensor, ...]:
 
 
 def _geometry(values: Tensor, layout: str, variety: int) -> Geometry:
+    if values.dim() == 1 and layout in ("transposed", "permuted"):
+        layout = "stepped"
     order = _axis_order(values.dim(), layout)
     pitches = _pitches([values.shape[axis] for axis in order], layout, variety, values.element_size())
     strides = tuple(pitches[order.index(axis)] for axis in range(values.dim()))

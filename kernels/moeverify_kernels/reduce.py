@@ -21,10 +21,12 @@ def moe_reduce(
     expert_mask: Tensor | None = None,
     out_mode: str | None = None,
     plan: str | None = None,
+    topk_weights: Tensor | None = None,
 ) -> Tensor:
     """bf16 [T, D], from bf16 [T, top_k, D] or from MXFP8 route-out, uint8 [T * top_k, D + D / 8].
 
     Given `topk_ids` and `num_experts`, it reads no row of a dropped route. `plan` decides the width of a program.
+    Given `topk_weights`, it gates each row.
     """
     is_fp8, routes, width = route_out.dtype == torch.uint8, route_out, None
     if plan is not None:
@@ -43,8 +45,10 @@ def moe_reduce(
             raise ValueError("topk_ids needs num_experts")
     if expert_mask is not None:
         require_contiguous(expert_mask=expert_mask)
+    if topk_weights is not None:
+        require_shape("topk_weights", topk_weights, tokens, top_k)
     out = routes.new_empty((tokens, model_dim), dtype=torch.bfloat16)
-    return summed_routes(out, routes, topk_ids, num_experts or 0, expert_mask, width)
+    return summed_routes(out, routes, topk_ids, num_experts or 0, expert_mask, width, gates=topk_weights)
 
 
 moe_reduce.__dict__["moeverify"] = {"op": "reduce", "deterministic": True, "accepts": ["large_ids"], "note": NOT_OPUS}
@@ -58,6 +62,7 @@ def summed_routes(
     expert_mask: Tensor | None = None,
     width: int | None = None,
     slots: int = _SLOTS,
+    gates: Tensor | None = None,
 ) -> Tensor:
     """Fill the contiguous `out`, of any float dtype, from `routes` [T, top_k, a row]. uint8 is MXFP8 route-out.
 
@@ -73,6 +78,8 @@ def summed_routes(
             topk_ids,
             *((0, 0) if topk_ids is None else topk_ids.stride()),
             expert_mask,
+            gates,
+            (0, 0) if gates is None else gates.stride(),
             tokens,
             top_k,
             num_experts,
@@ -94,6 +101,8 @@ def _reduce(
     token_stride: tl.tensor,
     slot_stride: tl.tensor,
     expert_mask: tl.tensor,
+    gates: tl.tensor,
+    gate_strides: tl.tuple,
     tokens: tl.tensor,
     top_k: tl.tensor,
     experts: tl.tensor,
@@ -128,6 +137,8 @@ def _reduce(
                 values = apply_scales(decode_e4m3(stored, False), scales)
             else:
                 values = stored.to(tl.float32)
+            if gates is not None:
+                values *= tl.load(gates + token * gate_strides[0] + slot * gate_strides[1], written, 0.0)
             total += tl.sum(tl.reshape(values, (TOKENS, SLOTS, COLUMNS)), axis=1)
         summed = (first_token + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
         tl.store(out + summed * model_dim + column, total.to(out.dtype.element_ty), (summed < tokens) & (column < end))

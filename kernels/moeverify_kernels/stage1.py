@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeverify_kernels.activations import activate, clamp_limit
+from moeverify_kernels.activation import activate, clamp_limit
 from moeverify_kernels.arguments import agreed, require_contiguous, require_no_objection
 from moeverify_kernels.minifloats import quantize_mxfp8
 from moeverify_kernels.mx_product import Product, check_operands, expert_product, load_routes, rows_in_use, unpadded

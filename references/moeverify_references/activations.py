@@ -53,6 +53,25 @@ class Activation:
             return g.relu()
         return torch.sigmoid(SWIGLU_ALPHA * g if self.name == "swiglu" else g)
 
+    def gate_slope(self, g: Tensor) -> Tensor:
+        """The derivative of ramp(g) * switch(g). At a limit it is that from within."""
+        switch = self.switch(g)
+        match self.name:
+            case "situv2":
+                raise ValueError("situv2 has no backward pass here")
+            case "relu2":
+                slope = 2 * switch
+            case "gelu":
+                slope = switch + g * torch.exp(-(g**2) / 2) / math.sqrt(2 * math.pi)
+            case "gelu_tanh":
+                slope = switch * (1 + g * (1 - switch) * math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * g**2))
+            case _:
+                slope = switch * (1 + g * (1 - switch) * (SWIGLU_ALPHA if self.name == "swiglu" else 1))
+        return slope * (g <= self.limit)
+
+    def up_slope(self, u: Tensor) -> Tensor:
+        return (u.abs() <= self.limit).to(u.dtype)
+
     def up(self, u: Tensor) -> Tensor:
         if self.name == "situv2":
             return self.situ_linear_beta * torch.tanh(u / self.situ_linear_beta)

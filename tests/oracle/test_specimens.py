@@ -24,10 +24,7 @@ UNNAMED = (
     "stage1_shortens_swiglu_alpha",
     "stage2_pads_scale_rows_to_eight",
     "stage2_scales_route_out_by_32",
-    "align_pads_full_blocks",
     "align_repeats_a_route_between_chunks",
-    "sort_keeps_16_bits_of_a_token",
-    "sort_places_routes_in_any_order",
 )
 
 standard = cache(lambda op: suite_cases("standard", op))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from moeverify import interpreter, simulated_gpu
 from moeverify.architectures import architecture
 from moeverify.cases.case import GPU_SEQUENCES
 from moeverify.child.checking import new_trial
-from moeverify.child.given import as_safetensors, dtype_name
+from moeverify.child.given import Given, as_safetensors, dtype_name
 from moeverify.child.loading import LoadedKernel
 from moeverify.child.sequences import run_sequence
 from moeverify.child.staging import Staged, input_hashes
@@ -25,7 +26,9 @@ from moeverify.memory import Poison, as_bits
 from moeverify.ops import parse_case
 from moeverify.ops.problem import Problem
 from moeverify.oracle.allowed import in_full
-from moeverify.oracle.output import Output, OutputForm
+from moeverify.oracle.output import ArraysForm, Output, OutputForm
+from moeverify.oracle.summation import Numerics
+from moeverify.outcome import Finding
 from moeverify.results.result import INTERPRETED
 
 # The script imports this module where only torch is installed, and packing needs more.
@@ -33,12 +36,15 @@ if TYPE_CHECKING:
     from moeverify.bundles.packing import HashInputs, Record
 
 Calls = list[dict[str, Any]]
+Judge = Callable[[object], str | None]
 
 
 class _Recording:
     def __init__(self) -> None:
         self.calls: Calls = []
         self.tensors: dict[str, Tensor] = {}
+        # For each call, from what the kernel returned, the harness's complaint or None.
+        self.judges: list[Judge] = []
 
     def add(self, trial: Trial) -> None:
         case = trial.case.but(sequence="refill") if trial.case.sequence in GPU_SEQUENCES else trial.case
@@ -95,10 +101,13 @@ class _Rehearsal(Trial):
                 "arguments": arguments,
                 "allowed": allowed,
                 "scale_block": form.block,
+                "differentiated": self.kernel.differentiated,
+                "has_several_results": isinstance(form, ArraysForm) and form.dtype is None,
             }
         )
+        self._recording.judges.append(partial(_complaint, problem, form, self.numerics))
         self._staged = staged
-        return Call(label, next(form.zeros()), Observer(), set(), setting)
+        return Call(label, next(form.zeros(), Output(torch.zeros(()))), Observer(), set(), setting)
 
     def judge(self, call: Call, problem: Problem[Any]) -> None:
         pass
@@ -110,6 +119,13 @@ class _Rehearsal(Trial):
             other = in_full(replace(zeros, scales=zeros.scales + 254), form, self.expected(problem))
             dense |= {"low": dense["low"].minimum(other["low"]), "high": dense["high"].maximum(other["high"])}
         return {name: form.as_returned(tensor) for name, tensor in dense.items()}
+
+
+def _complaint(problem: Problem[Any], form: OutputForm, numerics: Numerics, returned: object) -> str | None:
+    try:
+        return problem.judge(form.read(returned), form, partial(problem.expected_output, numerics), numerics).complaint
+    except Finding as finding:
+        return finding.message
 
 
 def write_recording(request: "Record") -> Calls:
@@ -128,15 +144,22 @@ def hash_inputs(request: "HashInputs") -> dict[str, str]:
 # The standalone script calls the rest, from the bundle's own copy of the harness.
 
 
-def regenerate(
-    kernel: Callable[..., object], manifest: dict[str, Any], on_gpu: bool
-) -> tuple[Calls, dict[str, Tensor]]:
-    target = Target.from_json(manifest["environment"]["target"])
-    target = replace(target, evidence="device" if on_gpu else INTERPRETED)
-    recording = _Recording()
+def regenerate(kernel: Callable[..., object], manifest: dict[str, Any], on_gpu: bool) -> _Recording:
+    loaded, target, recording = LoadedKernel.of(manifest["kernel"], kernel), _target(manifest, on_gpu), _Recording()
     for case_id in (*manifest["after"], manifest["case"]):
-        recording.add(Trial(LoadedKernel.of(manifest["kernel"], kernel), parse_case(case_id), target))
-    return recording.calls, recording.tensors
+        recording.add(Trial(loaded, parse_case(case_id), target))
+    return recording
+
+
+def judge_of_capture(kernel: Callable[..., object], manifest: dict[str, Any], arguments: dict[str, Any]) -> Judge:
+    given = Given.of(arguments, manifest["capture"]["op"])
+    target = _target(manifest, given.problem.device.type == "cuda")
+    trial = Trial(LoadedKernel.of(manifest["kernel"], kernel), given.problem.case, target, given)
+    return partial(_complaint, problem := trial.draw(), problem.output_form(trial.kernel.parameters), trial.numerics)
+
+
+def _target(manifest: dict[str, Any], on_gpu: bool) -> Target:
+    return replace(Target.from_json(manifest["environment"]["target"]), evidence="device" if on_gpu else INTERPRETED)
 
 
 def cpu_watch(formats: str, simulate: bool) -> Callable[[dict[str, Any]], AbstractContextManager[None]]:

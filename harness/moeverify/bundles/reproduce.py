@@ -4,7 +4,8 @@
 
 Exit status: 0 if every output is right, 1 if the kernel failed, 2 if it could not be tried.
 It needs torch, the kernel, and Triton if the kernel does. support.zip is a copy of moeverify. It is used only to
-draw tensors that the bundle leaves out and, without a GPU, to repair Triton's interpreter or simulate one.
+draw tensors that the bundle leaves out, to take and judge a result of several tensors and, without a GPU, to repair
+Triton's interpreter or simulate one.
 
 Each call in bundle.json names its arguments and, for each dtype that the output may have, the tensors `low` and `high`
 between which every `judged` element must lie. Begin reading at `main` and `replay`.
@@ -39,6 +40,8 @@ STORED_DTYPES |= {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64":
 Recorded = dict[str, Any]
 # Given a call's arguments, a context in which to make it.
 Watch = Callable[[dict[str, Any]], AbstractContextManager[None]]
+# From a call's number, its arguments and a result of several tensors, what is wrong with that, if anything.
+Complaint = Callable[[int, dict[str, Any], Any], str | None]
 
 
 class Failure(Exception):
@@ -52,8 +55,9 @@ def main() -> int:
         watch = start_on_cpu(manifest["formats"], manifest["evidence"] == "simulated")
         with watch({}):
             kernel = load_kernel(sys.argv[1] if sys.argv[1:] else manifest["kernel"])
+        regenerated = cache(lambda: support().regenerate(kernel, manifest, DEVICE == "cuda"))
         if manifest["calls"] is None:
-            calls, tensors = support().regenerate(kernel, manifest, DEVICE == "cuda")
+            calls, tensors = regenerated().calls, regenerated().tensors
         else:
             calls, tensors = manifest["calls"], read_safetensors(HERE / "tensors.safetensors")
         if calls:
@@ -61,9 +65,15 @@ def main() -> int:
     except Exception as error:
         print(f"Cannot try the kernel: {error!r}\nusage: python reproduce.py [path/to/file.py:name]")
         return 2
+
+    def complaint(index: int, arguments: dict[str, Any], returned: Any) -> Any:
+        if manifest["capture"]:
+            return support().judge_of_capture(kernel, manifest, arguments)(returned)
+        return regenerated().judges[index](returned)
+
     print(f"{manifest['case']} on {DEVICE}")
     try:
-        replay(kernel, calls, tensors, watch)
+        replay(kernel, calls, tensors, watch, complaint)
     except NotImplementedError as error:
         print(f"The kernel refuses this case: {error}")
         return 2
@@ -77,12 +87,12 @@ def main() -> int:
     return 0
 
 
-def replay(kernel: Any, calls: list[Recorded], tensors: dict[str, Tensor], watch: Watch) -> None:
+def replay(kernel: Any, calls: list[Recorded], tensors: dict[str, Tensor], watch: Watch, complaint: Complaint) -> None:
     memory, autotuners = HostileMemory(), Autotuners()
     arguments: dict[str, Any] = {}
     # What the call before returned, and a copy of its bytes.
     previous: tuple[Tensor, Tensor] | None = None
-    for call in calls:
+    for index, call in enumerate(calls):
         inputs = stage(call, tensors, memory, arguments)
         if call["config"] is not None:
             arguments["config"] = kernel.moeverify["configs"][call["config"]]
@@ -91,13 +101,16 @@ def replay(kernel: Any, calls: list[Recorded], tensors: dict[str, Tensor], watch
             if "out" in inputs:
                 arguments["out"].copy_(inputs["out"])
             with memory, watch(arguments):
-                returned = invoke(kernel, arguments)
+                returned = invoke(kernel, arguments, call["differentiated"])
             returned = arguments["out"].clone() if "out" in inputs else returned
             memory.check_guards()
             for name, original in inputs.items():
                 if name != "out" and not torch.equal(as_bytes(arguments[name]), as_bytes(original)):
                     raise Failure(f"it changed its input {name}")
-            compare(returned, call["allowed"], call["scale_block"], tensors)
+            if not call["has_several_results"]:
+                compare(returned, call["allowed"], call["scale_block"], tensors)
+            elif wrong := complaint(index, arguments, returned):
+                raise Failure(wrong)
             if previous and not torch.equal(as_bytes(previous[0]), previous[1]):
                 raise Failure("it overwrote what the call before had returned")
             values = as_list(returned)[0]
@@ -120,7 +133,10 @@ def stage(
     return inputs
 
 
-def invoke(kernel: Any, arguments: dict[str, Any]) -> Any:
+def invoke(kernel: Any, arguments: dict[str, Any], differentiated: list[str]) -> Any:
+    if differentiated:
+        differentiation = importlib.import_module("moeverify.child.differentiation")
+        return differentiation.differentiated(lambda given: invoke(kernel, given, []), arguments, differentiated)
     named = inspect.signature(kernel).parameters
     positional = [name for name, parameter in named.items() if parameter.kind is parameter.POSITIONAL_ONLY]
     by_name = {name: value for name, value in arguments.items() if name in named and name not in positional}
@@ -312,7 +328,7 @@ def check_signature(kernel: Any, call: Recorded) -> None:
     required = [n for n, p in named.items() if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if missing := [name for name in required if name not in held]:
         raise TypeError(f"the bundle holds no {', '.join(missing)}. `moeverify repro` can give a kernel those")
-    if unused := [name for name in held if name not in named]:
+    if unused := [name for name in held if name not in named and not (name == "grad" and call["differentiated"])]:
         print(f"This kernel is not given {', '.join(unused)}. If the answer depends on that, it will fail.")
 
 

@@ -305,6 +305,8 @@ class Case:
         """What a suite should run in this case's place for a pair of `operand_formats`, or else a UsageError."""
         if not self.format_fields:
             raise UsageError(f"{self.op} has no choice of formats")
+        if first != second and len(set(self.format_fields)) == 1:
+            raise UsageError(f"the operands of {self.op} have one format, bf16, fp16 or fp32")
         return [self.but(**dict(zip(self.format_fields, (first, second), strict=True)))]
 
     def is_meaningful(self) -> bool:
@@ -374,9 +376,9 @@ def _domains(case_type: type[Case]) -> dict[str, Domain]:
     return {name: found[name] for name in (*sizes, *own, *found)}
 
 
-def with_other_levels(name: str, levels: tuple[int, ...], edges: tuple[int, ...]) -> Any:
-    """A shared field, for an op that has less need to vary it."""
-    return replace(Case.domains()[name], levels=levels, edges=edges).field(getattr(Case, name))
+def with_other_levels(name: str, levels: tuple[int, ...], edges: tuple[int, ...], usual: int | None = None) -> Any:
+    """A shared field, for an op that needs to vary it otherwise."""
+    return replace(Case.domains()[name], levels=levels, edges=edges).field(usual or getattr(Case, name))
 
 
 def tiles(size: int) -> int:

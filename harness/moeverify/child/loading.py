@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from moeverify.cases.case import Case, stable_hash
+from moeverify.child.differentiation import differentiated
 from moeverify.child.exceptions import summary
 from moeverify.child.op_inference import left_alone
 from moeverify.child.source_watch import loaded_sources
@@ -34,6 +35,8 @@ class LoadedKernel:
     signature: dict[str, inspect.Parameter]
     declaration: Declaration
     source: str | None
+    # The arguments whose gradients a call takes through autograd.
+    differentiated: tuple[str, ...] = ()
 
     @staticmethod
     def of(spec: str, function: Callable[..., object], source: str | None = None) -> "LoadedKernel":
@@ -44,7 +47,18 @@ class LoadedKernel:
         """Those for which it may be given an argument."""
         optional = [name for name, parameter in self.signature.items() if parameter.default is not parameter.empty]
         kept = left_alone(optional, self.signature.keys() - set(optional), self.declaration)
-        return {name: parameter for name, parameter in self.signature.items() if name not in kept}
+        given = {name: parameter for name, parameter in self.signature.items() if name not in kept}
+        return given | (
+            {"grad": inspect.Parameter("grad", inspect.Parameter.KEYWORD_ONLY)} if self.differentiated else {}
+        )
+
+    def for_case(self, case: Case) -> "LoadedKernel":
+        """A layer that does not name `grad` is given its backward pass by autograd."""
+        return (
+            self
+            if not case.differentiated or "grad" in self.parameters
+            else replace(self, differentiated=case.differentiated)
+        )
 
     @property
     def takes_out(self) -> bool:
@@ -82,16 +96,20 @@ class LoadedKernel:
         return replace(self, declaration=replace(self.declaration, configs=(config,)))
 
     def __call__(self, arguments: dict[str, Any]) -> object:
-        positional = {n: p for n, p in self.signature.items() if p.kind is p.POSITIONAL_ONLY}
-        by_name = {name: value for name, value in arguments.items() if name not in positional}
         try:
-            returned = self.function(*(arguments.get(name, p.default) for name, p in positional.items()), **by_name)
+            names = self.differentiated
+            returned = differentiated(self._forward, arguments, names) if names else self._forward(arguments)
         except tuple(self.declaration.refuses_with) as error:
             # What a launch raises is the device code's fault, or the compiler's.
             if isinstance(error, Finding) or ((observer := active_observer()) and observer.raised):
                 raise
             raise Finding(Status.UNSUPPORTED, f"refused with {summary(error)}") from None
         return arguments["out"] if self.takes_out else returned
+
+    def _forward(self, arguments: dict[str, Any]) -> object:
+        positional = {n: p for n, p in self.signature.items() if p.kind is p.POSITIONAL_ONLY}
+        by_name = {name: value for name, value in arguments.items() if name not in positional}
+        return self.function(*(arguments.get(name, p.default) for name, p in positional.items()), **by_name)
 
 
 @cache

@@ -63,7 +63,9 @@ def ops_for_signature(parameters: Collection[str], required: Collection[str]) ->
     needed = {*required, *(name for name in parameters if name in _ROUTING.split())}
     if len(best) == 1 and needed <= _RELEASED[best[0]].offered:
         return best
-    return _best_fits(parameters, {op: _names_today(op) for op in op_names()})
+    # A layer is differentiated only if that is asked for.
+    ops = (op for op in op_names() if "grad" in parameters or not case_type(op).differentiated)
+    return _best_fits(parameters, {op: _names_today(op) for op in ops})
 
 
 def left_alone(optional: Collection[str], required: Collection[str], declared: Declaration) -> list[str]:

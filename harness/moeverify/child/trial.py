@@ -64,7 +64,7 @@ class Trial:
 
     def __init__(self, kernel: LoadedKernel, case: Case, target: Target, given: Given | None = None) -> None:
         """With `given`, those tensors stand in for the case's own."""
-        self.kernel, self.case, self.target, self.given = kernel, case, target, given
+        self.kernel, self.case, self.target, self.given = kernel.for_case(case), case, target, given
         self.device = torch.device(target.device)
         self.numerics = Numerics.of(kernel.declaration, target.accumulator, architecture(target.arch).tf32_by_default)
         self.conventions = kernel.declaration.conventions

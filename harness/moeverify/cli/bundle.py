@@ -67,8 +67,6 @@ def write_and_try(path: Path, replay: "Replay", result: "Result", tensors: bool 
 
     if replay.kernel.load_failure:
         raise UsageError("there is no bundle, because the kernel's arguments are not known until it loads")
-    if not replay.case.has_bounds:
-        raise UsageError(f"there is no bundle for {replay.case.op}, which has no bounds to store; share the case's id")
     if replay.capture and tensors is False:
         raise UsageError("captured tensors cannot be drawn again, so they cannot be left out")
     with_tensors = tensors or (tensors is None and (is_small(replay.case) or bool(replay.capture)))

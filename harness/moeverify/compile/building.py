@@ -70,6 +70,7 @@ def _loaded(spec: str, target: Target) -> LoadedKernel:
 
 
 def _build_all(kernel: LoadedKernel, case: Case, target: Architecture, builds: list[Build]) -> Iterator[Finding]:
+    kernel = kernel.for_case(case)
     presented, arguments = staged_arguments(kernel, case, target)
     if (supports := kernel.declaration.supports) and not _call(kernel, partial(supports, presented), Capture(target)):
         raise Finding(Status.UNSUPPORTED, "outside the cases that the kernel declares")
@@ -135,8 +136,7 @@ def _with_variant(finding: Finding, config: str, over_2gib: bool) -> Finding:
 def _flagged(capture: Capture, case: Case) -> list[Build]:
     """A product written without `tl.dot` shows only in that no launch has a matrix instruction."""
     builds = list(capture.builds.values())
-    is_product = case.has_bounds and len(case.operands) > 1
-    if not is_product or any(b.matrix_instructions or b.error or Flag.NO_MATRIX in b.flags for b in builds):
+    if not case.formats or any(b.matrix_instructions or b.error or Flag.NO_MATRIX in b.flags for b in builds):
         return builds
     return [replace(found, flags=[*found.flags, Flag.NO_MATRIX.value]) for found in builds]
 

@@ -126,6 +126,18 @@ def misread(problem: Problem[Any], operand: Operand) -> Iterator[Hypothesis]:
         yield Hypothesis(fault.cause, fault.words, changed if fault.keeps_quantum else inexact(changed))
 
 
+def misread_alike(problem: Problem[Any], first: Operand, second: Operand) -> Iterator[Hypothesis]:
+    """The faults that two operands' formats share, in both at once, as when one function loads them."""
+    names = first.slot.name, second.slot.name
+    of_second = {fault.words: fault for fault in second.misreadings()}
+    for fault in first.misreadings():
+        if other := of_second.get(fault.words.replace(*names)):
+            words = fault.words.replace(names[0], " and ".join(names))
+            yield Hypothesis(
+                fault.cause, words, with_operands(problem, **fault.operand.tensors, **other.operand.tensors)
+            )
+
+
 def narrow_token_sums(
     problem: ProblemType, fmt: FloatFormat, addends_of: Callable[[ProblemType, Numerics], Iterable[Addends]]
 ) -> Iterator[Hypothesis]:

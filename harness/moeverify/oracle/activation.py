@@ -13,6 +13,8 @@ FUNCTION_ERROR = 2.0**-20
 ARITHMETIC_ERROR = 2.0**-21
 # From here on sigmoid is 1 in float64, and so with any hardware exp2 and reciprocal.
 SATURATED = 40.0
+# No activation's third derivative is larger than this, and from the next on they are all but straight.
+_MOST_CURVATURE, _FLAT = 2.0, 20.0
 
 
 def activated(activation: Activation, g: Estimate, u: Estimate) -> Estimate:
@@ -28,3 +30,19 @@ def activated(activation: Activation, g: Estimate, u: Estimate) -> Estimate:
     h = ramp * switch.widened(error * ~saturated) * up
     exact = saturated & (h.low == h.high) & (round_to(h.value, FP32) == h.value)
     return h.widened(ARITHMETIC_ERROR * h.largest * ~exact)
+
+
+def slopes(
+    activation: Activation, g: Estimate, u: Estimate, error: float = FUNCTION_ERROR
+) -> tuple[Estimate, Estimate]:
+    """The derivatives of the activation by g and by u. `error` is the absolute one of its sigmoid."""
+    width, limit = g.high - g.low, activation.limit
+    is_curved = g.least < _FLAT
+    inner_extremum = _MOST_CURVATURE / 8 * width**2 * is_curved + width * ((g.low <= limit) & (g.high > limit))
+    of_function = error * (1 + 2 * g.largest * (1 + (activation.name == "gelu_tanh") * g.largest**2 * is_curved))
+    by_gate = g.through_any(activation.gate_slope).widened(inner_extremum, torch.zeros_like(width)).widened(of_function)
+    gate = g.through(activation.ramp) * g.through(activation.switch).widened(torch.full_like(width, error))
+    products = by_gate * u.through(activation.up), gate * u.through_any(activation.up_slope)
+    return products[0].widened(ARITHMETIC_ERROR * products[0].largest), products[1].widened(
+        ARITHMETIC_ERROR * products[1].largest
+    )

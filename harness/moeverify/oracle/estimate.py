@@ -1,12 +1,16 @@
 """An exact value together with how far a correct kernel may be from it."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
 
 from moeverify_references.formats import FloatFormat, round_to
+
+# A sub-Gaussian error passes so many deviations with a chance below 10**-10.
+LIKELY_DEVIATIONS = 7
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,20 @@ class Estimate:
         error = round_to(self.value, fmt) - self.value
         return self.maybe_stored(round_to(self.low, fmt), round_to(self.high, fmt), error)
 
+    def rounded(self, times: int, fmt: FloatFormat) -> "Estimate":
+        """Allow so many roundings of it, or of factors that it is the product of."""
+        if not times:
+            return self
+        unit = fmt.unit_roundoff
+        underflow = (self.largest > 0) * (times * unit * fmt.least_normal)
+        noise = math.sqrt(times / 3) * unit * (self.value.abs() + self.drift)
+        return self.widened(math.expm1(times * unit) * self.largest + underflow, underflow, noise)
+
+    def likely(self) -> "Estimate":
+        """For random data: the interval, without what only a chance below 10**-10 would reach."""
+        reach = self.drift + LIKELY_DEVIATIONS * self.noise
+        return replace(self, low=self.low.maximum(self.value - reach), high=self.high.minimum(self.value + reach))
+
     def maybe_stored(self, low: Tensor, high: Tensor, error: Tensor) -> "Estimate":
         """Allow a rounding that takes the ends to `low` and `high` and moves the value by `error`, or none."""
         # An error that pushes the value over a midpoint can count twice.
@@ -80,6 +98,21 @@ class Estimate:
             _ratio(high - value, self.high - self.value), _ratio(value - low, self.value - self.low)
         )
         return Estimate(value, low, high, steepest * self.drift, steepest * self.noise)
+
+    def through_any(self, function: Callable[[Tensor], Tensor]) -> "Estimate":
+        """For a function that may fall or jump. The caller must allow for an extremum inside the interval."""
+        value, *ends = map(function, (self.value, self.low, self.high))
+        slopes = (
+            _ratio((ends[0] - value).abs(), self.value - self.low),
+            _ratio((ends[1] - value).abs(), self.high - self.value),
+        )
+        # Across a jump, no error is larger than the jump.
+        most, steepest = torch.maximum(*((end - value).abs() for end in ends)), torch.maximum(*slopes)
+        low, high = value.minimum(torch.minimum(*ends)), value.maximum(torch.maximum(*ends))
+        return Estimate(value, low, high, most.minimum(steepest * self.drift), most.minimum(steepest * self.noise))
+
+    def transposed(self) -> "Estimate":
+        return Estimate(*(getattr(self, field.name).T for field in fields(self)))
 
     def __mul__(self, other: "Estimate") -> "Estimate":
         a, b, c, d = (mine * theirs for mine in (self.low, self.high) for theirs in (other.low, other.high))

@@ -189,6 +189,21 @@ class OutputForm:
         return logical.reshape(self.rows, self.width) if self.is_matrix else logical
 
 
+class ScalarsForm(OutputForm):
+    """One number for each row. The last axis has a size of 1, and the kernel returns its tensor without it."""
+
+    @property
+    def returned_shape(self) -> tuple[int, ...]:
+        return super().returned_shape[:-1]
+
+    def tensor(self, array: "Array", returned: object) -> Tensor:
+        column = replace(array, shape=self.returned_shape).read(returned, self.device).reshape(-1, 1)
+        return (self.order.unsort(column, self.rows) if self.order else column).reshape(array.shape)
+
+    def as_returned(self, logical: Tensor) -> Tensor:
+        return super().as_returned(logical)[..., 0]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ArraysForm(OutputForm):
     """A tuple of `arrays`. If `dtype` is not None, the first may also come alone."""

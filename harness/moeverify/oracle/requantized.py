@@ -15,8 +15,6 @@ from moeverify.oracle.estimate import Estimate
 from moeverify_references import decode_e8m0
 from moeverify_references.formats import BF16, FP32, round_to, spacing
 
-# A sub-Gaussian error passes so many deviations with a chance below 10**-10.
-_LIKELY_DEVIATIONS = 7
 # A block whose scale would be subnormal may be lost whole. No element of such a block is larger than this.
 _MOST_FLUSHED = 2.0**-108
 
@@ -118,9 +116,8 @@ def requantized(h: Estimate, quantizer: Quantizer) -> tuple[Tensor, Tensor | Non
             low, high = Requantized(low, high, quantizer).hull()
         return torch.maximum(decoded - low, high - decoded)
 
-    likely = h.drift + _LIKELY_DEVIATIONS * h.noise
-    likely_reach = reach(h.low.maximum(h.value - likely), h.high.minimum(h.value + likely))
-    return values, scales, Doubt(reach(h.low, h.high), likely_reach)
+    likely = h.likely()
+    return values, scales, Doubt(reach(h.low, h.high), reach(likely.low, likely.high))
 
 
 def maybe_requantized(route: Estimate, quantizer: Quantizer) -> Estimate:

@@ -79,6 +79,12 @@ class Sums:
         magnitude, energy = left.abs() @ right.abs(), left.square() @ right.square()
         return Sums(value, magnitude, energy, count, quantum.expand(len(value), quantum.shape[-1]))
 
+    @staticmethod
+    def of_rows(terms: Tensor, quantum: Tensor) -> "Sums":
+        """One sum for each row, as a column."""
+        value, magnitude, energy = (each.sum(1, keepdim=True) for each in (terms, terms.abs(), terms.square()))
+        return Sums(value, magnitude, energy, torch.full_like(value, terms.shape[1]), quantum.expand(len(value), 1))
+
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))

@@ -160,15 +160,18 @@ class KernelInfo:
         if self.conventions.get("needs_all_routes"):
             fitted = [case.but(routing=WITHOUT_DROPS.get(case.routing, case.routing)) for case in fitted]
         if not self.load_failure:
-            fitted = [case for case in fitted if case.strided in ("all", *self.parameters)]
+            fitted = [case for case in fitted if self._is_given(case.strided, case)]
             fitted = [other for case in fitted for other in case.fitted_to(self.parameters)]
             fitted = [case.with_defaults(self.untold_fields(case)) for case in fitted]
         fitted = [self._in_its_form(case) for case in map(self._with_pins, fitted) if case]
         if self.operand_formats:
             fitted = [other for pair in self.operand_formats for case in fitted for other in _in_formats(case, pair)]
-            fitted = [self._in_its_form(case) for case in fitted if case.strided in ("all", *self.parameters)]
+            fitted = [self._in_its_form(case) for case in fitted if self._is_given(case.strided, case)]
             fitted = [case for case in fitted if not case.obstacle_for(self.parameters)]
         return [case for case in dict.fromkeys(fitted) if case.is_meaningful()]
+
+    def _is_given(self, operand: str, case: Case) -> bool:
+        return operand in ("all", *self.parameters) or (operand == "grad" and bool(case.differentiated))
 
     def _in_its_form(self, case: Case) -> Case:
         for form in forms_named(self.parameters):

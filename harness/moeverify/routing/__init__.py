@@ -37,6 +37,10 @@ class RoutingForm:
     # Those of the SORTED_FIELDS that its contract leaves no room to vary.
     fixed_fields: tuple[str, ...] = ()
 
+    @property
+    def unblocked_arguments(self) -> tuple[str, ...]:
+        return tuple(name for name in self.arguments if not self.is_blocked([name]))
+
     def is_blocked(self, parameters: Collection[str]) -> bool:
         return self.blocked is None or any(name in parameters for name in self.blocked)
 

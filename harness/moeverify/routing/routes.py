@@ -22,6 +22,17 @@ class Routes:
     topk_weights: Tensor
     num_experts: int
 
+    @staticmethod
+    def none(rows: Tensor) -> "Routes":
+        """For an op that routes nothing."""
+        gates = rows.new_zeros((len(rows), 0), dtype=torch.float32)
+        return Routes(gates.int(), gates, 0)
+
+    @staticmethod
+    def all_live(case: Case, device: torch.device) -> "Routes":
+        ids = torch.arange(case.top_k, dtype=torch.int32, device=device).repeat(case.T, 1)
+        return Routes(ids, torch.ones_like(ids, dtype=torch.float32), case.E)
+
     @property
     def top_k(self) -> int:
         return self.topk_ids.shape[1]

@@ -15,7 +15,16 @@ from moeverify.formats.operand import FLOAT_DTYPES, FloatOperand
 from moeverify.formats.quantizer import truncated
 from moeverify.ops._gradients import GradientCase
 from moeverify.ops.arguments import Arguments
-from moeverify.ops.hypothesis import Hypothesis, Scene, misread, tails, with_fields, with_operands, without_tail
+from moeverify.ops.hypothesis import (
+    Hypothesis,
+    Scene,
+    misread,
+    misread_alike,
+    tails,
+    with_fields,
+    with_operands,
+    without_tail,
+)
 from moeverify.ops.problem import Problem
 from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.summation import Numerics, Sums, summed_in_fp32, with_fp8_instructions, with_tf32
@@ -181,6 +190,7 @@ class GradientProblem(Problem[GradientCaseType]):
             for kept, how in tails(operand.slot.shape[-1]).items():
                 words = f"nothing is computed from {axis} = {kept} on, {how}"
                 yield without_tail(kept, words, with_operands(self, **operand.cut(kept).tensors))
+        yield from misread_alike(self, *self.inputs)
         floats = [operand for operand in self.inputs if isinstance(operand, FloatOperand)]
         for narrowing in NARROWINGS:
             if floats and narrowing.fmt != self.fmt:

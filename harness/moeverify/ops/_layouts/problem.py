@@ -10,8 +10,10 @@ from torch import Tensor
 from moeverify.ops._layouts import LayoutCase
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.exact import Differences, ExactProblem
+from moeverify.ops.hypothesis import Hypothesis, varied
 from moeverify.ops.problem import Baseline
 from moeverify.oracle.output import Array
+from moeverify.outcome import Cause
 from moeverify.routing.routes import Routes
 
 LayoutCaseType = TypeVar("LayoutCaseType", bound=LayoutCase)
@@ -79,6 +81,17 @@ class LayoutProblem(ExactProblem[LayoutCaseType]):
         for count, row in first_of((reference_ids == self.sentinel) & (ids != self.sentinel)):
             detail = f"{self.row(name, row, reference_ids)} holds {self.route(int(ids[row]))}"
             yield count, f"{count} padding rows of {name} do not hold the sentinel {self.sentinel}\n{detail}"
+
+    def pads_full_blocks(self) -> Hypothesis:
+        """The guess that a count is rounded up as (count / block + 1) * block."""
+        counts, block = (
+            self.routes.topk_ids[self.routes.live].long().bincount(minlength=self.case.E),
+            self.case.block_size_m,
+        )
+        totals = {int(((each // block + 1) * block).sum()) for each in (counts, counts[counts > 0])}
+        totals.discard(int(self.reference()[-1][0]))
+        fitting = varied(self, accepts=lambda _, returned: int(returned[-1][0]) in totals)
+        return Hypothesis(Cause.WRONG_PADDING, "an expert whose routes fill whole blocks gets one more", fitting)
 
     def baseline(self) -> Baseline:
         ids = self.routes.topk_ids.flatten()

@@ -45,6 +45,7 @@ class AlignProblem(LayoutProblem[AlignCase]):
         return ids, (buckets - 1).clamp(min=-1), total
 
     def faults(self, scene: Scene[Any]) -> Iterator[Hypothesis]:
+        yield self.pads_full_blocks()
         words = "dropped routes fill leading blocks of expert -1"
         first = convention(self, Cause.DROPPED_ROUTES_USED, words, dropped_routes="first")
         assert isinstance(first.problem, AlignProblem)

@@ -20,7 +20,7 @@ from moeverify.conventions import OF_ACTIVATIONS, OF_EPILOGUES, OF_OUTPUTS, OF_Q
 from moeverify.errors import UsageError
 from moeverify.formats import MX_BLOCK, format_named
 from moeverify.ops import Op
-from moeverify.ops.stage1 import ACTIVATION_FIELDS, Stage1Case, is_requantizable
+from moeverify.ops.stage1 import ACTIVATION_FIELDS, Stage1Case, as_in_stage1, is_requantizable
 from moeverify.ops.stage2 import Stage2Case
 from moeverify.product import ProductCase
 
@@ -31,10 +31,6 @@ _STAGE1_FIELDS = (*ACTIVATION_FIELDS, "glu")
 _TENSORS = ("", "_scale", "_zero", "_global_scale")
 # A kernel may name any of these. Those that the formats lack are None.
 OPERAND_ARGUMENTS = (*(f"w{stage}{suffix}" for stage in "12" for suffix in _TENSORS), "bias1", "bias2")
-
-
-def _as_in_stage1(name: str) -> Any:
-    return Stage1Case.domains()[name].field(getattr(Stage1Case, name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +46,11 @@ class MoeCase(ProductCase):
     top_k: int = with_other_levels("top_k", levels=(1, 2, 6), edges=(1, 3, 16))
     D: int = _WIDTH.field(64)
     I: int = _WIDTH.field(64)
-    activation: str = _as_in_stage1("activation")
-    swiglu_limit: float | None = _as_in_stage1("swiglu_limit")
-    situ_beta: float = _as_in_stage1("situ_beta")
-    situ_linear_beta: float = _as_in_stage1("situ_linear_beta")
-    glu: bool = _as_in_stage1("glu")
+    activation: str = as_in_stage1("activation")
+    swiglu_limit: float | None = as_in_stage1("swiglu_limit")
+    situ_beta: float = as_in_stage1("situ_beta")
+    situ_linear_beta: float = as_in_stage1("situ_linear_beta")
+    glu: bool = as_in_stage1("glu")
     bias1: bool = Boolean(option=True).field(False)
     bias2: bool = Boolean(option=True).field(False)
     doweight_stage1: bool = Boolean(option=True).field(False)

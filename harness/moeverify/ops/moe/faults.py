@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from moeverify.formats import MX_BLOCK, format_named
 from moeverify.formats.amax_quantizer import AmaxQuantizer
 from moeverify.formats.quantizer import Quantizer
+from moeverify.ops.activating import gate_and_up_orders, other_activations
 from moeverify.ops.hypothesis import (
     Hypothesis,
     convention,
@@ -18,7 +19,7 @@ from moeverify.ops.hypothesis import (
     with_zero_gates_applied,
 )
 from moeverify.ops.stage1 import ACTIVATION_FIELDS
-from moeverify.ops.stage1.problem import gate_and_up_orders, other_activations, other_place_of_the_gate
+from moeverify.ops.stage1.problem import other_place_of_the_gate
 from moeverify.outcome import Cause
 
 if TYPE_CHECKING:

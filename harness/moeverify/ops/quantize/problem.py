@@ -51,8 +51,7 @@ class QuantizeProblem(ExactProblem[QuantizeCase]):
 
     @classmethod
     def of_input(cls, case: QuantizeCase, x: Tensor, fp8: torch.dtype) -> Self:
-        no_gates = x.new_zeros((len(x), 0), dtype=torch.float32)
-        return cls(case, Routes(no_gates.int(), no_gates, 0), {"x": x}, no_gates.new_zeros(()), fp8)
+        return cls(case, Routes.none(x), {"x": x}, x.new_zeros(()), fp8)
 
     @property
     def quantizer(self) -> Quantizer:

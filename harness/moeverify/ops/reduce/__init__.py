@@ -1,17 +1,18 @@
 """The sum over each token's rows in stage 2's buffer of routes: its cases."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 from moeverify.cases.case import SORTED_FIELDS, Case, Cost, Role, Slot, call_sequences, routings, with_other_levels
-from moeverify.cases.domains import Choice, Size, around, every
+from moeverify.cases.domains import Boolean, Choice, Size, around, every
 from moeverify.conventions import OF_OUTPUTS, OF_TOKEN_SUMS
 from moeverify.errors import UsageError
 from moeverify.ops import Op
 from moeverify.ops._stages import PlanName
 from moeverify.ops.stage2 import check_route_out_width, route_out_slot
+from moeverify.routing import GROUPED, names_gates
 from moeverify_kernels.opus_plans import STAGE2_PLANS, stage2_plan
 
 _PLAN = PlanName(find=stage2_plan)
@@ -30,9 +31,11 @@ class ReduceCase(Case):
     D: int = Size(levels=(40, 64, 288), edges=(1, 8, *around(64, 1024), 2056)).field(64)
     out_mode: str = every("bf16", "fp8", option=True).field("bf16")
     plan: str | None = _PLAN.field(None)
+    gated: bool = Boolean(levels=()).field(False)
+    num_local_tokens: bool = Boolean(levels=(), option=True).field(False)
     routing: str = Choice(choices=routings().choices, levels=("uniform", "single", "dropped")).field("uniform")
     data: str = every("exact", "rounding", "normal", "wide", always_printed=True).field("normal")
-    strided: str = Choice(choices=("all", "route_out", "topk_ids")).field("all")
+    strided: str = Choice(choices=("all", "route_out", "topk_ids"), on_request=("topk_weights",)).field("all")
     extra: str = Choice(choices=("none", "large_ids")).field("none")
     sequence: str = call_sequences("linear", "zero_padded", "permuted").field("repeat")
 
@@ -53,6 +56,15 @@ class ReduceCase(Case):
     def slots(self) -> tuple[Slot, ...]:
         out = Slot("out", {"token": self.T, "d": self.D}, "bf16", Role.RETURNED)
         return route_out_slot(self, self.D, self.out_mode), out
+
+    def fitted_to(self, parameters: Collection[str]) -> list[Self]:
+        cases = self.with_or_without("num_local_tokens", parameters)
+        if not names_gates(parameters):
+            return cases
+        return [other for case in cases for other in case.with_or_without("gated", ["gated"])]
+
+    def obstacle_for(self, parameters: Collection[str]) -> str | None:
+        return "the kernel names no gates" if self.gated and not names_gates(parameters) else None
 
     def cost(self) -> Cost:
         elements = self.routes * self.D
@@ -78,7 +90,8 @@ class ReduceCase(Case):
 OP = Op(
     ReduceCase,
     "moe_reduce",
-    routing_arguments=("topk_ids", "top_k", "num_experts"),
+    routing_arguments=("topk_ids", "topk_weights", "top_k", "num_experts", *GROUPED.unblocked_arguments),
+    production_shapes=("T=16,E=384,top_k=6,D=7168", "T=8192,E=384,top_k=6,D=7168"),
     other_arguments=("out",),
     conventions=(*OF_OUTPUTS, *OF_TOKEN_SUMS),
 )

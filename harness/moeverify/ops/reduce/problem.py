@@ -1,6 +1,6 @@
 """What a kernel that reduces a buffer of routes gets, what it may return, and what it may be doing wrong."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,27 +11,30 @@ from moeverify.architectures import IEEE
 from moeverify.cases.draws import BELL_LEVELS, Draws
 from moeverify.errors import UsageError
 from moeverify.formats.operand import EVERYTHING
-from moeverify.memory import as_bits
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import Hypothesis, Scene, misread, narrow_token_sums
-from moeverify.ops.problem import Baseline, Problem
+from moeverify.ops.problem import Baseline
 from moeverify.ops.reduce import ReduceCase
+from moeverify.ops.route_rows import RouteRowsProblem
 from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.expectation import Piece, rows_per_piece
 from moeverify.oracle.summation import Numerics
 from moeverify.product.token_sums import Addends, Adding, summed_by_token
-from moeverify.routing.routes import Routes, draw_routes
+from moeverify.routing.routes import LEAST_EXACT_GATE, draw_routes
 from moeverify_references import E4M3FN, encode
-from moeverify_references.formats import BF16, E8M0_BIAS, power_of_two
+from moeverify_references.formats import BF16, E8M0_BIAS, FP32, power_of_two
 from moeverify_references.route_out import GROUP
 
 
-class ReduceProblem(Problem[ReduceCase]):
+class ReduceProblem(RouteRowsProblem[ReduceCase]):
     @classmethod
     def draw(cls, case: ReduceCase, draws: Draws, fp8: torch.dtype) -> Self:
         buffer = _in_mxfp8(case, draws) if case.out_mode == "fp8" else _in_bf16(case, draws)
         quantum = torch.full((1,), float(case.is_exact), dtype=torch.float64, device=draws.device)
-        return cls(case, draw_routes(case, draws), {"route_out": buffer}, quantum)
+        routes = draw_routes(case, draws)
+        if not case.gated:
+            routes.topk_weights.fill_(1)
+        return cls(case, routes, {"route_out": buffer}, quantum * (LEAST_EXACT_GATE if case.gated else 1))
 
     @classmethod
     def of_arguments(cls, arguments: Arguments) -> Self:
@@ -44,23 +47,11 @@ class ReduceProblem(Problem[ReduceCase]):
             buffer = arguments.tensor("route_out", (None, None, None), torch.bfloat16)
             sizes = dict(zip(("T", "top_k", "D"), buffer.shape, strict=True))
         told = Arguments({**arguments.values, "out_mode": "fp8" if buffer.dtype == torch.uint8 else "bf16"})
-        has_ids = arguments.get("topk_ids") is not None
-        experts = arguments.count("num_experts") if has_ids or arguments.get("num_experts") else sizes["top_k"]
-        case = told.case(ReduceCase, E=experts, **sizes)
-        routes = told.routes(case) if has_ids else _all_live(case, buffer.device)
-        return cls(case, routes, {"route_out": buffer}, buffer.new_zeros(1, dtype=torch.float64))
+        return cls.of_sizes(told, ReduceCase, **sizes, gated=arguments.has_gates)
 
     @property
     def uses_gates(self) -> bool:
-        return False
-
-    def presented_to(self, parameters: Collection[str]) -> Self:
-        """A kernel that is not told the ids reads every row, so those of dropped routes hold zeros."""
-        if "topk_ids" in parameters or self.routes.live.all():
-            return self
-        buffer = self.operands["route_out"]
-        zeroed = as_bits(buffer).masked_fill(~self.routes.live.reshape(*buffer.shape[:-1], 1), 0).view(buffer.dtype)
-        return replace(self, routes=_all_live(self.case, self.device), operands={"route_out": zeroed})
+        return self.case.gated
 
     def doubled(self) -> Self:
         return self.with_tensors(self.operand("route_out").times(self.quantum.new_full((1, 1), 2)).tensors)
@@ -69,7 +60,14 @@ class ReduceProblem(Problem[ReduceCase]):
         case = self.case
         roundings = numerics.extra_roundings + (case.top_k if numerics.accumulates_in_output else 0)
         adding = Adding(IEEE, case.top_k, roundings, BF16, self.quantum.expand(case.D), routes_are_sums=False)
-        return summed_by_token(self.routes, case.D, self._addends, adding)
+
+        def addends_in(columns: slice) -> Iterator[Addends]:
+            return (replace(each, estimate=self.stored_route(each.estimate)) for each in self._addends(columns))
+
+        return summed_by_token(self.contributing, case.D, addends_in, adding)
+
+    def stored_route(self, gated: Estimate) -> Estimate:
+        return gated.maybe_rounded(BF16) if self.case.gated and not self.conventions.rounds_once else gated
 
     def baseline(self) -> Baseline:
         rows = self.operands["route_out"].new_zeros((self.case.T, self.case.top_k, self.case.D), dtype=torch.bfloat16)
@@ -80,15 +78,13 @@ class ReduceProblem(Problem[ReduceCase]):
         yield from misread(self, self.operand("route_out"))
 
     def _addends(self, columns: slice) -> Iterator[Addends]:
-        buffer, live = self.operand("route_out"), self.routes.live.flatten().nonzero().flatten()
+        buffer, live = self.operand("route_out"), self.contributing.live.flatten().nonzero().flatten()
         for routes in live.split(rows_per_piece(len(range(self.case.D)[columns]))):
-            rows = buffer.decode(routes, columns)
-            yield Addends(routes, Estimate.exactly(rows), rows.abs(), rows.square())
-
-
-def _all_live(case: ReduceCase, device: torch.device) -> Routes:
-    ids = torch.arange(case.top_k, dtype=torch.int32, device=device).repeat(case.T, 1)
-    return Routes(ids, torch.ones_like(ids, dtype=torch.float32), case.E)
+            rows = buffer.decode(routes, columns) * (self.routes.gates_of(routes) if self.case.gated else 1)
+            estimate = Estimate.exactly(rows)
+            if self.case.gated and not self.case.is_exact:
+                estimate = estimate.widened(FP32.unit_roundoff * rows.abs())
+            yield Addends(routes, estimate, rows.abs(), rows.square())
 
 
 def _in_bf16(case: ReduceCase, draws: Draws) -> Tensor:

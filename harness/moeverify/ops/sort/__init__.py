@@ -1,6 +1,6 @@
 """Making the packed routing layout, as moe_sorting does: its cases."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,6 +19,7 @@ class SortCase(LayoutCase):
     lacks = ("data", *SORTED_FIELDS)
 
     expert_mask: bool = Boolean(option=True).field(False)
+    num_local_tokens: bool = Boolean(levels=(), option=True).field(False)
     block_size_m: int = every(*SORT_BLOCKS, option=True).field(32)
     # aiter's kernel and its reference disagree on a token that names an expert twice.
     extra: str = Choice(choices=("none", "large_ids")).field("none")
@@ -27,6 +28,9 @@ class SortCase(LayoutCase):
         super().__post_init__()
         if obstacle := PACKED.obstacle(self):
             raise UsageError(f"{obstacle}, not top_k={self.top_k}")
+
+    def fitted_to(self, parameters: Collection[str]) -> list[Self]:
+        return self.with_or_without("num_local_tokens", parameters)
 
     @classmethod
     def special_cases(cls) -> Iterator[Self]:

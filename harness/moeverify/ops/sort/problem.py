@@ -10,11 +10,12 @@ from torch import Tensor
 from moeverify.cases.draws import Draws
 from moeverify.ops._layouts.problem import Breach, LayoutProblem, first_of
 from moeverify.ops.arguments import Arguments
-from moeverify.ops.hypothesis import Hypothesis, Scene, with_ids
+from moeverify.ops.exact import Differences
+from moeverify.ops.hypothesis import Hypothesis, Scene, varied, with_fields, with_ids
 from moeverify.ops.sort import SortCase
 from moeverify.oracle.output import Array
 from moeverify.outcome import Cause
-from moeverify.routing.routes import Routes, draw_routes
+from moeverify.routing.routes import Routes, draw_routes, with_stale_ids
 from moeverify_references import sort_routes
 from moeverify_references.routing import SLOT_SHIFT
 
@@ -49,14 +50,46 @@ class SortProblem(LayoutProblem[SortCase]):
 
     def reference(self) -> Sequence[Tensor]:
         ids, gates, mask = self.routes.topk_ids, self.routes.topk_weights, self.operands.get("expert_mask")
-        return sort_routes(ids, gates, self.case.E, self.case.block_size_m, mask)
+        *arrays, counts = sort_routes(ids, gates, self.case.E, self.case.block_size_m, mask)
+        counts[1] = self.case.local_tokens
+        return *arrays, counts
+
+    def compared(self, returned: Sequence[Tensor]) -> Differences:
+        """Padding may name either count of tokens, as aiter's kernel does one and its reference the other."""
+        ids, *others = returned
+        local_sentinel = self.case.top_k << SLOT_SHIFT | self.case.local_tokens
+        return super().compared([ids.masked_fill(ids == local_sentinel, self.sentinel), *others])
 
     def faults(self, scene: Scene[Any]) -> Iterator[Hypothesis]:
+        if self.case.local_tokens < self.case.T:
+            stale = with_fields(with_ids(self, with_stale_ids(self.case, self.routes)), num_local_tokens=False)
+            yield Hypothesis(Cause.OPTION_IGNORED, "num_local_tokens is ignored", stale)
+        words = "each expert has its routes, but not in the order of their tokens"
+        yield Hypothesis(
+            Cause.WRONG_ORDER, words, varied(self, accepts=lambda _, found: self.accepts(self._in_order(found)))
+        )
+        for bits in (bits for bits in (15, 16) if 1 << bits < self.case.T):
+            cut = varied(self, reference=lambda _, bits=bits: self._with_tokens_cut(bits))
+            yield Hypothesis(Cause.WRONG_ROWS, f"a packed id keeps only {bits} bits of its token", cut)
+        yield self.pads_full_blocks()
         if (mask := self.operands.get("expert_mask")) is not None:
             unmasked, ids = replace(self, operands={}), self.routes.topk_ids
             yield Hypothesis(Cause.OPTION_IGNORED, "expert_mask is ignored", unmasked)
             kept = with_ids(unmasked, ids.masked_fill(mask[ids.clamp(0, self.case.E - 1)] == 0, -1))
             yield Hypothesis(Cause.WRONG_EXPERT, "sorted_expert_ids holds global ids, not local ones", kept)
+
+    def _in_order(self, returned: Sequence[Tensor]) -> Sequence[Tensor]:
+        """With each expert's rows sorted by token."""
+        ids, weights, experts, counts = (array.clone() for array in returned)
+        total = int(self.reference()[-1][0])
+        owners = experts.repeat_interleave(self.case.block_size_m)[:total].long()
+        order = (owners << SLOT_SHIFT | ids[:total] % (1 << SLOT_SHIFT)).argsort(stable=True)
+        ids[:total], weights[:total] = ids[order], weights[order]
+        return ids, weights, experts, counts
+
+    def _with_tokens_cut(self, bits: int) -> Sequence[Tensor]:
+        ids, *others = self.reference()
+        return torch.where(ids == self.sentinel, ids, ids & ~((1 << SLOT_SHIFT) - (1 << bits))), *others
 
     def route_of(self, entry: int) -> tuple[int, int] | None:
         slot, token = divmod(entry, 1 << SLOT_SHIFT)
@@ -78,8 +111,8 @@ class SortProblem(LayoutProblem[SortCase]):
                 held = f"is {float(weights[row]):.9g}, not {float(wanted_weights[row]):.9g}"
                 detail = f"{self.row(_WEIGHTS, row, wanted)} {held}, for {self.route(int(wanted[row]))}"
                 yield count, f"{count} {rule.format(_WEIGHTS)}\n{detail}"
-        if (tokens := int(returned[-1][1])) != self.case.T:
-            yield 1, f"num_valid_ids[1] is {tokens}, but there are {self.case.T} tokens"
+        if (tokens := int(returned[-1][1])) != self.case.local_tokens:
+            yield 1, f"num_valid_ids[1] is {tokens}, but there are {self.case.local_tokens} tokens"
 
 
 def _draw_mask(routes: Routes, draws: Draws) -> Tensor:

@@ -27,6 +27,11 @@ def is_requantizable(name: str) -> bool:
     return fmt.is_quantized and fmt.rows_stand_alone and fmt.packing == 1 and not fmt.zero_code
 
 
+def as_in_stage1(name: str) -> Any:
+    """A field of another op's case."""
+    return Stage1Case.domains()[name].field(getattr(Stage1Case, name))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stage1Case(StageCase):
     op = "stage1"

@@ -12,7 +12,8 @@ from moeverify_suites.specimens.bases.groups import Groups, groups_of_ids
 
 FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _EVERY = 1 << 40
-_BLOCKS = {"mxfp8": (1, 32), "mxfp4": (1, 32), "nvfp4": (1, 16), "tensor": (_EVERY, _EVERY), "row": (1, _EVERY)}
+_BLOCKS = dict.fromkeys(("mxfp8", "mxe5m2", "mxfp4"), (1, 32))
+_BLOCKS |= {"nvfp4": (1, 16), "tensor": (_EVERY, _EVERY), "row": (1, _EVERY), "column": (_EVERY, 1)}
 
 
 def block_of(name: str) -> tuple[int, int]:
@@ -76,11 +77,11 @@ class TorchQuantizer:
         self, x: Tensor, a_format: str, fnuz: bool = False, a_global_scale: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         fp8 = torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
-        dtype = {"e5m2": torch.float8_e5m2, "int8": torch.int8}.get(a_format.partition(".")[0], fp8)
+        dtype = {"e5m2": torch.float8_e5m2, "int8": torch.int8}.get(a_format.partition(".")[0].removeprefix("mx"), fp8)
         fmt = E2M1 if a_format.endswith("fp4") else FORMAT_OF_DTYPE[dtype]
         if a_format.startswith("mx"):
             codes, scales = quantize(x, fmt)
-            return codes if fmt == E2M1 else codes.view(fp8), scales
+            return codes if fmt == E2M1 else codes.view(dtype), scales
         stored = self.scale(_maxima(x.float().abs(), *block_of(a_format)), fmt.largest)
         if a_global_scale is not None:
             stored = (stored / a_global_scale).clamp(max=E4M3FN.largest).to(torch.float8_e4m3fn)

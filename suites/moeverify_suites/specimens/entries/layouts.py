@@ -35,6 +35,7 @@ SPECIMENS = [
         "gives one more block to an expert whose last is just full",
         "sentinels and padding",
         "align:T=16,routing=hot,block_size_m=16",
+        cause=Cause.WRONG_PADDING,
         threshold="T=16",
     ),
     Specimen(
@@ -67,6 +68,7 @@ SPECIMENS = [
         "packs only the low 16 bits of a token",
         "index overflow and launch limits",
         "sort:T=65600,E=2,top_k=1,routing=ends,block_size_m=128,sequence=cold",
+        cause=Cause.WRONG_ROWS,
         threshold="T=65537",
     ),
     Specimen(
@@ -91,6 +93,7 @@ SPECIMENS = [
         "leaves a busy expert's routes out of order, as atomics would",
         "routing",
         "sort:T=150,routing=hot,block_size_m=16",
+        cause=Cause.WRONG_ORDER,
         threshold="T=64",
     ),
     Specimen(

@@ -1,4 +1,4 @@
-"""A sound Triton kernel whose 8-bit operands go straight into the matrix instructions."""
+"""Sound Triton kernels whose 8-bit operands go straight into the matrix instructions."""
 
 import torch
 import triton
@@ -77,3 +77,47 @@ def gemm_scales_the_instructions_sums(
         *(block_size_m, _COLUMNS, _STEP, tl.int32 if a.dtype == torch.int8 else tl.float32, columns < k),
     )
     return y
+
+
+@jit_unspecialised
+def _scaled_wgrad(  # type: ignore[no-untyped-def]
+    grad, grad_scale, x, x_scale, dw, starts, n, k, grad_row, grad_column, x_row, x_column, scale_rows,
+    COLUMNS: tl.constexpr, STEP: tl.constexpr, BY_STEP: tl.constexpr,
+):  # fmt: skip
+    expert, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(k, COLUMNS)
+    output = tl.program_id(1).to(tl.int64) // tiles * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    column = tl.program_id(1).to(tl.int64) % tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    total = tl.zeros((COLUMNS, COLUMNS), tl.float32)
+    for first in range(tl.load(starts + expert), tl.load(starts + expert + 1), STEP):
+        row = first + tl.arange(0, STEP).to(tl.int64)
+        left = tl.load(grad + row[None, :] * grad_row + output * grad_column, output < n, 0.0)
+        right = tl.load(x + row[:, None] * x_row + column * x_column, column < k, 0.0)
+        if BY_STEP:
+            block = (first // scale_rows).to(tl.int64)
+            scales = tl.load(grad_scale + block * n + output, output < n, 0.0)
+            total += tl.dot(left, right) * scales * tl.load(x_scale + block * k + column, column < k, 0.0)
+        else:
+            total = tl.dot(left, right, total)
+    if not BY_STEP:
+        total *= tl.load(grad_scale + output, output < n, 0.0) * tl.load(x_scale + column, column < k, 0.0)
+    tl.store(dw + (expert * n + output) * k + column, total, (output < n) & (column < k))
+
+
+@moeverify.kernel(
+    "wgrad",
+    operand_formats=[("e5m2.128x1", "fp8.128x1"), ("fp8.column", "fp8.column")],
+    pinned={"block_size_m": 128},
+    out_dtype="fp32",
+    deterministic=True,
+    supports=lambda case: case.N * case.K < 1 << 27,
+)
+def wgrad_scales_the_instructions_sums(
+    grad: Tensor, grad_scale: Tensor, input: Tensor, input_scale: Tensor, a_format: str, padded_starts: Tensor
+) -> Tensor:
+    experts, n, k, (rows, _) = len(padded_starts) - 1, grad.shape[1], input.shape[1], block_of(a_format)
+    dw = grad.new_empty((experts, n, k), dtype=torch.float32)
+    _scaled_wgrad[experts, triton.cdiv(n, _COLUMNS) * triton.cdiv(k, _COLUMNS)](
+        *(grad, grad_scale.contiguous(), input, input_scale.contiguous(), dw, padded_starts),
+        *(n, k, *grad.stride(), *input.stride(), min(rows, 128), _COLUMNS, 128, rows == 128),
+    )
+    return dw
