@@ -80,6 +80,11 @@ def is_on_amd() -> bool:
     return torch.version.hip is not None
 
 
+def compute_units() -> int:
+    """For a persistent grid. A CPU runs programs one by one, and with few of them each takes several tiles."""
+    return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_initialized() else 8
+
+
 def has_capability(major: int, minor: int = 0) -> bool:
     """Whether the GPU is NVIDIA's, and of this very compute capability."""
     return not is_on_amd() and torch.cuda.get_device_capability() == (major, minor)

@@ -6,17 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moeverify_kernels.adapting import SIXTEEN_BITS, declared, is_on_amd
+from moeverify_kernels.adapting import SIXTEEN_BITS, compute_units, declared, is_on_amd
 from moeverify_kernels.aiter_modules import aiter_alone
 
-# aiter has tuned ones only for AMD. The grid is its persistent kernels'.
-_PORTABLE_CONFIG = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_K": 64, "BLOCK_SIZE_N": 64, "GROUP_SIZE": 2, "GRID_DIM": 8}
+# aiter has its own only for AMD's architectures.
+_OTHER_TILES = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_K": 64, "BLOCK_SIZE_N": 64, "GROUP_SIZE": 2}
 
 
 def _call(name: str, *operands: Tensor, **options: Any) -> Tensor:
-    config = {key: size for key, size in _PORTABLE_CONFIG.items() if (name, key) != ("nptgmm", "GRID_DIM")}
-    options.setdefault("preferred_element_type", operands[0].dtype)
-    result: Tensor = getattr(aiter_alone("gmm", ""), name)(*operands, config=None if is_on_amd() else config, **options)
+    module = aiter_alone("gmm", "")
+    config = module.get_config(name, 0, 0, 0, 0, options.get("accumulate", False)) if is_on_amd() else _OTHER_TILES
+    config = config if name == "nptgmm" else {**config, "GRID_DIM": compute_units()}
+    result: Tensor = getattr(module, name)(
+        *operands, preferred_element_type=operands[0].dtype, config=config, **options
+    )
     return result
 
 
@@ -31,12 +34,17 @@ def gmm_dgrad(grad: Tensor, weight: Tensor, group_sizes: Tensor, out: Tensor) ->
     _call("gmm", grad, weight, group_sizes, existing_out=out, work_stealing=True)
 
 
-def _tgmm(name: str) -> Callable[..., Any]:
+# It sums each tile's rows in the operands' dtype.
+@declared("wgrad", operand_formats=SIXTEEN_BITS[:1], pinned={"bias_grad": True}, accumulate="output")
+def ptgmm_with_bias(grad: Tensor, input: Tensor, group_sizes: Tensor) -> tuple[Tensor, Tensor]:
+    db = grad.new_empty((len(group_sizes), grad.shape[1]), dtype=torch.float32)
+    return _call("ptgmm", grad.T, input, group_sizes, bias_grad=db), db
+
+
+def _tgmm(name: str) -> Callable[..., Tensor]:
     @declared("wgrad", operand_formats=SIXTEEN_BITS[:1])
-    def adapter(grad: Tensor, input: Tensor, group_sizes: Tensor, bias_grad: bool) -> Tensor | tuple[Tensor, Tensor]:
-        db = grad.new_empty((len(group_sizes), grad.shape[1]), dtype=torch.float32) if bias_grad else None
-        dw = _call(name, grad.T, input, group_sizes, bias_grad=db)
-        return dw if db is None else (dw, db)
+    def adapter(grad: Tensor, input: Tensor, group_sizes: Tensor) -> Tensor:
+        return _call(name, grad.T, input, group_sizes)
 
     return adapter
 

@@ -1,6 +1,5 @@
 """A differentiable layer in bf16, fp16 or fp32, made of the other kernels."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -53,15 +52,14 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,), (x, w1, w2, gates, ids, z, h, y, *aligned) = grads, ctx.saved_tensors
-        routing = dict(zip(("sorted_token_ids", "expert_ids", "num_tokens_post_padded"), aligned, strict=True))
-        dgrad = partial(moe_dgrad, topk_ids=ids, block_size_m=_BLOCK, **routing)
-        wgrad = partial(moe_wgrad, num_experts=len(w1), top_k=ids.shape[1], block_size_m=_BLOCK, **routing)
-        dz = activation_backward(z, dgrad(grad, w2, topk_weights=gates, input_per_route=True), *ctx.activation)
+        (grad,), (x, w1, w2, gates, ids, z, h, y, sorted_ids, experts, total) = grads, ctx.saved_tensors
+        routing = sorted_ids, experts, total, len(w1), ids.shape[1]
+        dh = moe_dgrad(grad, w2, ids, sorted_ids, experts, total, _BLOCK, gates, input_per_route=True)
+        dz = activation_backward(z, dh, *ctx.activation)
         return (
-            dgrad(dz, w1, grad_per_route=True),
-            wgrad(dz, x, weight_shape=w1.shape, grad_per_route=True),
-            wgrad(grad, h, weight_shape=w2.shape, topk_weights=gates, input_per_route=True),
+            moe_dgrad(dz, w1, ids, sorted_ids, experts, total, _BLOCK, grad_per_route=True),
+            moe_wgrad(dz, x, *routing, w1.shape, _BLOCK, grad_per_route=True),
+            moe_wgrad(grad, h, *routing, w2.shape, _BLOCK, gates, input_per_route=True),
             moe_gate_grad(grad, y, ids, len(w1)),
             *(None, None, None),
         )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moeverify_kernels.adapting import declared, require_unit_stride
+from moeverify_kernels.adapting import compute_units, declared, require_unit_stride
 from moeverify_kernels.alone import import_alone
 
 _declared = partial(declared, index_dtype="int64")
@@ -19,8 +19,6 @@ _BF16 = [("bf16", "bf16")]
 _TWO_STEPS = [256, 384, 416]
 # Its quantisers pad each group to this.
 _PADDED = {"block_size_m": 128}
-# Any number will do for its persistent grids, and a small one makes each program take several tiles.
-_COMPUTE_UNITS = 8
 
 
 @_declared("gemm", operand_formats=_BF16)
@@ -80,7 +78,7 @@ def _mx_forward(name: str) -> Callable[..., Tensor]:
     @_declared("gemm", operand_formats=[(name, name)], pinned={**_PADDED, "K": [128, 256, 384]})
     def adapter(a: Tensor, a_scale: Tensor, w: Tensor, w_scale: Tensor, padded_starts: Tensor) -> Tensor:
         outputs, depth = w.shape[1], 32 * w_scale.shape[2]
-        return _launcher(f"{name}_")(a, a_scale, w, w_scale, padded_starts, outputs, depth, num_cu=_COMPUTE_UNITS)
+        return _launcher(f"{name}_")(a, a_scale, w, w_scale, padded_starts, outputs, depth, num_cu=compute_units())
 
     return adapter
 
@@ -92,7 +90,7 @@ mxfp8_forward, mxfp4_forward = _mx_forward("mxfp8"), _mx_forward("mxfp4")
 def mxfp8_wgrad(grad: Tensor, grad_scale: Tensor, input: Tensor, input_scale: Tensor, padded_starts: Tensor) -> Tensor:
     sizes = (grad.shape[1], input.shape[1], len(padded_starts) - 1)
     operands = (grad.T, grad_scale.T, input.T, input_scale.T)
-    return _launcher("mxfp8_variable_k_")(*operands, padded_starts, *sizes, num_cu=_COMPUTE_UNITS)
+    return _launcher("mxfp8_variable_k_")(*operands, padded_starts, *sizes, num_cu=compute_units())
 
 
 def _launcher(kind: str) -> Callable[..., Tensor]:
@@ -106,7 +104,7 @@ def _primus(name: str) -> Any:
     """Without its model for choosing tiles, which is a compiled package, it takes its default ones."""
     arch = getattr(torch.cuda.get_device_properties(0), "gcnArchName", "")
     answers = {
-        "primus_turbo.pytorch.core.utils.get_num_cus": lambda: _COMPUTE_UNITS,
+        "primus_turbo.pytorch.core.utils.get_num_cus": compute_units,
         "primus_turbo.pytorch.core.utils.is_gfx950": lambda: arch.startswith("gfx950"),
         "primus_turbo.triton.utils.origami.origama_select_params": lambda *_, **__: None,
     }

@@ -30,7 +30,11 @@ GOLDEN = Path(__file__).parents[1] / "stored" / "golden_inputs.txt"
 ACTIVATION = "activation swiglu_limit situ_beta situ_linear_beta"
 STAGE = "a a_scale w w_scale bias doweight plan expert_mask inter_dim_pad"
 ARGUMENTS = {
+    "activation": f"z fnuz {ACTIVATION}",
     "align": "",
+    "backward": "x w1 w2 grad activation swiglu_limit",
+    "gate_grad": "grad route_out",
+    "router": "logits scoring score_after_top_k bias num_groups topk_groups renormalize scaling_factor",
     "dgrad": "grad weight grad_per_route input_per_route",
     "gemm": "a a_scale a_global_scale w w_scale w_zero w_global_scale bias doweight input_per_route",
     "moe": f"x w1 w1_scale w2 w2_scale bias1 bias2 fnuz doweight_stage1 inter_dim_pad intermediates {ACTIVATION}",
@@ -54,7 +58,18 @@ ROUTINGS = {
     "align": (PLAIN,),
     "sort": (PLAIN,),
     "quantize": ("",),
+    "activation": ("",),
+    "backward": (PLAIN,),
+    "gate_grad": ("topk_ids top_k num_experts", "group_starts", ""),
+    "router": ("top_k",),
     "reduce": ("topk_ids top_k num_experts", "top_k"),
+}
+# For ids that hold a field which came after their op did: that field, and what each of their kernels names.
+LATER_KERNELS = {
+    "wgrad": ("a_format", *(f"grad_scale input_scale {names}" for names in (PLAIN, "padded_starts padded_weights"))),
+    "dgrad": ("a_format", f"grad_scale weight_scale {PLAIN}"),
+    "reduce": ("gated", "topk_ids topk_weights num_local_tokens", "scatter_index row_weights row_experts"),
+    "sort": ("num_local_tokens", f"num_local_tokens {PLAIN}"),
 }
 # Each gets a kernel of its own, since a layout that cannot hold the shape would hide the others.
 WEIGHT_LAYOUTS = ("w shuffled", "w_scale shuffled", "w_scale cdna4", "w_scale gfx1250")
@@ -144,7 +159,10 @@ def kernels_of(op):
 
 
 def digest(case_id, is_large=False, device="cpu"):
-    routed, preshuffled = kernels_of(case_id.partition(":")[0])
+    op = case_id.partition(":")[0]
+    routed, preshuffled = kernels_of(op)
+    if op in LATER_KERNELS and LATER_KERNELS[op][0] in case_id:
+        routed = [kernel_naming(f"{ARGUMENTS[op]} {names}") for names in LATER_KERNELS[op][1:]]
     if is_large:  # Each sorted form once.
         calls = {FNUZ: [(routed[0], NAN)], FN: [(routed[:2][-1], JUNK)]}
     else:

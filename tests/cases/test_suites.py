@@ -38,6 +38,7 @@ def cannot_meet(op, pair):
         or (has_limit and pair.get("activation") == "situv2")
         # Stage 2's routes cancel by their gates, in a token's sum.
         or (op == "stage2" and pair.get("data") == "cancel" and (one_route or has_no_gated_sum))
+        or pair == {"num_groups": 1, "topk_groups": 3}
         or pair == {"out_mode": "atomic", "reduce": False}
     )
 

@@ -33,10 +33,16 @@ def test_an_id_has_only_the_fields_that_its_op_has():
         ("wgrad", "grad input topk_ids topk_weights"),
         ("dgrad", "grad weight topk_ids topk_weights"),
         ("stage1", "a a_scale w w_scale topk_ids activation"),
+        ("router", "logits top_k"),
+        ("gate_grad", "grad route_out topk_ids"),
+        ("reduce", "route_out topk_weights"),
+        ("activation", "z activation"),
+        ("moe", "x w1 w2 topk_ids topk_weights out"),
+        ("backward", "x w1 w2 grad topk_ids topk_weights"),
     ],
 )
 def test_a_signature_tells_the_op(op, parameters):
-    assert _inferred_op(KernelInfo("kernel", parameters.split()), ()) == op
+    assert _inferred_op(KernelInfo("kernel", parameters.split(), parameters.split()), ()) == op
 
 
 def test_a_kernel_is_never_handed_the_layout_that_it_should_make(moeverify, subject):
@@ -51,6 +57,8 @@ def test_a_kernel_is_never_handed_the_layout_that_it_should_make(moeverify, subj
         ("align_pads_full_blocks", "align:T=128,E=9,routing=hot", {"T": 64, "E": 1}),
         ("quantize_rounds_fp4_ties_away", "quantize:K=160,mx_format=mxfp4,layout=odd", {"K": 32}),
         ("moe_adds_bias_outside_gate", "moe:bias2=1,activation=gelu", {"T": 1, "D": 32, "I": 32, "bias2": True}),
+        ("router_biases_its_gates", "router:E=160,bias=1,scoring=sigmoid,num_groups=4", {"T": 1, "E": 1, "bias": True}),
+        ("layer_omits_the_sigmoids_derivative", "backward:activation=gelu,layout=odd", {"T": 1, "E": 1}),
     ],
 )
 def test_a_failure_shrinks(moeverify, name, start, smallest):
@@ -67,10 +75,15 @@ def test_failures_are_grouped_by_the_rule_that_they_break(checker):
     assert group.title.endswith("rows of sorted_ids hold the wrong route")
 
 
-def test_a_layer_has_a_bundle_and_an_exact_op_is_refused_one(moeverify):
-    assert "Its reproduce.py passes here too" in moeverify("bundle", "moe:T=3").stdout
-    refused = moeverify("bundle", "align:")
-    assert (refused.returncode, "there is no bundle for align" in refused.stderr) == (2, True)
+@pytest.mark.parametrize("case", ["moe:T=3", "align:", "backward:T=3"])
+def test_the_script_of_a_bundle_passes_a_sound_result_of_several_tensors(moeverify, case):
+    assert "Its reproduce.py passes here too" in moeverify("bundle", case).stdout
+
+
+@pytest.mark.parametrize("name", ["router_biases_its_gates", "layer_takes_dgates_from_gated_routes"])
+def test_it_fails_one_in_which_any_is_wrong(moeverify, name):
+    done = moeverify("bundle", SPECIMENS[name].witness, "--kernel", SPECIMENS[name].spec)
+    assert "Its reproduce.py fails here too" in done.stdout
 
 
 def test_a_users_own_arrays_are_judged_and_captured(moeverify):

@@ -29,7 +29,7 @@ LOOSEST = Numerics(ARCHITECTURES["gfx950"].accumulator, tf32=True)
 INTERPRETER = Target.on(Machine("", 1, 1 << 34, [], {}), None, Conditions())
 # The ops that are one product on sorted routes, with their references. The others are in tests/ops.
 PRODUCTS = {"dgrad": ref.dgrad, "gemm": ref.gemm, "stage1": ref.stage1, "stage2": ref.stage2, "wgrad": ref.wgrad}
-OTHER_OPS = ("align", "moe", "quantize", "reduce", "sort")
+OTHER_OPS = ("activation", "align", "backward", "gate_grad", "moe", "quantize", "reduce", "router", "sort")
 
 
 def draw(case):

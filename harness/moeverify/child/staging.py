@@ -93,7 +93,7 @@ def _sorted_operands(
     is_read = (order.routes >= 0) | (order.is_padding & has_zeros)
     for operand in (operand for operand in problem.inputs if operand.places is not None):
         _, (name, scales) = operand.tensors.items()
-        read = is_read[: order.total].nonzero().flatten() // operand.format.block[0]
+        read = is_read[: order.total].nonzero().flatten() // (operand.format.block[0] or 1)
         tensors[name] = poison.over(scales, ~torch.isin(torch.arange(len(scales), device=read.device), read)[:, None])
     return tensors
 

@@ -166,7 +166,7 @@ class Operand(ABC):
         """From a row for each block of `height` rows, one for each of these."""
         index = rows
         if self.places is not None:
-            index = self.places[rows] // height
+            index = self.places[rows] // (height or 1)
         # A hypothesis may give each row scales of its own.
         elif part.shape[:-1] != self.values.shape[:-1]:
             flat = torch.arange(self.values.shape[:-1].numel(), device=part.device)[rows]

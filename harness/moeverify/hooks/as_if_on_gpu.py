@@ -22,6 +22,8 @@ class AsIfOnGpu(TorchFunctionMode):
         if func is Tensor.cuda:
             return args[0]
         kwargs = dict(kwargs or {})
+        if func in (torch.histc, Tensor.histc) and not args[0].is_floating_point():  # Only a GPU counts integers.
+            return func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
         if kwargs.get("device") is not None:
             kwargs["device"] = "cpu" if isinstance(kwargs["device"], int) else _off_gpu(kwargs["device"])
         return func(*(map(_off_gpu, args) if func is Tensor.to else args), **kwargs)

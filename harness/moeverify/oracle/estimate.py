@@ -1,7 +1,7 @@
 """An exact value together with how far a correct kernel may be from it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
 import torch
@@ -31,6 +31,10 @@ class Estimate:
     def exactly(value: Tensor) -> "Estimate":
         zero = value.new_zeros(()).expand_as(value)
         return Estimate(value, value, value, zero, zero)
+
+    @staticmethod
+    def joined(parts: Sequence["Estimate"], axis: int) -> "Estimate":
+        return Estimate(*(torch.cat([getattr(part, field.name) for part in parts], axis) for field in fields(Estimate)))
 
     @property
     def radius(self) -> Tensor:

@@ -4,7 +4,7 @@ Training libraries store each intermediate in the operands' dtype, and apply the
 counts below allow for all of those at once.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -58,7 +58,7 @@ class ExpertPass:
         by_h = self._row_sums(self._h * self._product(grad, Estimate.exactly(self.w2)).rounded(2, self.fmt))
         return self._narrowed(by_h.widened(by_y.radius, by_y.drift, by_y.noise)).rounded(1, self.fmt)
 
-    def slopes(self) -> tuple[Estimate, Estimate]:
+    def _slopes(self) -> tuple[Estimate, Estimate]:
         # A derivative that is made from a rounded sigmoid cancels.
         return slopes(self.activation, *self._z, FUNCTION_ERROR + self._extra * self.fmt.unit_roundoff)
 
@@ -80,8 +80,7 @@ class ExpertPass:
     @cached_property
     def _dz(self) -> Estimate:
         dh = self._narrowed(self._product(self._dy, Estimate.exactly(self.w2))).rounded(1, self.fmt)
-        halves = [dh * slope for slope in self.slopes()]
-        dz = Estimate(*(torch.cat([getattr(half, each.name) for half in halves], 1) for each in fields(Estimate)))
+        dz = Estimate.joined([dh * slope for slope in self._slopes()], axis=1)
         return dz.rounded(_ROUNDINGS_OF_DZ + self._extra, self.fmt)
 
     @property
@@ -105,21 +104,20 @@ class ExpertPass:
 
     def _product(self, left: Estimate, right: Estimate) -> Estimate:
         """The other factor's signs are unrelated to a factor's errors, so even systematic ones add as squares."""
-        sums = Sums.of_product(left.largest, right.largest, self.x.new_zeros(1))
-        sums = Sums(left.value @ right.value, sums.magnitude, sums.energy, sums.count, sums.quantum)
+        sums = replace(
+            Sums.of_product(left.largest, right.largest, self.x.new_zeros(1)), value=left.value @ right.value
+        )
         total = summed_in_fp32(sums, self.numerics.accumulator, terms_are_adjacent=False)
         if self.numerics.tf32 and self.fmt == FP32:
             total = with_tf32(total, sums, cut_operands=2)
-        squares = [torch.zeros_like(sums.value)] * 2
-        for index, name in enumerate(("drift", "noise")):
-            for errors, factor in ((left, right), (right, left)):
-                if errors.low is not errors.high:
-                    pair = getattr(errors, name) ** 2, factor.value**2
-                    squares[index] = squares[index] + (pair[0] @ pair[1] if errors is left else pair[1] @ pair[0])
-        drift, noise = squares
-        return total.widened(
-            sums.magnitude - left.value.abs() @ right.value.abs(), drift.sqrt(), (drift + noise).sqrt()
-        )
+
+        def in_squares(of_left: Tensor, of_right: Tensor) -> Tensor:
+            squares = of_left**2 @ right.value**2
+            return squares + left.value**2 @ of_right**2 if of_right.any() else squares
+
+        drift, noise = in_squares(left.drift, right.drift), in_squares(left.noise, right.noise)
+        bound = (sums.magnitude - left.value.abs() @ right.value.abs()).clamp(min=0)
+        return total.widened(bound, drift.sqrt(), (drift + noise).sqrt())
 
     def _row_sums(self, terms: Estimate) -> Estimate:
         def summed(parts: Tensor) -> Tensor:

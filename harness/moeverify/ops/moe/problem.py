@@ -34,7 +34,7 @@ from moeverify.ops.quantize.problem import QuantizeProblem
 from moeverify.ops.stage1 import ACTIVATION_FIELDS, is_requantizable
 from moeverify.ops.stage1.problem import Stage1Problem
 from moeverify.ops.stage2 import Stage2Case
-from moeverify.oracle.estimate import Estimate
+from moeverify.oracle.estimate import LIKELY_DEVIATIONS, Estimate
 from moeverify.oracle.expectation import PIECE_ELEMENTS, Piece, rows_per_piece, zero_pieces
 from moeverify.oracle.judge import Judgement, judge
 from moeverify.oracle.output import Array, Arrays, ArraysForm, Output, OutputForm, tensors_of
@@ -182,14 +182,19 @@ class MoeProblem(Problem[MoeCase]):
         tokens = self.contributing.live.any(1).nonzero().flatten()
         if not len(tokens):
             return Sampling()
-        some = self.of_tokens(tokens[:_SAMPLED_TOKENS])
-        routes, outputs = zip(
-            *some._first_stage_outputs(numerics, self.input_quantizer(), some.contributing), strict=True
+        some, quantizer = self.of_tokens(tokens[:_SAMPLED_TOKENS]), self.requantizer()
+        pieces = list(some._first_stage_outputs(numerics, self.input_quantizer(), some.contributing))
+        h = Estimate.joined([estimate for _, estimate in pieces], axis=0)
+        gates = 1 if self.case.doweight_stage1 else some.routes.gates_of(torch.cat([rows for rows, _ in pieces]))
+        # The noise counts each code that 7 deviations could change. About as many do change as one deviation could.
+        could, do = (
+            requantized(replace(h, noise=h.noise / share), quantizer)[2].likely_reach.square().sum()
+            for share in (1, LIKELY_DEVIATIONS)
         )
-        gates = 1 if self.case.doweight_stage1 else some.routes.gates_of(torch.cat(routes))
-        h, drift = (gates * torch.cat([getattr(each, name) for each in outputs]) for name in ("value", "drift"))
-        sources = effective_count(h) * len(tokens) / some.case.T
-        return Sampling(self.case.T, sources, float((drift.norm() / h.norm()).nan_to_num()))
+        sources = (
+            effective_count(gates * h.value) * len(tokens) / some.case.T * float((could / do).nan_to_num(1).clamp(1, 4))
+        )
+        return Sampling(self.case.T, sources, float(((gates * h.drift).norm() / (gates * h.value).norm()).nan_to_num()))
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
         """End to end."""

@@ -37,7 +37,7 @@ def router_faults(problem: "RouterProblem") -> Iterator[Hypothesis]:
         yield Hypothesis(Cause.WRONG_BIAS, "the bias reaches the gates, and not only the choice", biased)
     for count in (1 << bits for bits in range(5, (case.E - 1).bit_length())):
         words = f"only the first {count} experts are ever chosen"
-        yield Hypothesis(Cause.ROUTES_LOST, words, varied(problem, choice=partialmethod(_among_first, count)))
+        yield Hypothesis(Cause.ROUTES_LOST, words, varied(problem, choice=partialmethod(_among_first, problem, count)))
     yield from _of_scores(problem)
     if case.num_groups > 1:
         yield from _of_groups(problem)
@@ -57,7 +57,9 @@ def _of_scores(problem: "RouterProblem") -> Iterator[Hypothesis]:
         return
     for width in {1 << (case.E - 1).bit_length(), *(-(-case.E // tile) * tile for tile in (32, 64, 128))} - {case.E}:
         words = f"the softmax takes in {width - case.E} logits of zero, which pad the experts to {width}"
-        yield Hypothesis(Cause.PADDING_SUMMED, words, varied(problem, scores=partialmethod(_padded_scores, width)))
+        yield Hypothesis(
+            Cause.PADDING_SUMMED, words, varied(problem, scores=partialmethod(_padded_scores, problem, width))
+        )
     words = "gates are NaN where the exponentials overflow or vanish, as when a token's maximum is not subtracted"
     yield Hypothesis(Cause.SPECIAL_VALUES, words, varied(problem, accepts=partialmethod(_is_right_where_tame, problem)))
 
@@ -70,14 +72,14 @@ def _is_right_where_tame(_: object, problem: "RouterProblem", returned: Sequence
     return bool(has_nan) and tame.accepts([rows[is_tame] for rows in returned])
 
 
-def _among_first(problem: "RouterProblem", count: int, logits: Tensor) -> Range:
-    choice = super(type(problem), problem).choice(logits)
+def _among_first(_: object, problem: "RouterProblem", count: int, logits: Tensor) -> Range:
+    choice = problem.choice(logits)
     return problem.within_groups(choice, torch.arange(logits.shape[1], device=logits.device) < count)
 
 
-def _padded_scores(problem: "RouterProblem", width: int, logits: Tensor) -> Range:
+def _padded_scores(_: object, problem: "RouterProblem", width: int, logits: Tensor) -> Range:
     experts = logits.shape[1]
-    scores = super(type(problem), problem).scores(torch.nn.functional.pad(logits, (0, width - experts)))
+    scores = problem.scores(torch.nn.functional.pad(logits, (0, width - experts)))
     return Range(scores.low[:, :experts], scores.high[:, :experts])
 
 
