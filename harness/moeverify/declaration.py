@@ -230,7 +230,7 @@ def kernel(op: Any = None, **stated: Any) -> Any:
     fp8_largest: its quantiser scales for this largest value, and not the format's own.
     ties: how its quantiser rounds an element that lies midway.
     dropped_routes: "first" if `align` puts them in leading blocks of expert -1.
-    rounds_scores: a router may round its scores to the logits' dtype.
+    rounds_scores: a router may round its scores, its bias and their sums to the logits' dtype.
     group_score: whether a router ranks a group by its best score, or by the sum of its best two. By default it takes
         the best two if there is a bias.
     """

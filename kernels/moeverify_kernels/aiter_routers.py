@@ -20,7 +20,7 @@ def topk_softmax(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     return gates, ids
 
 
-@_declared(pinned={"scoring": _ELEMENTWISE})
+@_declared(pinned={"scoring": _ELEMENTWISE}, rounds_scores=True)
 def topk(
     logits: Tensor, top_k: int, scoring: str, bias: Tensor | None, renormalize: bool, scaling_factor: float
 ) -> tuple[Tensor, Tensor]:

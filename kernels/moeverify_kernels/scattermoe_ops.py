@@ -35,9 +35,16 @@ def scatter2scatter_dgrad(
 
 
 @_declared("wgrad")
-def group_bwd_w(grad: Tensor, input: Tensor, group_ends: Tensor, bias_grad: bool) -> Tensor | tuple[Tensor, Tensor]:
-    dw, db = _ops().group_bwd_W(grad, input, group_ends, len(group_ends), bias_grad)
-    return (dw.mT, db) if bias_grad else dw.mT
+def group_bwd_w(grad: Tensor, input: Tensor, group_ends: Tensor) -> Tensor:
+    dw: Tensor = _ops().group_bwd_W(grad, input, group_ends, len(group_ends))[0]
+    return dw.mT
+
+
+# It sums each tile's rows in the operands' dtype.
+@_declared("wgrad", pinned={"bias_grad": True}, accumulate="output")
+def group_bwd_w_with_bias(grad: Tensor, input: Tensor, group_ends: Tensor) -> tuple[Tensor, Tensor]:
+    dw, db = _ops().group_bwd_W(grad, input, group_ends, len(group_ends), has_bias=True)
+    return dw.mT, db
 
 
 @_declared("backward")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from moeverify_kernels.adapting import declared
+from moeverify_kernels.adapting import declared, require_unit_stride
 
 _BF16 = [("bf16", "bf16")]
 # How it states its limits, as a RuntimeError like any fault of the device.
@@ -40,4 +40,6 @@ def dgrad(grad: Tensor, weight: Tensor, group_ends: Tensor) -> Tensor:
 
 @declared("wgrad", operand_formats=_BF16)
 def wgrad(grad: Tensor, input: Tensor, group_ends: Tensor) -> Tensor:
+    # Otherwise the device asserts that each group begins at a multiple of 16 bytes.
+    require_unit_stride("it", grad=grad, input=input)
     return grouped_mm(grad.T, input, group_ends)

@@ -10,16 +10,18 @@ from moeverify_kernels.adapting import declared, is_on_amd
 from moeverify_kernels.alone import import_alone
 
 _declared = partial(declared, operand_formats=[("bf16", "bf16")], needs_all_routes=True)
+# Its kernels assert, as they compile, that these sizes are whole tiles.
+_WHOLE_TILES = [32, 96, 160]
 
 
-@_declared("gemm")
+@_declared("gemm", pinned={"K": _WHOLE_TILES})
 def forward(a: Tensor, w: Tensor, group_sizes: Tensor, gather_index: Tensor, top_k: int) -> Tensor:
     """With `permute_x`, as in a layer's first product."""
     y: Tensor = _unsloth()._grouped_gemm_forward_impl(a, w, top_k, group_sizes, gather_index, permute_x=True)
     return y
 
 
-@_declared("dgrad", pinned={"grad_per_route": True, "input_per_route": True})
+@_declared("dgrad", pinned={"grad_per_route": True, "input_per_route": True, "N": _WHOLE_TILES, "K": _WHOLE_TILES})
 def dx(grad: Tensor, weight: Tensor, group_sizes: Tensor, gather_index: Tensor, top_k: int) -> Tensor:
     """With `permute_y`, as for a layer's second product."""
     result: Tensor = _unsloth()._grouped_gemm_dX_impl(grad, weight, gather_index, group_sizes, top_k, permute_y=True)

@@ -125,7 +125,7 @@ import moeverify
 test_stub = moeverify.as_test("evasive.py:zeros_or_refusal", suite="smoke")
 test_for_a_gpu = moeverify.as_test("evasive.py:zeros_or_gpu", cases=["wgrad:T=0", "wgrad:"])
 test_empty = moeverify.as_test("plain.py:sound", cases=["wgrad:T=0"])
-test_no_cases = moeverify.as_test("moe_reduce", suite="bench")
+test_no_cases = moeverify.as_test("evasive.py:pins_every_case_away", suite="bench")
 test_generator = moeverify.as_test("plain.py:ignores_gates", cases=(f"wgrad:T={tokens}" for tokens in (2, 3)))
 test_partly = moeverify.as_test("plain.py:sound", cases=["wgrad:", "wgrad:T=0", "wgrad:sequence=stream"])
 """

@@ -79,3 +79,14 @@ def test_a_backward_pass_meets_hostile_memory_and_a_strided_gradient(check, chec
         checker.check(kernel, each).status for each in (replace(case, layout="contiguous", strided="all"), case)
     ]
     assert statuses == ["passed", "mismatch"]
+
+
+def test_weight_gradients_may_be_summed_in_their_dtype_only_if_that_is_declared():
+    arguments = given("backward:T=2048,E=1,top_k=1,D=16,I=16")
+    results = stored(ref.backward(**arguments))
+    results[2].zero_()
+    for rows in torch.arange(2048).split(16):
+        some = {name: arguments[name][rows] for name in ("x", "grad", "topk_ids", "topk_weights")}
+        results[2] += ref.backward(**arguments | some)[2].bfloat16()
+    assert 'accumulate="output"' in moeverify.verify(results, **arguments).message
+    assert moeverify.verify(results, accumulate="output", **arguments)

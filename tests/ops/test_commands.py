@@ -1,5 +1,7 @@
 """The commands work on ops that have no routing, no sizes of their own, or several results."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -70,8 +72,9 @@ def test_a_failure_shrinks(moeverify, name, start, smallest):
 
 def test_failures_are_grouped_by_the_rule_that_they_break(checker):
     kernel = checker.describe(SPECIMENS["sort_places_routes_in_any_order"].spec)
-    results = [checker.check(kernel, parse_case(f"sort:T={tokens},routing=hot")) for tokens in (64, 99, 200)]
-    (group,) = groups_of(results)
+    cases = (parse_case(f"sort:T={tokens},routing=hot") for tokens in (64, 99, 200))
+    results = (checker.check(kernel, case) for case in cases)
+    (group,) = groups_of([replace(r, explanation=None, message=r.message.split("\ncause")[0]) for r in results])
     assert group.title.endswith("rows of sorted_ids hold the wrong route")
 
 

@@ -25,7 +25,13 @@ def drawn(case_id):
 
 def arguments_of(case_id):
     problem = drawn(case_id)
-    return {**problem.arguments(), "topk_ids": problem.routes.topk_ids, "topk_weights": problem.routes.topk_weights}
+    options = {name: getattr(problem.case, name) for name in ("grad_per_route", "input_per_route")}
+    return {
+        **problem.operands,
+        **options,
+        "topk_ids": problem.routes.topk_ids,
+        "topk_weights": problem.routes.topk_weights,
+    }
 
 
 def test_rows_per_route_have_the_inputs_shape_and_only_live_ones_are_judged():
@@ -109,7 +115,8 @@ def test_the_baseline_does_the_same_work(options):
 def test_a_bundles_script_takes_rows_per_route():
     target = Target("gfx950", "gfx950", "interpreted", 1 << 30, IEEE)
     manifest = {"kernel": "k:k", "case": "dgrad:input_per_route=1,routing=dropped", "after": []}
-    calls, tensors = regenerate(TorchDgrad(), {**manifest, "environment": {"target": asdict(target)}}, on_gpu=False)
+    recording = regenerate(TorchDgrad(), {**manifest, "environment": {"target": asdict(target)}}, on_gpu=False)
+    calls, tensors = recording.calls, recording.tensors
     dx = ref.dgrad(**arguments_of(manifest["case"])).bfloat16()
     reproduce.compare(dx, calls[0]["allowed"], calls[0]["scale_block"], tensors)
     with pytest.raises(reproduce.Failure, match="elements are wrong"):

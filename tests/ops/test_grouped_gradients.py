@@ -13,6 +13,9 @@ from moeverify.child.trial import Trial
 from moeverify.errors import UsageError
 from moeverify.memory import Poison
 from moeverify.ops import parse_case
+from moeverify.ops.problem import draw_problem, judged_in_turn
+from moeverify.oracle.output import Arrays
+from moeverify.oracle.summation import Numerics
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.suites import suite_cases
 
@@ -107,3 +110,22 @@ def test_their_kernels_are_judged_on_a_users_own_tensors():
     assert not moeverify.verify(out.bfloat16(), route_out=rows, **routing)
     assert moeverify.verify(dgates.float(), grad=grad, route_out=rows, **routing)
     assert not moeverify.verify(dgates.float(), grad=grad, route_out=rows)
+
+
+def test_rows_that_are_gated_beforehand_keep_the_kernels_conventions():
+    kernel = moeverify.kernel("wgrad", out_holds="addend", out_dtype="fp32")(lambda grad, input, group_ends, out: None)
+    gated, ungated = (given(kernel, f"wgrad:data=exact,gated={gated}")["out"] for gated in (1, 0))
+    assert gated.dtype == torch.float32
+    assert torch.equal(gated, ungated)
+
+
+def test_the_bias_gradient_of_a_long_sum_of_small_integers_has_one_answer():
+    case_id = "wgrad:T=300000,E=1,top_k=1,N=2,K=1,gated=0,bias_grad=1,data=rounding"
+    problem = draw_problem(parse_case(case_id), torch.device("cpu"), torch.float8_e4m3fn)
+    grad, input = (problem.operands[name].double() for name in ("grad", "input"))
+
+    def is_right(offset):
+        output = Arrays.of({"dw": (grad.T @ input)[None].bfloat16(), "db": (grad.sum(0) + offset)[None].bfloat16()})
+        return not judged_in_turn(problem.parts(output, Numerics(IEEE, tf32=False))).complaint
+
+    assert [is_right(0), is_right(1)] == [True, False]

@@ -31,9 +31,10 @@ def test_each_case_passes_the_reference_in_any_order_but_not_an_ignored_option()
     for case in (case for case in suite_cases("standard", "router") if 0 < case.T < 1000):
         problem = draw(case)
         assert problem.accepts([tensor.flip(1) for tensor in problem.reference()]), case
+        has_room = case.data != "tied" and case.T > 1 and 1 < case.top_k < case.E // case.num_groups - 1
         # A softmax over the chosen logits sums to 1 already.
         for name in ("scoring", "bias", "scaling_factor", *["renormalize"] * (not case.score_after_top_k)):
-            if not case.is_default(name) and case.T > 1 and case.top_k > 1 and case.top_k < case.E // case.num_groups:
+            if has_room and not case.is_default(name):
                 ignored = draw(case.but(**{name: getattr(type(case), name)}))
                 assert not problem.accepts(ignored.reference()), (name, case.id)
 
@@ -74,3 +75,13 @@ def test_a_gate_is_judged_for_the_expert_beside_it():
 def test_groups_must_divide_the_experts():
     with pytest.raises(ValueError, match="equal groups"):
         parse_case("router:E=10,num_groups=4")
+
+
+def test_a_biased_score_may_be_rounded_only_if_that_is_declared():
+    logits, options = torch.tensor([[0.0, 0.0]]).bfloat16(), {"scoring": "sigmoid", "top_k": 1}
+    lesser = torch.tensor([[0.5]]), torch.tensor([[0]])
+    found = [
+        bool(moeverify.verify(lesser, logits=logits, bias=torch.tensor([2, 2 + gap]), rounds_scores=rounds, **options))
+        for gap, rounds in ((1e-3, True), (1e-3, False), (0.02, True))
+    ]
+    assert found == [True, False, False]

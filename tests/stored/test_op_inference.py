@@ -42,7 +42,7 @@ LIKELY_ARGUMENTS = ("out", "a_format", "w_format", "w_zero", "group_sizes", "row
 
 # The operands and the other arguments. `greedy` offers every name in the table, so it fits each signature best.
 LATER_OPS = {
-    "later_router": (("logits",), ("renormalize",)),
+    "later_router": (("logits",), ("renormalize", "temperature")),
     "later_greedy": ((), tuple({name.rstrip("=") for names in SIGNATURES for name in names.split()})),
 }
 OP_SOURCE = """
@@ -120,7 +120,7 @@ def test_a_later_argument_takes_nothing_from_another_op(op, monkeypatch):
     [
         ("gemm", "a w topk_ids"),  # The stages tied.
         ("gemm", "a w topk_ids requantize= input_per_route out"),  # stage1 fitted best, but lacked two.
-        ("later_router", "logits top_k renormalize="),
+        ("later_router", "logits top_k temperature="),
     ],
 )
 def test_a_later_op_wins_where_the_release_refused(meant, names, add_ops):

@@ -163,3 +163,8 @@ def _compiled(factor):
 
 sound_once_compiled, wrong_once_compiled = _compiled(1), _compiled(2)
 branches = on_one_token(lambda dw: torch.cond(dw.isfinite().all(), torch.clone, torch.zeros_like, (dw,)))
+
+
+@moeverify.kernel("router", pinned={"num_groups": 7})
+def pins_every_case_away(logits, top_k, num_groups):
+    raise AssertionError("no bench shape has experts in seven equal groups")

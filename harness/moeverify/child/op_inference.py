@@ -86,9 +86,11 @@ def left_alone(optional: Collection[str], required: Collection[str], declared: D
 def ops_for_tensors(axes: Mapping[str, int]) -> list[str]:
     """The ops whose operands are tensors of these names, with so many axes each. There may be none, or several."""
     released = [op for op in _RELEASED if _was_called_with(op, axes)]
-    if len(released) == 1:
-        return released
     fitting = [op for op in op_names() if _has_operands_of(case_type(op), axes.keys())]
+    # The release refused a further operand as an unknown argument.
+    if len(released) == 1:
+        operands = _RELEASED[released[0]].operands
+        return [op for op in fitting if op not in _RELEASED and operands < set(case_type(op).operands)] or released
     # The stages differ only in the shapes of their operands.
     return [op for op in fitting if _has_ranks_of(case_type(op)(), axes)] if len(fitting) > 1 else fitting
 

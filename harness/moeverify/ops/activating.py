@@ -48,9 +48,9 @@ class ActivatingProblem(Problem[CaseType]):
     def activated(self, z: Estimate) -> Estimate:
         return activated(self.activation(), *self.gate_and_up(z))
 
-    def requantized_form(self, fp8: torch.dtype, plain: torch.dtype | None) -> OutputForm:
-        """A pair in the result's format or, if `plain` is given, a tensor of that dtype."""
-        fmt = format_named(self.result.format)
+    def requantized_form(self, name: str, fp8: torch.dtype, plain: torch.dtype | None) -> OutputForm:
+        """A pair in the format of this name or, if `plain` is given, a tensor of that dtype."""
+        fmt = format_named(name)
         quantizer = quantizer_for(fmt.name, fp8, self.result.used_width, self.conventions)
         if self.conventions.scales_follow:  # Only the default rule cannot overflow.
             quantizer = quantizer.saturating()

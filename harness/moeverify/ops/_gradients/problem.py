@@ -41,6 +41,7 @@ GradientCaseType = TypeVar("GradientCaseType", bound=GradientCase)
 _SPARSE_TERMS = 24
 # The expected sum of magnitudes, in quanta, that still leaves fp32 sums exact.
 _DENSE_MAGNITUDE = 1 << 21
+_DENSE_UNIT = 2.0**-4
 _MOST_FINE_TERMS = 32
 # Beyond this, a hypothesis would cost more than the case itself.
 MOST_GATHERED_ELEMENTS = 1 << 27
@@ -133,6 +134,13 @@ class GradientProblem(Problem[GradientCaseType]):
     @property
     def gated_quantum(self) -> Tensor:
         return self.quantum * (LEAST_EXACT_GATE if self.case.gated else 1)
+
+    @property
+    def quantum_of_grad(self) -> Tensor:
+        """As `quantum`, for its elements alone."""
+        if self.case.has_own_formats:
+            return torch.zeros_like(self.quantum)
+        return self.quantum / _DENSE_UNIT if self.case.data == "rounding" else self.quantum
 
     def rows_of(self, name: str, routes: Tensor) -> Tensor:
         """The float64 rows of an operand that these routes read."""
@@ -228,8 +236,8 @@ def _draw_factors(case: GradientCase, draws: Draws, terms: int, shape: tuple[int
             return draws.nonzero("grad", 2, *grad_shape) * kept, draws.nonzero(other, 3, *shape), 1.0
         case "rounding":
             most = max(1, min(63, math.isqrt(_DENSE_MAGNITUDE // terms)))
-            grad = draws.nonzero("grad", most, *grad_shape) * 2.0**-4
-            return grad, draws.nonzero(other, most, *shape) * 2.0**-4, 2.0**-8
+            grad = draws.nonzero("grad", most, *grad_shape) * _DENSE_UNIT
+            return grad, draws.nonzero(other, most, *shape) * _DENSE_UNIT, _DENSE_UNIT**2
         case "constant":
             grad = torch.full(grad_shape, headroom, device=draws.device)
             return grad, torch.ones(shape, device=draws.device), headroom

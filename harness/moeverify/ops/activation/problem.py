@@ -61,7 +61,9 @@ class ActivationProblem(ActivatingProblem[ActivationCase]):
         return {**super().arguments(), "a_format": self.result.format, "fnuz": self.fp8 == torch.float8_e4m3fnuz}
 
     def logical_form(self, parameters: Collection[str]) -> OutputForm:
-        return self.requantized_form(self.fp8, None) if self.case.a_format else super().logical_form(parameters)
+        if not self.case.a_format:
+            return super().logical_form(parameters)
+        return self.requantized_form(self.result.format, self.fp8, None)
 
     def expected(self, numerics: Numerics) -> Iterator[Piece]:
         z, is_live = self.operand("z"), self.routes.live[:, 0]

@@ -12,7 +12,15 @@ from torch import Tensor
 
 from moeverify.oracle.activation import FUNCTION_ERROR, activated, slopes
 from moeverify.oracle.estimate import Estimate
-from moeverify.oracle.summation import LEAST_PARTIAL_SUM, Numerics, Sums, summed_in_fp32, with_tf32
+from moeverify.oracle.summation import (
+    LEAST_PARTIAL_SUM,
+    Numerics,
+    Sums,
+    declared_roundings,
+    summed_in_fp32,
+    with_narrow_roundings,
+    with_tf32,
+)
 from moeverify_references import Activation
 from moeverify_references.formats import FP32, FloatFormat, round_to
 
@@ -97,6 +105,9 @@ class ExpertPass:
 
     def _over_routes(self, gated: Estimate, other: Estimate) -> Estimate:
         total = self._product(gated.transposed(), other)
+        if self.numerics.accumulates_in_output:
+            sums = Sums.of_product(gated.value.T, other.value, self.x.new_zeros(1))
+            total = with_narrow_roundings(total, sums, declared_roundings(sums, self.numerics), self.fmt)
         return self._narrowed(total.maybe_shifted((self._gate_errors * gated.value).T @ other.value))
 
     def _narrowed(self, estimate: Estimate) -> Estimate:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moeverify.cases.draws import Draws
+from moeverify.errors import UsageError
 from moeverify.formats.operand import EVERYTHING, FloatOperand
 from moeverify.ops._gradients.problem import GatedSums, GradientProblem
 from moeverify.ops.arguments import Arguments
@@ -56,7 +57,10 @@ class DgradProblem(GradientProblem[DgradCase]):
 
     @classmethod
     def of_arguments(cls, arguments: Arguments) -> Self:
-        experts, _, inputs = arguments.shape("weight", cls.given_formats(arguments, "weight")[1], 3)
+        of_grad, of_weight = cls.given_formats(arguments, "weight")
+        experts, outputs, inputs = arguments.shape("weight", of_weight, 3)
+        if outputs != (wanted := arguments.shape("grad", of_grad, 2)[1]):
+            raise UsageError(f"weight has shape {[experts, outputs, inputs]}, not [any, {wanted}, any]")
         return cls.of_sizes(arguments, DgradCase, E=experts, K=inputs)
 
     def sampling(self, numerics: Numerics) -> Sampling:

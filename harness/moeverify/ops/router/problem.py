@@ -26,7 +26,7 @@ from moeverify.oracle.expectation import rows_per_piece
 from moeverify.oracle.output import Array, Output, tensors_of
 from moeverify.routing.routes import Routes
 from moeverify_references import router
-from moeverify_references.formats import FORMAT_OF_DTYPE, FP32, FloatFormat, power_of_two, round_to
+from moeverify_references.formats import FORMAT_OF_DTYPE, FP32, power_of_two, round_to
 
 # A token's logits are times, or all moved by, one of these. exp overflows fp32 from 89 on.
 _HUGE_FACTORS, _HUGE_OFFSETS = (1.0, 1.0, 64.0, 2048.0), (0.0, 0.0, 200.0, -200.0, -20_000.0)
@@ -102,15 +102,15 @@ class RouterProblem(ExactProblem[RouterCase]):
     # The steps. A hypothesis replaces one of these.
 
     def scores(self, logits: Tensor) -> Range:
-        scores = score_range(logits, self.case.scoring)
-        return scores.maybe_rounded(self._narrow) if self.conventions.rounds_scores else scores
+        return self._as_held(score_range(logits, self.case.scoring))
 
     def choice(self, logits: Tensor) -> Range:
         """What the experts are ranked by."""
         ranked = Range(logits, logits) if self.case.score_after_top_k else self.scores(logits)
         if not self.case.bias:
             return ranked
-        return Range(*(end + self.operands["bias"] for end in (ranked.low, ranked.high))).widened(FP32.unit_roundoff)
+        bias = self._as_held(Range(self.operands["bias"].double(), self.operands["bias"].double()))
+        return self._as_held(Range(ranked.low + bias.low, ranked.high + bias.high).widened(FP32.unit_roundoff))
 
     def within_groups(self, choice: Range, is_kept: Tensor) -> Range:
         return Range(*(end.masked_fill(~is_kept, -torch.inf) for end in (choice.low, choice.high)))
@@ -120,17 +120,16 @@ class RouterProblem(ExactProblem[RouterCase]):
 
     def gates(self, logits: Tensor, ids: Tensor) -> Range:
         gates = self.chosen_scores(logits, ids)
-        gates = gates.normalized() if self.case.renormalize else gates
-        gates = gates.maybe_rounded(self._narrow) if self.conventions.rounds_scores else gates
+        gates = self._as_held(gates.normalized() if self.case.renormalize else gates)
         return Range(*(end * self.case.scaling_factor for end in (gates.low, gates.high))).widened(FP32.unit_roundoff)
 
     @property
     def group_score(self) -> str:
         return self.conventions.group_score or ("top2" if self.case.bias else "max")
 
-    @property
-    def _narrow(self) -> FloatFormat:
-        return FORMAT_OF_DTYPE[self.operands["logits"].dtype]
+    def _as_held(self, values: Range) -> Range:
+        narrow = FORMAT_OF_DTYPE[self.operands["logits"].dtype]
+        return values.maybe_rounded(narrow) if self.conventions.rounds_scores else values
 
     @property
     def _slab(self) -> int:

@@ -62,7 +62,7 @@ class Stage1Problem(StageProblem[Stage1Case], ActivatingProblem[Stage1Case]):
         plain = None if told and case.requantize else self.result_dtype
         if not is_requantizable(case.a_format) or (told and not case.requantize):
             return OutputForm(self.result.axes, self.device, plain)
-        return self.requantized_form(element, plain)
+        return self.requantized_form(case.a_format, element, plain)
 
     def doubled(self) -> Self:
         row = torch.arange(2 * self.case.I, device=self.device)

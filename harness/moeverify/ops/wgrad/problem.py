@@ -84,8 +84,8 @@ class WgradProblem(GradientProblem[WgradCase]):
         rows = self._gathered(torch.arange(case.routes, device=self.device))
         grad = rows.pop("grad")
         gated = (grad.float() * gates).to(grad.dtype).masked_fill(gates == 0, 0)
-        return type(self)(
-            quantum=self.quantum,
+        return replace(
+            self,
             case=case.but(T=case.routes, top_k=1, gated=False, grad_per_route=False, input_per_route=False),
             routes=Routes(self.routes.topk_ids.reshape(-1, 1), torch.ones_like(gates), case.E),
             operands={"grad": gated, **{name: tensor.nan_to_num() for name, tensor in rows.items()}},
@@ -105,7 +105,7 @@ class WgradProblem(GradientProblem[WgradCase]):
         of_ones = replace(
             with_fields(alone, K=1, w_format="", input_per_route=False),
             operands={**self.operand("grad").tensors, "input": dw.new_ones((self.case.T, 1))},
-            quantum=self.quantum * (not self.case.has_own_formats),
+            quantum=self.quantum_of_grad,
             places={name: places for name, places in self.places.items() if name == "grad"},
         )
         yield of_ones.as_part("the bias gradient", Output(db[..., None]), numerics)

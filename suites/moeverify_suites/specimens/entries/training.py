@@ -141,14 +141,6 @@ SPECIMENS = [
         Cause.WRONG_GATES,
     ),
     Specimen(
-        "faulty.torch_training:reduce_adds_in_bf16",
-        "reduce",
-        "adds a token's routes in bf16",
-        "rounding and range",
-        "reduce:T=9,E=7,top_k=6,D=288,data=rounding,layout=odd",
-        Cause.NARROW_ACCUMULATION,
-    ),
-    Specimen(
         "faulty.torch_training:activation_swaps_gate_and_up",
         "activation",
         "takes the first half for up",

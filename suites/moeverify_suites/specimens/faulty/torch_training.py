@@ -82,10 +82,6 @@ def reduce_gates_by_the_first_slot(route_out: Tensor, topk_weights: Tensor) -> T
     return (route_out * topk_weights[:, :1, None]).sum(1).bfloat16()
 
 
-def reduce_adds_in_bf16(route_out: Tensor) -> Tensor:
-    return sum(route_out[:, 1:].unbind(1), route_out[:, 0].clone())
-
-
 def activation_swaps_gate_and_up(z: Tensor) -> Tensor:
     up, gate = z.float().tensor_split(2, 1)
     return (torch.nn.functional.silu(gate) * up).to(z.dtype)

@@ -11,13 +11,13 @@ def moe_sorting(
     assert all(isinstance(size, int) and size > 0 for size in (num_experts, model_dim, block_size))
     assert isinstance(moebuf_dtype, torch.dtype)
     assert expert_mask is None or (expert_mask.dtype, expert_mask.shape) == (torch.int32, (num_experts,))
-    assert num_local_tokens is None
+    in_use = tokens if num_local_tokens is None else int(num_local_tokens)
     length = tokens * top_k + num_experts * block_size - top_k
     ids, weights = topk_ids.new_empty(length), topk_weights.new_empty(length)
     experts = topk_ids.new_empty(-(-length // block_size))
     total = 0
     for local, expert in enumerate(e for e in range(num_experts) if expert_mask is None or expert_mask[e]):
-        token, slot = (topk_ids == expert).nonzero().T
+        token, slot = (topk_ids[:in_use] == expert).nonzero().T
         end = total + -(-len(token) // block_size) * block_size
         ids[total:end], weights[total:end] = top_k << 24 | tokens, 0
         ids[total : total + len(token)] = slot << 24 | token
@@ -25,4 +25,4 @@ def moe_sorting(
         experts[total // block_size : end // block_size] = local
         total = end
     buffer = topk_ids.new_zeros((tokens, model_dim), dtype=moebuf_dtype)
-    return ids, weights, experts, topk_ids.new_tensor([total, tokens]), buffer
+    return ids, weights, experts, topk_ids.new_tensor([total, in_use]), buffer
