@@ -123,3 +123,19 @@ def test_selftest_fails_on_a_miss_a_false_alarm_or_a_gap(specimen, status, exit_
     for item in scorecard.items(has_gpu=True):
         scorecard.add(item, [Result("wgrad:", "wgrad", "k", "a", "a", "device", Status(status))] if status else [])
     assert scorecard.exit_status == exit_status
+
+
+def test_the_peers_are_shown_every_gradient_of_a_layer(checker):
+    kernel = checker.describe(SPECIMENS["layer_detaches_its_gates"].spec)
+    result = checker.check(kernel, parse_case("backward:"), ask_peers=True)
+    assert result.accepted_by_peers == {"aiter": False, "triton_kernels": False}
+
+
+def test_a_case_that_narrow_fp8_sums_leave_blind_is_no_pass(cpu_checker, monkeypatch):
+    kernel = cpu_checker.describe(SPECIMENS["stage2_maps_experts_and_skips_idle_tokens"].spec)
+    sizes = "T=1,E=3,top_k=3,D=288,I=256,inter_dim_pad=32"
+    case = parse_case(f"stage2:{sizes},a_format=fp8.tensor,w_format=fp8.tensor,data=cancel")
+    assert cpu_checker.check(kernel, case).status == "passed"
+    monkeypatch.setattr(cpu_checker, "target", replace(cpu_checker.target, arch="sm_90", accumulator=ASSUMED))
+    result = cpu_checker.check(kernel, case)
+    assert (result.status, 'promises=["fp32_sums"]' in result.message) == ("unsupported", True)

@@ -399,6 +399,14 @@ def product_in_three_bf16_parts(x, n):
     return tl.max(tl.dot(ones, ones * 3, input_precision="bf16x3"))
 
 
+@gives(0)
+def equal_rows_have_equal_products(x, n):
+    rows = tl.zeros([128, 1], tl.float32) + 1 / (tl.arange(0, 256)[None, :] + 3.0)
+    columns = 1 / (tl.arange(0, 256)[:, None] * 7 + tl.arange(0, 16)[None, :] - 900.5)
+    product = tl.dot(rows, columns, input_precision="ieee")
+    return tl.max(tl.max(product, 0) - tl.min(product, 0))
+
+
 # Reductions and scans
 
 

@@ -229,6 +229,12 @@ class Trial:
         if self._latest is None or not self.case.has_bounds:
             return {}
         output, problem = self._latest
+        # Their tests would see each of a layer's gradients, but none of its intermediates.
+        parts = problem.parts(output, self.numerics) if isinstance(output, Arrays) and problem.peers_use_cosine else ()
+        verdicts = [self._of_peers(part.output, part.problem) for part in parts] or [self._of_peers(output, problem)]
+        return {peer: all(verdict[peer] for verdict in verdicts) for peer in verdicts[0]}
+
+    def _of_peers(self, output: Output, problem: Problem[Any]) -> dict[str, bool]:
         metrics = PeerMetrics.of(lambda: paired_with_reference(output, self.expected(problem)))
         return metrics.accepted_by(by_cosine=problem.peers_use_cosine)
 

@@ -44,6 +44,8 @@ _FEW_ROUTES = 8
 
 @dataclass(frozen=True, eq=False)
 class BackwardProblem(Problem[BackwardCase]):
+    peers_use_cosine = True
+
     # One of the results, or None for them all.
     wanted: str | None = None
 
