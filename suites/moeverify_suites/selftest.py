@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 
+from moeverify.cases.case import Case
 from moeverify.ops import parse_case
+from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
+from moeverify.runner.learning import learner_for
 from moeverify.runner.planning import RunPlan
 from moeverify.runner.selection import Selection
 from moeverify_suites.scorecard import SPECIMENS
@@ -19,17 +22,27 @@ def test_specimen(
     """A faulty kernel runs until it is caught, beginning with its witness."""
     name, suite, shard = moeverify_item.split()
     specimen = SPECIMENS[name]
-    witness = specimen.witness and parse_case(specimen.witness)
     for checker in _checkers_for(specimen, moeverify_plan, moeverify_checker):
         checker.sandbox.replace_child()
         kernel = checker.describe(specimen.spec)
         kernel.check_signature(specimen.op)
-        cases = Selection(suites=[suite], shard=shard).cases({specimen.op: kernel})
-        for case in sorted(cases, key=lambda case: case != witness):
+        for case in _cases(specimen, kernel, Selection(suites=[suite], shard=shard), checker, moeverify_plan):
             result = checker.check(kernel, case, ask_peers=specimen.fault_class is not None)
             moeverify_record(result)
             if specimen.fault_class and result.status.is_failure:
                 return
+
+
+def _cases(
+    specimen: Specimen, kernel: KernelInfo, selection: Selection, checker: Checker, plan: RunPlan
+) -> Iterator[Case]:
+    """Nothing is learned from a kernel that its witness catches."""
+    witnesses = [parse_case(specimen.witness)] if specimen.witness else []
+    yield from (case for case in witnesses if case in selection.cases({specimen.op: kernel}))
+    if selection.learns:
+        with learner_for(checker.sandbox, checker.target, plan.machine, plan.conditions) as learner:
+            kernel = learner.taught_by(kernel, specimen.op)
+    yield from (case for case in selection.cases({specimen.op: kernel}) if case not in witnesses)
 
 
 def _checkers_for(specimen: Specimen, plan: RunPlan, usual: Checker) -> Iterator[Checker]:

@@ -87,18 +87,19 @@ class Slot:
         return self.names[: len(self.names) - fmt.has_global_scale] if fmt.block[0] == 1 else self.names[:1]
 
 
-def data_families(*more: str) -> Choice:
+def data_families(*more: str, apart: tuple[str, ...] = ()) -> Choice:
+    """Those `apart` are not crossed with the other fields."""
     crossed = ("exact", "rounding", "normal", "positive", "wide", *more)
-    return Choice(choices=(*crossed, "constant"), levels=crossed, always_printed=True)
+    return Choice(choices=(*crossed, "constant", *apart), levels=crossed, always_printed=True)
 
 
 def routings(*more: str) -> Choice:
     crossed = (*_ROUTINGS, *more)
-    return Choice(choices=(*crossed, "none", "ends"), levels=crossed, always_printed=True)
+    return Choice(choices=(*crossed, "none", "ends", "few"), levels=crossed, always_printed=True)
 
 
 def call_sequences(*properties: str) -> Choice:
-    return Choice(choices=("repeat", "refill", "configs", "cold", "grow", *GPU_SEQUENCES, *properties))
+    return Choice(choices=("repeat", "once", "refill", "configs", "cold", "grow", *GPU_SEQUENCES, *properties))
 
 
 def strided_operands(*names: str, in_some_formats: tuple[str, ...] = ()) -> Choice:

@@ -14,6 +14,8 @@ from moeverify.errors import UsageError
 
 # Two large sizes meet in some case, but there is no need for all of them to meet in one.
 _AFFORDABLE_STEPS = 80
+# More than fit a signed byte, and no power of two.
+_MANY_EXPERTS = 136
 
 Pair = frozenset[tuple[str, Any]]
 
@@ -51,6 +53,18 @@ def boundaries(case_type: type[Case]) -> Iterator[Case]:
             yield case_type().near(T=13, E=3, data="rounding").but(**{name: size})
 
 
+def dense(case_type: type[Case]) -> Iterator[Case]:
+    """Ragged counts of live routes, and of tokens, just past 2**15 and 2**16."""
+    for tokens, experts, top_k in ((4099, 8, 8), (32_771, 3, 1), (65_539, 2, 1)):
+        yield _narrow(case_type).near(T=tokens, E=experts, top_k=top_k, block_size_m=128, sequence="once")
+
+
+def thin(case_type: type[Case], tokens: int, experts: int, top_k: int) -> Case:
+    """As cheap as a case of these counts can be."""
+    block = next((block for block in SORT_BLOCKS if block >= tokens), SORT_BLOCKS[-1])
+    return _narrow(case_type).near(T=tokens, E=experts, top_k=top_k, block_size_m=block, routing="few", sequence="once")
+
+
 def aligned(case_type: type[Case]) -> Iterator[Case]:
     """Round sizes and no options, for kernels that refuse everything else."""
     base = case_type().near(T=24, E=3).but(**dict.fromkeys(case_type.dimensions(), 256))
@@ -63,10 +77,17 @@ def aligned(case_type: type[Case]) -> Iterator[Case]:
 
 
 def crossed(case_type: type[Case]) -> Iterator[Case]:
-    """Every pair of levels on contiguous operands. Then strides with every level, since they may be refused."""
+    """Every pair of levels on plain inputs. Then, with every level, each of the things that a kernel may refuse."""
     levels = levels_of(case_type)
     yield from pairwise(case_type(), levels)
     yield from pairwise(case_type(), {"layout": ("odd", "transposed"), **levels}, involving="layout")
+    if extras := _opt_ins_of(case_type):
+        yield from pairwise(case_type(), {"extra": extras, **levels}, involving="extra")
+    if "E" not in case_type.lacks:
+        thin_levels = {name: values for name, values in levels.items() if name not in case_type.dimensions()}
+        yield from pairwise(
+            _narrow(case_type).but(sequence="once"), thin_levels | {"E": (_MANY_EXPERTS,)}, involving="E"
+        )
 
 
 def layouts(case_type: type[Case]) -> Iterator[Case]:
@@ -104,13 +125,17 @@ def sequences(case_type: type[Case]) -> Iterator[Case]:
 
 
 def opt_ins(case_type: type[Case]) -> Iterator[Case]:
-    extra = case_type.domains()["extra"]
-    assert isinstance(extra, Choice)
-    for name in extra.choices[1:]:
+    for name in _opt_ins_of(case_type):
         flagged = _with_every_flag(case_type().near(E=8, top_k=3, seed=1))
         for base in (case_type().near(data="exact"), case_type(), flagged):
             if case := meaningful(base, extra=name):
                 yield case
+
+
+def _opt_ins_of(case_type: type[Case]) -> Sequence[str]:
+    extra = case_type.domains()["extra"]
+    assert isinstance(extra, Choice)
+    return extra.choices[1:]
 
 
 def _narrow(case_type: type[Case]) -> Case:

@@ -12,7 +12,7 @@ from moeverify.cases.grids import meaningful
 _MOST_RANDOM_SIZE = {"T": 300, "E": 40, "top_k": 8}
 _MOST_RANDOM_DIMENSION = 320
 # With fewer outputs, chance may leave no element that can be told from zero.
-_LEAST_CHANCES = 64
+LEAST_CHANCES = 64
 
 
 @st.composite
@@ -33,7 +33,7 @@ def cases(draw: st.DrawFn, case_type: type[Case], most_steps: int) -> Case:
     }
     for name, levels in choices.items():
         case = meaningful(case, **{name: draw(st.sampled_from(levels))}) or case
-    assume(case.cost().steps <= most_steps and (case.chances >= _LEAST_CHANCES or not case_type.has_bounds))
+    assume(case.cost().steps <= most_steps and (case.chances >= LEAST_CHANCES or not case_type.has_bounds))
     return case
 
 

@@ -114,6 +114,7 @@ class HostileAllocator(TorchDispatchMode):
 
     def _custom_op(self, func: Any, args: Any, kwargs: Any) -> Any:
         """torch leaves a mode while it handles an op. A whole layer may be one op, so its body runs inside again."""
+        self._observer.has_custom_op = True
         selects = func.has_kernel_for_dispatch_key(_BACKEND_SELECT)
         keys = torch._C.DispatchKeySet(_BACKEND_SELECT if selects else torch._C.DispatchKey.Undefined)
         for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs))):

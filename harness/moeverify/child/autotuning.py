@@ -1,5 +1,6 @@
 """Hooks in Triton that choose an autotuner's config and record what is launched."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,13 +23,20 @@ def install() -> None:
 
 
 def _record_launch(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    observer = active_observer()
+    observer, tracer = active_observer(), sys.gettrace()
+    if is_followed := bool(observer and observer.on_launch):
+        sys.settrace(None)  # The launcher's tracer would slow the compiler and the interpreter, and learn nothing.
     try:
-        launched = original(function, *args, **kwargs)
+        if observer and observer.on_launch and not kwargs.get("warmup"):
+            observer.on_launch(function, args, kwargs)
+        launched = None if observer and observer.is_dry else original(function, *args, **kwargs)
     except Exception as error:
         if observer and not isinstance(error, UNUSABLE):
             observer.raised.append(error)
         raise
+    finally:
+        if is_followed:
+            sys.settrace(tracer)
     if observer:
         # A descriptor, and a tensor that is read as another dtype, keep theirs in `base`.
         given = (getattr(leaf, "base", leaf) for leaf in tree_leaves((args, kwargs)))

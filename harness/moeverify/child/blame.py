@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 WHILE_BUILDING = "while Triton compiled a launch"
 
-_LIBRARIES = ("moeverify", "torch", "triton", "numpy")
+_LIBRARIES = ("moeverify", "torch", "triton", "numpy", "coverage")
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+) in (?P<function>.+)$', re.MULTILINE)
 _STACK_DUMP = re.compile(r"^(Fatal Python error|Current thread|Thread 0x|Stack \(most recent)", re.MULTILINE)
 _MOST_OUTPUT = 600
@@ -27,7 +27,7 @@ _MOST_OUTPUT = 600
 
 def is_users_file(path: str) -> bool:
     """Told by where the libraries really are, since users have folders called `triton` too."""
-    return not (is_pythons_file(path) or path.startswith(_library_folders()))
+    return not (is_pythons_file(path) or path.startswith(library_folders()))
 
 
 def is_pythons_file(path: str) -> bool:
@@ -44,7 +44,7 @@ def _standard_library() -> str:
 
 
 @cache
-def _library_folders() -> tuple[str, ...]:
+def library_folders() -> tuple[str, ...]:
     specs = filter(None, map(find_spec, _LIBRARIES))
     return tuple(folder + os.sep for spec in specs for folder in spec.submodule_search_locations or ())
 

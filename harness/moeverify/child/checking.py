@@ -24,6 +24,7 @@ from moeverify.child.exceptions import (
     summary,
     traceback_of,
 )
+from moeverify.child.following import Follower
 from moeverify.child.given import read_capture
 from moeverify.child.kernel_state import state_of
 from moeverify.child.loading import LoadedKernel, candidates_for, configured, declared_configs, load_kernel
@@ -44,6 +45,8 @@ from moeverify.results.bundle import Bundle
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.result import COMPILED, INTERPRETED, SIMULATED, Result
 
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
 # Told of each finding while its tensors still exist. A debugger is one.
 failure_watchers: list[Callable[[Finding, Trial | None], None]] = []
 
@@ -54,6 +57,7 @@ def describe(request: Describe) -> KernelInfo:
 
 def check(request: Check) -> Checked:
     checked = _checked(request)
+    gc.collect(1)
     if torch.cuda.is_initialized() and not checked.process_is_spent and torch.cuda.memory_reserved() > GIB // 4:
         gc.collect()
         torch.cuda.empty_cache()  # The worker is about to give up its share of the memory.
@@ -95,6 +99,8 @@ def warm_up(request: WarmUp) -> None:
     _triton_problems(request.target.formats, request.target.evidence)
     # Later collections would otherwise walk all of torch's objects, after every large case.
     gc.freeze()
+    if request.target.is_interpreted:  # Collecting its many small objects would take a tenth of its time.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 @cache
@@ -141,6 +147,7 @@ def _checked(request: Check) -> Checked:
     result = request.target.result(request.case_id, request.spec, Status.PASSED)
     try:
         trial = new_trial(request.spec, request.case_id, request.target, extras.capture, extras.config)
+        trial.follower = Follower(request.target.is_interpreted) if extras.follows else None
         _verify(trial)
         result = replace(result, answer_is_zero=trial.answers_were_zero)
     except Exception as error:
@@ -161,6 +168,9 @@ def _checked(request: Check) -> Checked:
 
 
 def _with_details(result: Result, trial: Trial, extras: Extras) -> Result:
+    if trial.follower:
+        (taken, branches), trial.follower = trial.follower.reached(), None
+        result = replace(result, taken=taken, branches=branches)
     if extras.ask_peers and result.status in (Status.MISMATCH, Status.MEMORY):
         result = replace(result, accepted_by_peers=trial.peer_verdicts())
     try:

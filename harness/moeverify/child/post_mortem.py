@@ -34,6 +34,7 @@ def post_mortem(trial: Trial, causes: Iterable[str]) -> Explanation | None:
         trial.sorted_rows(problem),
         trial.earlier and trial.earlier.presented_to(trial.kernel.parameters),
         partial(_views, trial, problem, call.poison or Poison.JUNK),
+        call.observer.stored_by,
     )
 
     def without_poison() -> Scene[Any] | None:

@@ -7,7 +7,7 @@ imports that function, and with it torch. Both values cross as JSON, and are che
 
 import json
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, TypeVar, get_args
 
@@ -103,6 +103,8 @@ class Extras:
     seconds: float | None = None
     # As JSON: the one config to try, in place of those that the kernel declares.
     config: str | None = None
+    # Whether to note the branches that it takes, which a debugger could not do at the same time.
+    follows: bool = False
 
 
 EXPLAINED = Extras()
@@ -144,3 +146,22 @@ class ListConfigs(KernelRequest[list[str]]):
     served_by = f"{_CHECKING}:list_configs"
 
     case_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Probed:
+    """A `reach.search.Probe`, with its terms as text."""
+
+    tests: dict[str, str] = field(default_factory=dict)
+    divisions: dict[str, str] = field(default_factory=dict)
+    refusal: str = ""
+    shows_source: bool = False
+
+
+@dataclass(frozen=True)
+class ReadConditions(KernelRequest[Probed]):
+    """It leaves the process unfit for a check. The target must be on a CPU."""
+
+    served_by = "moeverify.child.probing:read_conditions"
+
+    case_id: str

@@ -51,6 +51,10 @@ def _repeat(trial: Trial, problem: Problem[Any], setting: Setting, most_picks: f
         trial.judge_again(further_call(other, Poison.NAN, "call"), first, problem, must_agree=False)
 
 
+def _once(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
+    trial.run(problem, Poison.NAN, setting, "first call")
+
+
 def _cold(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
     trial.run(problem, Poison.NAN, replace(setting, pick=None), "cold first call, with autotuning")
 
@@ -127,6 +131,7 @@ def _with_tokens(trial: Trial, problem: Problem[Any], call: Call, tokens: torch.
 
 _SEQUENCES: dict[str, Callable[[Trial, Problem[Any], Setting], None]] = {
     "repeat": _repeat,
+    "once": _once,
     "configs": partial(_repeat, most_picks=float("inf")),
     "cold": _cold,
     "refill": _refill,

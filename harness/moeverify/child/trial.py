@@ -15,6 +15,7 @@ from moeverify.architectures import architecture
 from moeverify.cases.case import Case
 from moeverify.child.allocator import Allocation, HostileAllocator
 from moeverify.child.exceptions import finding_for_exception, only_raised_here, summary
+from moeverify.child.following import Follower
 from moeverify.child.given import Given
 from moeverify.child.kernel_state import state_of
 from moeverify.child.loading import LoadedKernel
@@ -87,6 +88,7 @@ class Trial:
         # The call whose output was wrong, its problem, and the other problem that was called before it.
         self.rejected: tuple[Call, Problem[Any]] | None = None
         self.earlier: Problem[Any] | None = None
+        self.follower: Follower | None = None
         self._passed: Problem[Any] | None = None
         self._allocations: list[Allocation] = []
         self._latest: tuple[Output, Problem[Any]] | None = None
@@ -140,7 +142,8 @@ class Trial:
         self._latest = None
         allocator = HostileAllocator(self.device, staged.poison, observer, self._allocations)
         with self.running(label, setting, observer):
-            with allocator if hostile else nullcontext():
+            following = self.follower.following(observer) if self.follower else nullcontext()
+            with allocator if hostile else nullcontext(), following:
                 returned = self.invoke(staged, setting)
             output = on_return(form.read(returned))
             sorted_output = (

@@ -8,6 +8,7 @@ from typing import Any
 
 from moeverify.conventions import with_advice
 from moeverify.explain.error_map import ErrorMap, Sample
+from moeverify.explain.facts import facts
 from moeverify.explain.fitting import Fitter
 from moeverify.explain.inputs import input_hypotheses
 from moeverify.explain.places import places
@@ -56,12 +57,14 @@ def explain(
     else:
         fits = _fits(scene, errors, wanted) if wanted else []
     ranked = _ranked([fit for fit in fits if fit.cause in wanted])
+    cause, where = _named(ranked), places(scene, errors)
     return Explanation(
-        _named(ranked),
+        cause,
         {fit.cause.value: fit.description for fit in ranked},
-        places(scene, errors),
+        where,
         errors.worst(_WORST_ELEMENTS),
         errors.heat_map(),
+        list(facts(scene, errors, where, expected())) if cause is None and len(wanted) == len(Cause) else [],
     )
 
 
@@ -73,7 +76,8 @@ def _explain_part(
     whole: Scene[Any], wrong: Part, causes: Iterable[str], without_poison: Callable[[], Scene[Any] | None]
 ) -> Explanation:
     def scene_of(part: Part) -> Scene[Any]:
-        return Scene(part.problem, whole.numerics, part.problem.output_form(()), part.output, whole.sorted_rows)
+        form = part.problem.output_form(())
+        return Scene(part.problem, whole.numerics, form, part.output, whole.sorted_rows, stored_by=whole.stored_by)
 
     def calmer() -> Scene[Any] | None:
         parts = _parts(again) if (again := without_poison()) else ()

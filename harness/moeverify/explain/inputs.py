@@ -12,6 +12,7 @@ from moeverify.ops.hypothesis import (
     TILES,
     Hypothesis,
     Scene,
+    Strength,
     expert_maps,
     inexact,
     tails,
@@ -87,7 +88,10 @@ def _of_ids(scene: Scene[Any]) -> Iterator[Hypothesis]:
     ids, last = routes.topk_ids, routes.num_experts - 1
     for words, table in expert_maps(problem):
         moved = torch.where(routes.live, table[ids.long().clamp(0, last)], ids)
-        yield Hypothesis(Cause.WRONG_EXPERT, f"the routes of expert e go to expert {words}", with_ids(problem, moved))
+        words = f"the routes of expert e go to expert {words}"
+        # If an earlier call was right, its routing may be what this one has, and only look so.
+        strength = Strength.UNPROVEN if scene.earlier else Strength.ORDINARY
+        yield Hypothesis(Cause.WRONG_EXPERT, words, with_ids(problem, moved), strength=strength)
     if "slot" in scene.form.axes:  # A lost route leaves its row unwritten, and a dropped one is not judged.
         return
     for kind, dropped in (("-1", ids < 0), ("E and beyond", ids > last)):

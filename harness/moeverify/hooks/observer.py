@@ -1,8 +1,11 @@
 """What the hooks inside torch and Triton know of the call in progress, and what they find."""
 
-from collections.abc import Iterator
+import ctypes
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +13,18 @@ from torch import Tensor
 
 from moeverify.hooks.regions import Region
 from moeverify.simulator.outcome import Counters
+
+_MOST_STORES = 512
+
+
+@dataclass(frozen=True)
+class Store:
+    """One that the interpreter made. It holds its storage, so that nothing else gets those addresses."""
+
+    line: str
+    storage: object
+    addresses: NDArray[np.uint64]
+    bits: NDArray[Any]
 
 
 @dataclass
@@ -31,6 +46,24 @@ class Observer:
     raised: list[Exception] = field(default_factory=list)
     # Of each simulated launch, with its function's name.
     counters: list[tuple[str, Counters]] = field(default_factory=list)
+    # By path, the lines of Triton source that ran, as `reach.branches` takes them.
+    lines: defaultdict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    # Told of each launch, with its function and arguments. In a dry call that is all that becomes of a launch.
+    on_launch: Callable[[Any, Any, dict[str, Any]], None] | None = None
+    is_dry: bool = False
+    # Whether it called an op that is not torch's own.
+    has_custom_op: bool = False
+    # The latest of them.
+    stores: deque[Store] = field(default_factory=lambda: deque(maxlen=_MOST_STORES))
+
+    def stored_by(self, element: Tensor) -> str | None:
+        """None if the element has been copied or changed since."""
+        for store in reversed(self.stores):
+            if (found := store.bits[store.addresses == element.data_ptr()]).size:
+                return (
+                    store.line if found[-1].tobytes() == ctypes.string_at(element.data_ptr(), element.nbytes) else None
+                )
+        return None
 
     def region(self, tensor: Tensor, name: str) -> Region:
         """What a launch may touch through this tensor. An operand goes by its own name."""

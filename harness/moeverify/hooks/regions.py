@@ -23,11 +23,12 @@ class Region:
     unwritten: NDArray[np.uint8] | None = None
     # By element size, the program that last wrote each element in this launch, negated for an atomic.
     writers: dict[int, NDArray[np.int32]] = field(default_factory=dict)
+    storage: object = None
 
     @staticmethod
     def of_storage(tensor: Tensor, name: str) -> "Region":
         storage = tensor.untyped_storage()
-        return Region(name, storage.data_ptr(), storage.nbytes())
+        return Region(name, storage.data_ptr(), storage.nbytes(), storage=storage)
 
     @staticmethod
     def of_operand(tensor: Tensor, name: str) -> "Region":

@@ -18,6 +18,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime import interpreter
 from triton.runtime.jit import BoundConstexprFunction, ConstexprFunction, JITFunction
 
+from moeverify.hooks.observer import active_observer
 from moeverify.interpreter.source import KernelSource
 
 semantic = tl.semantic.TritonSemantic(interpreter.interpreter_builder)
@@ -67,6 +68,7 @@ class _Call(CodeGenerator):  # type: ignore[misc]
         self.file_name, self.begin_line = self.source.file, self.source.first_line - 1
 
         self.result = tl.constexpr(None) if _RETURNS_CONSTANTS else None
+        self._observer = active_observer()
         self._line = 0
         self._has_returned = False
         # The returns that the compiler would have visited, whether or not they are taken.
@@ -120,6 +122,7 @@ class _Call(CodeGenerator):  # type: ignore[misc]
     def visit_compound_statement(self, statements: list[ast.stmt]) -> None:
         for statement in statements:
             if not self._has_returned:
+                self.source.note_line(self._observer, statement.lineno)
                 self.visit(statement)
             elif isinstance(statement, ast.Return):
                 self._note_returns([statement])
@@ -141,6 +144,7 @@ class _Call(CodeGenerator):  # type: ignore[misc]
     def visit_If(self, node: ast.If) -> None:
         condition = self.visit(node.test)
         branch = node.body if _is_true(condition) else node.orelse
+        self.source.note_line(self._observer, node.lineno, is_skipped=not branch)
         if not isinstance(condition, tl.tensor):
             self.visit_compound_statement(branch)
             return

@@ -14,6 +14,7 @@ from typing import Any
 import triton
 
 from moeverify.hooks import patching
+from moeverify.hooks.observer import Observer
 
 _OWN_CODE = (str(Path(triton.__file__).parent), str(Path(__file__).parent), patching.__file__)
 
@@ -34,6 +35,11 @@ class KernelSource:
         if source is None or source.text is not function.src:
             source = function.moeverify_source = KernelSource(function)
         return source
+
+    def note_line(self, observer: Observer | None, line: int, is_skipped: bool = False) -> None:
+        """`is_skipped`: it is that of an `if` whose condition is false."""
+        if observer:
+            observer.lines[self.file].add((self.first_line + line - 1) * (-1 if is_skipped else 1))
 
     def run_at(self, line: int, variables: dict[str, Any], step: Callable[[], Any]) -> Any:
         """Call `step` from a frame at this line of the definition."""

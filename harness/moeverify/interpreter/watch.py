@@ -16,7 +16,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from moeverify.architectures import Architecture
-from moeverify.hooks.observer import Observer, active_observer
+from moeverify.hooks.observer import Observer, Store, active_observer
 from moeverify.hooks.patching import wraps_attribute
 from moeverify.hooks.regions import Region
 from moeverify.interpreter.source import current_line
@@ -33,6 +33,7 @@ class _Launch:
         self.observer, self._names = observer, names
         self._regions: dict[int, Region] = {}
         self.program = 0
+        self.program_ids: tuple[int, ...] = ()
         # A program that has used an integer atomic or a volatile load may hold a lock, or have waited its turn.
         self.synchronised = False
 
@@ -80,6 +81,10 @@ class _Access:
             unwritten[self.index] = 0
         if self.region.is_operand:
             self.hazard("writes to its input {}")
+        line = f"{current_line()}, by program {self._launch.program_ids}"
+        self._launch.observer.stores.append(
+            Store(line, self.region.storage, self._addresses[self._active], self.bits()[self._active])
+        )
 
     def contested(self, atomics_too: bool = True) -> _Lanes | None:
         """The lanes whose element another program of this launch has written, if there are any."""
@@ -130,7 +135,7 @@ def _follow_launches() -> None:
     def next_program(original: Any, self: Any, *index: int) -> None:
         original(self, *index)
         if _launch is not None:
-            _launch.program += 1
+            _launch.program, _launch.program_ids = _launch.program + 1, index
             _launch.synchronised = False
 
 

@@ -4,7 +4,7 @@ So the oracle that judges a kernel also tests each guess. The functions here mak
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partialmethod
 from typing import Any, Generic, TypeVar
@@ -64,6 +64,8 @@ class Scene(Generic[ProblemType]):
     earlier: Problem[Any] | None = None
     # The tensors that are views, as they lay in memory.
     views: Callable[[], dict[str, Tensor]] = dict
+    # For one element of the output, the line that stored it, if that is known.
+    stored_by: Callable[[Tensor], str | None] = field(default=lambda element: None)
 
 
 def varied(problem: ProblemType, **steps: Any) -> ProblemType:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 import torch
 from torch import Tensor
 
+from moeverify.architectures import IEEE
 from moeverify.cases.case import Case, Role, Slot
 from moeverify.cases.draws import Draws
 from moeverify.conventions import Conventions
@@ -31,6 +32,9 @@ from moeverify.routing.sorted_rows import Misrouting, SortedRows, sorted_rows_fo
 
 if TYPE_CHECKING:
     from moeverify.ops.hypothesis import Hypothesis, Scene
+
+# For data=overflow: the answer's limit, how far the gates shrink, and how far an operand can grow and still fit fp16.
+_FP16_BINADES, _GATE_BINADES, _MOST_BINADES = 15, 7, 11
 
 CaseType = TypeVar("CaseType", bound=Case)
 # Gives `Problem.expected_output`, which the caller may have kept.
@@ -299,6 +303,10 @@ class Problem(ABC, Generic[CaseType]):
         is_same = torch.equal(ids, self.routes.without(~self.routes.live).topk_ids)
         return None if is_same else replace(self, routes=replace(self.routes, topk_ids=ids))
 
+    def terms_of(self, row: int) -> dict[str, Tensor]:
+        """For a row of the output that is a plain sum: by what they are counted in, its terms as [count, width]."""
+        return {}
+
     def misweighted_routes(self, output: Output, unit: int) -> Tensor | None:
         """The flat ids of the routes behind the errors in one sum over routes, if they can be told."""
         return None
@@ -324,7 +332,22 @@ def judged_in_turn(parts: Iterable[Part]) -> Judgement:
 
 
 def draw_problem(case: Case, device: torch.device, fp8: torch.dtype) -> Problem[Any]:
+    if case.data == "overflow":
+        return replace(_past_fp16(draw_problem(case.but(data="positive"), device, fp8)), case=case)
     return problem_type(case.op).draw(case, Draws(case.seed, device), fp8)
+
+
+def _past_fp16(problem: Problem[Any]) -> Problem[Any]:
+    """With larger operands and smaller gates, so that the answer just fits fp16 and the ungated products do not."""
+    pieces = (piece.estimate for piece in problem.expected(Numerics(IEEE, tf32=False)) if piece.estimate)
+    largest = max((float(estimate.value.abs().nan_to_num().max()) for estimate in pieces), default=0) or 1.0
+    shrinking = _GATE_BINADES * problem.applies_gates
+    growth = min(_FP16_BINADES - math.frexp(largest)[1] + shrinking, 2 * _MOST_BINADES)
+    for operand, binades in zip(problem.inputs, (growth // 2, growth - growth // 2), strict=False):
+        problem = problem.with_tensors(
+            operand.times(problem.routes.topk_weights.new_full((1, 1), 2.0**binades)).tensors
+        )
+    return replace(problem, routes=replace(problem.routes, topk_weights=problem.routes.topk_weights * 2.0**-shrinking))
 
 
 def problem_type(op: str) -> type[Problem[Any]]:

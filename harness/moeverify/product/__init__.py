@@ -48,6 +48,11 @@ class ProductCase(Case):
     def plain_format(self) -> str:
         return plain_format(self.a_format)
 
+    @property
+    def needs_gates(self) -> bool:
+        """Whether a field is set that means nothing without them."""
+        return self.extra == "nan_under_zero_gate" or self.strided == "topk_weights" or self.data == "overflow"
+
     def step_of(self, size: str) -> int:
         return self._step_in(self.formats, size)
 

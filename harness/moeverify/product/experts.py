@@ -45,6 +45,26 @@ def expert_products(
         yield torch.cat(indices), type(sums[0]).joined(sums)
 
 
+def terms_of_row(rows: Operand, other: Operand, routes: Routes, result: Slot, row: int) -> dict[str, Tensor]:
+    """As `Problem.terms_of`, for a product whose gates are in `routes`."""
+    ids, top_k, width = routes.topk_ids.flatten(), routes.top_k, result.shape[-1]
+    if "expert" in result.axes:
+        expert, output = divmod(row, result.shape[1])
+        own = (ids == expert).nonzero().flatten()
+        factors = rows.decode(row_index(rows.slot, own, top_k))[:, output, None] * routes.gates_of(own)
+        return {"the expert's route": factors * other.decode(row_index(other.slot, own, top_k))}
+    own = torch.arange(len(ids), device=ids.device).view(-1, 1 if "slot" in result.axes else top_k)[row]
+    by_slot = torch.zeros((len(own), width), dtype=torch.float64, device=ids.device)
+    by_depth = by_slot.new_zeros((rows.slot.used_width, width))
+    for slot, route in enumerate(own[:, None]):
+        if routes.live.flatten()[route]:
+            _, _, left, right = next(_with_weights(rows, other, int(ids[route]), route, top_k, EVERYTHING))
+            terms = routes.gates_of(route) * left.T * right
+            by_slot[slot] = terms.sum(0)
+            by_depth += terms[: len(by_depth)]
+    return {**({"slot": by_slot} if len(own) > 1 else {}), list(rows.slot.axes)[-1]: by_depth}
+
+
 def row_index(slot: Slot, routes: Tensor, top_k: int) -> Tensor:
     """The row that each of these routes reads."""
     return routes if "slot" in slot.axes else routes // top_k

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from moeverify.reports.branches import telling_branches
 from moeverify.reports.report import KNOWN, Report
 from moeverify.reports.summary import grouped
 from moeverify.reports.text import counted
@@ -46,6 +47,8 @@ class ShownGroup:
     since: str | None = None
     is_shrunk: bool = False
     conditions: list[str] = field(default_factory=list)
+    # Sentences on the branches that only its members took.
+    branches: list[str] = field(default_factory=list)
 
     @property
     def heading(self) -> str:
@@ -74,7 +77,9 @@ def shown_groups(report: Report) -> dict[str, list[ShownGroup]]:
         "Known failures": _of_groups(report, failures.get(True, [])),
     }
     return {
-        f"{heading} ({sum(len(one.members) for one in found)}), in {counted(len(found), 'group')}": found
+        f"{heading} ({sum(len(one.members) for one in found)}), in {counted(len(found), 'group')}": [
+            replace(one, branches=telling_branches(one.members, report.run.results)) for one in found
+        ]
         for heading, found in lists.items()
         if found
     }

@@ -61,7 +61,7 @@ def _blocks(report: Report) -> Iterator[str]:
     for section in sections(report):
         yield f"## {_text(title(section.label))}\n\nThese cases {meaning(section.label)}."
         yield from _tables([section.accuracy, section.timings, *section.resources, coverage_table(section.coverages)])
-        yield from _tables([section.untested, section.remarks, section.history])
+        yield from _tables([section.untested, *section.branches, section.remarks, section.history])
     if report.night:
         yield "## The night"
         yield from _tables(night_tables(report.night))
@@ -73,6 +73,7 @@ def _shown(shown: ShownGroup) -> Iterator[str]:
     places = ", ".join(f"{len(members)} on {label}" for label, members in shown.by_label.items())
     conditions = f" It fails this way only when {' and '.join(shown.conditions)}." if shown.conditions else ""
     yield _text(f"{places}.{conditions}" + (f" In the ledger: {shown.excuse}" if shown.excuse else ""))
+    yield from map(_text, shown.branches)
     lead = replace(shown.lead, message=clipped(shown.lead.message, _LONGEST_TEXT))
     others = [member for member in shown.members if member != shown.lead]
     yield markdown_block("\n".join(group_lines(Group(None, shown.title, [lead, *others]))))

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from moeverify.reports.accuracy import accuracy_table
+from moeverify.reports.branches import branch_tables
 from moeverify.reports.coverage import Coverage, coverages, untested_table
 from moeverify.reports.figures import Table
 from moeverify.reports.report import Report
@@ -25,6 +26,7 @@ class Section:
     resources: list[Table]
     coverages: list[Coverage]
     untested: Table
+    branches: list[Table]
     remarks: Table
     history: Table
 
@@ -45,6 +47,7 @@ def _section(report: Report, label: Label, results: list[Result]) -> Section:
         [*resource_tables(results), *work_tables(results)],
         covered,
         untested_table(report, label, covered),
+        branch_tables(results),
         Table("Remarks", ("kernel", "remark", "cases"), [(*key, str(n)) for key, n in remarks.most_common()]),
         history_table(report.history.get(label, [])),
     )

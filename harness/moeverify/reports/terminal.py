@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from moeverify.outcome import Status
+from moeverify.reports.branches import branch_lines, telling_branches
 from moeverify.reports.failures import group_heading, group_lines, table_lines
 from moeverify.reports.resources import resource_tables
 from moeverify.reports.speed import timings
@@ -25,6 +26,7 @@ def _closing_lines(run: Run) -> Iterator[str]:
         for group in groups:
             yield f"\n{group_heading(group)}"
             yield from group_lines(group)
+            yield from (f"    {line}" for line in telling_branches(group.members, run.results))
     if (table := timings(run.results)).rows:
         yield ""
         yield from table_lines(table)
@@ -36,6 +38,8 @@ def _closing_lines(run: Run) -> Iterator[str]:
             yield f"\n{title(label)}"
             yield from table_lines(table)
     yield ""
+    built_in = {kernel.name: kernel.is_built_in for part in run.all_parts for kernel in part.kernels.values()}
+    yield from branch_lines([result for result in run.results if not built_in.get(result.kernel)])
     yield from caveats(run)
     skips = [f"Not judged: {r.message}" for r in run.results if r.status is Status.UNSUPPORTED]
     for remarks in (skips, [note for result in run.results for note in result.notes]):
@@ -43,7 +47,6 @@ def _closing_lines(run: Run) -> Iterator[str]:
     if waiting := sum(result.lacked_gpu for result in run.results):
         yield f"Skipped for want of a GPU: {counted(waiting, 'case')}."
     yield from run.remarks
-    built_in = {kernel.name: kernel.is_built_in for part in run.all_parts for kernel in part.kernels.values()}
     if built_in and all(built_in.values()) and not any(run.rivals.values()):
         yield f"Built into moeverify: {', '.join(built_in)}. Name a kernel of your own with --kernel."
     for label in labels(run):

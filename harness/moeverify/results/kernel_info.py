@@ -51,6 +51,11 @@ class KernelInfo:
     has_prepare: bool = False
     # Parameters that bear the name of an argument, but keep their defaults. They are not among `parameters`.
     left_alone: list[str] = field(default_factory=list)
+    # The cases that the conditions in its source add to the standard suite, and those that would have cost too much.
+    learned: list[str] = field(default_factory=list)
+    unaffordable: list[str] = field(default_factory=list)
+    # Whether it was seen to run nothing that was compiled beforehand.
+    shows_source: bool = False
 
     @staticmethod
     def unloadable(spec: str, finding: Finding) -> "KernelInfo":
@@ -238,6 +243,9 @@ class KernelInfo:
             caveats.append("Relaxed numerics: it accumulates in the output dtype.")
         if self.extra_roundings:
             caveats.append(f"Relaxed numerics: {self.extra_roundings} more roundings to the output dtype.")
+        if self.unaffordable:
+            more = f" and {len(self.unaffordable) - 1} more" if self.unaffordable[1:] else ""
+            caveats.append(f"Its conditions also call for {self.unaffordable[0]}{more}, beyond the suite's budget.")
         if self.has_supports:
             caveats.append("It limits the cases that it supports.")
         return [*caveats, self.note] if self.note else caveats

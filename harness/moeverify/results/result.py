@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from moeverify.outcome import NEEDS_GPU, Accuracy, Finding, Status
+from moeverify.results.branches import Branch
 from moeverify.results.build import Build
 from moeverify.results.part import Label
 from moeverify.results.sources import Source
@@ -55,10 +56,13 @@ class Explanation:
     places: dict[str, str]
     worst: list[Element]
     heat_map: HeatMap
+    # What was shown of the errors, if no cause is named.
+    facts: list[str] = field(default_factory=list)
 
     def appended_to(self, message: str) -> str:
         word = "cause:" if self.cause else "may be"
-        return "\n".join([message, *(f"{word} {cause}: {description}" for cause, description in self.fits.items())])
+        fits = (f"{word} {cause}: {description}" for cause, description in self.fits.items())
+        return "\n".join([message, *fits, *self.facts])
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,10 @@ class Result:
     work: list[Work] = field(default_factory=list)
     # Whether it was simulated unasked, because the interpreter could not run it.
     replaces_interpreted: bool = False
+    # By file, the points of the branches that it took.
+    taken: dict[str, list[int]] = field(default_factory=dict)
+    # All those of the functions that it entered, each listed once by each worker.
+    branches: list[Branch] = field(default_factory=list)
 
     @property
     def label(self) -> Label:

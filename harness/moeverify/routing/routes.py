@@ -65,7 +65,7 @@ class Routes:
 
 
 def draw_routes(case: Case, draws: Draws) -> Routes:
-    ids = _balanced(case, draws) if case.routing == "balanced" else _lowest_scores(case, draws)
+    ids = {"balanced": _balanced, "few": _few}.get(case.routing, _lowest_scores)(case, draws)
     if case.extra == "duplicate_ids":
         ids[::2, -1] = ids[::2, 0]
     ids = torch.where(_dropped(case, draws, ids), -1, ids)
@@ -107,6 +107,15 @@ def in_global_ids(case: Case, routes: Routes) -> tuple[Tensor, Tensor]:
 
 def _balanced(case: Case, draws: Draws) -> Tensor:
     return torch.arange(case.routes, device=draws.device).reshape(case.T, case.top_k) % case.E
+
+
+def _few(case: Case, draws: Draws) -> Tensor:
+    """The tokens share one expert more than each needs, and the last expert is among them."""
+    others = draws.permutation("few experts", case.E - 1)[: case.top_k]
+    busy = torch.cat((others.new_full((1,), case.E - 1), others))
+    first = draws.integers("first expert", 0, len(busy) - 1, case.T, 1)
+    first[-1:] = 0
+    return busy[(first + torch.arange(case.top_k, device=draws.device)) % len(busy)]
 
 
 def _lowest_scores(case: Case, draws: Draws) -> Tensor:

@@ -30,7 +30,8 @@ from moeverify.child.target import Conditions, Target
 from moeverify.errors import UsageError
 from moeverify.machine.leases import Lease, pinning
 from moeverify.ops import parse_case
-from moeverify.outcome import Finding, Status
+from moeverify.outcome import Cause, Finding, Status
+from moeverify.results.branches import Branch
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.machine import Machine
 from moeverify.results.result import Result
@@ -89,8 +90,8 @@ class Checker:
         # On a CPU: the checker with the other tool. Its process starts only when first needed.
         self._other_tool: Checker | None = None
         self._is_other_tool = False
-        # By spec: the files that a result has listed already.
-        self._listed_sources: defaultdict[str, set[Source]] = defaultdict(set)
+        # By spec: what a result has listed already.
+        self._listed: defaultdict[str, set[Source | Branch]] = defaultdict(set)
 
     def close(self) -> None:
         self._compilers_opinion.close()
@@ -108,7 +109,7 @@ class Checker:
         began = time.monotonic()
         fresh = case.sequence in FRESH_PROCESS_SEQUENCES
         served = [] if fresh else list(self.sandbox.history)
-        result = self._result(kernel, case, Extras(ask_peers=ask_peers))
+        result = self._result(kernel, case, Extras(ask_peers=ask_peers, follows=True))
         if self._is_for_simulator(result, case):
             return simulated_in_place(result, self._other().check(kernel, case, ask_peers))
         after: list[Case] = []
@@ -191,18 +192,21 @@ class Checker:
             self.sandbox.replace_child()
             if self._result_after(kernel, case, after, VERDICT_ONLY).status.is_failure:
                 self._failed_alone[kind] += not after
-                remark = "\nIt passes alone: the kernel keeps state from earlier calls, or fails only sometimes."
-                return replace(failure, message=failure.message + remark * bool(after)), after
-        remark = "\nIt passed when tried again: it fails only sometimes, or only after many calls."
-        return replace(failure, message=failure.message + remark), []
+                remark = "It passes alone: the kernel keeps state from earlier calls, or fails only sometimes."
+                return (_with_doubt(failure, remark) if after else failure), after
+        remark = "It passed when tried again: it fails only sometimes, or only after many calls."
+        return _with_doubt(failure, remark), []
 
     def _with_new_sources(self, kernel: KernelInfo, result: Result) -> Result:
         """A result with no verdict may be thrown away and tried again, so it lists none."""
-        listed = self._listed_sources[kernel.spec]
+        if result.status is Status.INVALID:
+            return replace(result, sources=[], branches=[])
+        listed = self._listed[kernel.spec]
         listed.update(kernel.sources)
-        new = [source for source in result.sources if source not in listed and result.status is not Status.INVALID]
-        listed.update(new)
-        return replace(result, sources=new)
+        sources = [source for source in result.sources if source not in listed]
+        branches = [branch for branch in result.branches if branch not in listed]
+        listed.update(sources, branches)
+        return replace(result, sources=sources, branches=branches)
 
     def _result_after(self, kernel: KernelInfo, case: Case, after: Sequence[Case], extras: Extras) -> Result:
         for earlier in after:
@@ -264,6 +268,15 @@ class Checker:
         finding = finding_for(death)
         self._hangs[kernel.spec, config] += finding.status is Status.TIMEOUT
         return finding
+
+
+def _with_doubt(failure: Result, remark: str) -> Result:
+    """Routing that is left from an earlier case can look like a rule for taking one expert for another."""
+    message, explanation = f"{failure.message}\n{remark}", failure.explanation
+    if explanation and explanation.cause == Cause.WRONG_EXPERT:
+        message = message.replace(f"cause: {explanation.cause}", f"may be {explanation.cause}")
+        explanation = replace(explanation, cause=None)
+    return replace(failure, message=message, explanation=explanation)
 
 
 def _cases_in(requests: list[Request[Any]], kernel: KernelInfo) -> list[Case]:

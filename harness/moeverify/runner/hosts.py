@@ -42,7 +42,8 @@ class _Host:
 def plan_on_hosts(tx: Sequence[str], specs: Sequence[str], selection: Selection, conditions: Conditions) -> RunPlan:
     """`tx` is as xdist takes it. A case goes to whichever worker is free, so the hosts must be interchangeable."""
     selection.check()
-    question = json.dumps({"specs": specs, "ops": selection.implied_ops(), "conditions": asdict(conditions)})
+    asked = {"specs": specs, "ops": selection.implied_ops(), "learns": selection.learns}
+    question = json.dumps({**asked, "conditions": asdict(conditions)})
     first, *others = hosts = [_asked(gateway, question) for gateway in list(map(_gateway, dict.fromkeys(tx)))]
     for other in others:
         _require_alike(first, other, conditions)
@@ -66,7 +67,7 @@ def answer(question: str) -> str:
         return json.dumps({"hashes": hashes_here(asked["paths"])})
     try:
         with closing(Planner(Conditions(**asked["conditions"]))) as planner:
-            given = planner.kernels_of_each(asked["specs"], asked["ops"])
+            given = planner.kernels_of_each(asked["specs"], asked["ops"], asked["learns"])
     except UsageError as error:
         return json.dumps({"usage_error": str(error)})
     return json.dumps(asdict(_Host("", planner.machine, given, current_commit())))

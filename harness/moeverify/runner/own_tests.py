@@ -106,6 +106,8 @@ class _OwnTests:
             return {}
         if not asked.is_chosen:
             require_kernels_for(own, kernels)
+        if chosen.learns:
+            (kernels,) = planner.with_learned_cases([kernels])
         test = _KernelTest(
             _Setting(planner.machine, planner.conditions, dict(os.environ)), assignment_for(chosen, kernels)
         )

@@ -20,6 +20,7 @@ from moeverify.results.machine import Machine
 from moeverify.results.part import Label, Shard
 from moeverify.results.stored import restored
 from moeverify.runner.checker import Checker, describe_kernel, discover_machine
+from moeverify.runner.learning import learner_for
 from moeverify.runner.second_opinions import may_simulate_unasked
 from moeverify.runner.selection import Selection
 from moeverify.suites import built_in_kernel
@@ -103,12 +104,18 @@ class Planner:
     def kernels(self, spec: str | None, ops: Sequence[str]) -> Kernels:
         return kernels_by_op(spec, ops, self._describe)
 
-    def kernels_of_each(self, specs: Sequence[str], ops: Sequence[str]) -> list[Kernels]:
+    def kernels_of_each(self, specs: Sequence[str], ops: Sequence[str], learns: bool) -> list[Kernels]:
         """With no spec, the built-in kernels."""
-        return [self.kernels(spec, ops) for spec in dict.fromkeys(specs)] or [self.kernels(None, ops)]
+        given = [self.kernels(spec, ops) for spec in dict.fromkeys(specs)] or [self.kernels(None, ops)]
+        return self.with_learned_cases(given) if learns else given
+
+    def with_learned_cases(self, given: Sequence[Kernels]) -> list[Kernels]:
+        with learner_for(self._sandbox, self.target, self.machine, self.conditions) as learner:
+            return [{op: learner.taught_by(kernel, op) for op, kernel in kernels.items()} for kernels in given]
 
     def plan(self, specs: Sequence[str], selection: Selection) -> RunPlan:
-        return plan_for(self.machine, self.conditions, self.kernels_of_each(specs, selection.implied_ops()), selection)
+        given = self.kernels_of_each(specs, selection.implied_ops(), selection.learns)
+        return plan_for(self.machine, self.conditions, given, selection)
 
     def _describe(self, spec: str) -> KernelInfo:
         kernel = describe_kernel(self._sandbox, spec, self.target, self.conditions.timeout)

@@ -13,7 +13,7 @@ from moeverify.errors import UsageError
 from moeverify.ops import case_type, parse_case
 from moeverify.project.regressions import Regressions, read_regressions, regression_path
 from moeverify.results.kernel_info import KernelInfo
-from moeverify.suites import DEFAULT_SUITE, suite_cases
+from moeverify.suites import DEFAULT_SUITE, LEARNING_SUITES, suite_cases, suite_for
 from moeverify.suites.tile_configs import read_tile_configs
 
 
@@ -45,6 +45,15 @@ class Selection:
     def is_chosen(self) -> bool:
         """False if it is left to the default suite."""
         return bool(self.suites or self.case_ids or self.shapes)
+
+    @property
+    def suite_names(self) -> Sequence[str]:
+        return self.suites if self.is_chosen else [DEFAULT_SUITE]
+
+    @property
+    def learns(self) -> bool:
+        """Whether it includes the cases that a kernel's source calls for."""
+        return any(name in LEARNING_SUITES for name in self.suite_names)
 
     def check(self) -> None:
         """Find every mistake that can be found without starting a process."""
@@ -86,10 +95,9 @@ class Selection:
         saved = self.saved.cases if self.saved else []
         chosen = [case for case in [*saved, *self.named_cases()] if case.op in kernels]
         chosen += [case for path in self.tables for case in self.rows(path, kernels)]
-        for name in self.suites if self.is_chosen else [DEFAULT_SUITE]:
+        for name in self.suite_names:
             for op, kernel in kernels.items():
-                suite = suite_cases(name, op)
-                chosen += suite if kernel is None else kernel.fitted(suite)
+                chosen += suite_cases(name, op) if kernel is None else suite_for(name, op, kernel)
         return self.in_shard(list(dict.fromkeys(chosen)))
 
     def in_shard(self, cases: Sequence[Case]) -> list[Case]:

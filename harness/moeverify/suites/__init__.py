@@ -4,17 +4,22 @@ Most are grids that work for any op. `models` adds real models' shapes, and `gen
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 
 from moeverify.cases import grids
 from moeverify.cases.case import Case
 from moeverify.errors import unknown
 from moeverify.ops import case_type, op_named, parse_case
+from moeverify.results.kernel_info import KernelInfo
+from moeverify.suites import buckets
 from moeverify.suites.generated import generated_case_ids
 from moeverify.suites.models import bench_case_ids, model_case_ids
 
 _NIGHTLY_SEEDS = (1, 2, 3)
 
 DEFAULT_SUITE = "standard"
+# Those that also have the cases which a kernel's source calls for.
+LEARNING_SUITES = ("standard", "nightly")
 
 
 def smoke(case_type: type[Case]) -> Iterator[Case]:
@@ -38,6 +43,9 @@ def standard(case_type: type[Case]) -> Iterator[Case]:
     yield from grids.aligned(case_type)
     yield from grids.crossed(case_type)
     yield from _of_op(case_type, generated_case_ids())
+    yield from grids.dense(case_type)
+    yield from buckets.each_once(case_type)
+    yield from buckets.every_pair(case_type)
 
 
 def models(case_type: type[Case]) -> Iterator[Case]:
@@ -52,6 +60,7 @@ def nightly(case_type: type[Case]) -> Iterator[Case]:
     yield from standard(case_type)
     yield from grids.far_offsets(case_type, "far_transposed")
     yield from (case.but(seed=seed) for case in grids.crossed(case_type) for seed in _NIGHTLY_SEEDS)
+    yield from buckets.every_pair(case_type, buckets.LARGE_BUCKETS)
     yield from models(case_type)
 
 
@@ -67,7 +76,21 @@ SUITES: dict[str, Callable[[type[Case]], Iterable[Case]]] = {
 def suite_cases(suite: str, op: str) -> list[Case]:
     if suite not in SUITES:
         raise unknown("suite", suite, SUITES)
-    return list(dict.fromkeys(SUITES[suite](case_type(op))))
+    return list(_made(suite, op))
+
+
+@cache
+def _made(suite: str, op: str) -> dict[Case, None]:
+    return dict.fromkeys(SUITES[suite](case_type(op)))
+
+
+def suite_for(suite: str, op: str, kernel: KernelInfo) -> list[Case]:
+    """A kernel whose source shows how it dispatches gets the cases learned from that, in place of most buckets."""
+    cases, kind = suite_cases(suite, op), case_type(op)
+    if suite == DEFAULT_SUITE and kernel.shows_source:
+        needless = set(buckets.every_pair(kind)) - set(buckets.each_once(kind))
+        cases = [case for case in cases if case not in needless]
+    return [*kernel.fitted(cases), *(map(parse_case, kernel.learned) if suite in LEARNING_SUITES else ())]
 
 
 def built_in_kernel(op: str) -> str:

@@ -28,8 +28,7 @@ class ForwardCase(ProductCase):
             yield Slot("bias", {"expert": self.E} | outputs, "fp32")
 
     def is_meaningful(self) -> bool:
-        gates_are_needed = self.extra == "nan_under_zero_gate" or self.strided == "topk_weights"
-        return super().is_meaningful() and (self.doweight or not gates_are_needed)
+        return super().is_meaningful() and (self.doweight or not self.needs_gates)
 
     def product_cost(self, rows: int, outputs: int, depth: int, output_elements: int) -> Cost:
         a_format, w_format = map(format_named, self.formats)

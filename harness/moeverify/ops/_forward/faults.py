@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from moeverify.ops._forward.problem import ForwardProblem
 
 _MOST_PARTIAL_SUMS = 40
+# Where only this much is another expert's.
+_CAUSES = {"scale": Cause.WRONG_SCALES, "zero": Cause.WRONG_ZERO_POINTS, "bias": Cause.WRONG_BIAS}
 
 
 def product_faults(problem: "ForwardProblem[Any]") -> Iterator[Hypothesis]:
@@ -45,7 +47,8 @@ def product_faults(problem: "ForwardProblem[Any]") -> Iterator[Hypothesis]:
     for words, table in expert_maps(problem):
         for name in of_experts:
             taken = with_operands(problem, **{name: problem.operands[name][table]})
-            yield Hypothesis(Cause.WRONG_EXPERT, f"expert e gets the {name} of expert {words}", taken)
+            cause = next((_CAUSES[part] for part in _CAUSES if name.endswith(part)), Cause.WRONG_EXPERT)
+            yield Hypothesis(cause, f"expert e gets the {name} of expert {words}", taken)
     if not problem.case.doweight:
         gated = inexact(with_fields(problem, doweight=True))
         yield Hypothesis(Cause.OPTION_IGNORED, "the gates are applied though doweight is False", gated)

@@ -20,7 +20,7 @@ from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.requantized import Doubt
 from moeverify.oracle.summation import Numerics, Sums, summed_in_fp32, with_fp8_instructions, with_tf32
 from moeverify.product.draws import SHORT_DATA
-from moeverify.product.experts import Groups, expert_products, in_bf16, row_index
+from moeverify.product.experts import Groups, expert_products, in_bf16, row_index, terms_of_row
 from moeverify.routing.routes import Routes
 from moeverify_references.formats import FORMAT_OF_DTYPE, FP32, FloatFormat, round_to
 
@@ -151,6 +151,11 @@ class ForwardProblem(Problem[ForwardCaseType]):
         return estimate.widened(
             factors.abs() * products.reach, torch.zeros_like(factors), factors.abs() * products.noise
         )
+
+    def terms_of(self, row: int) -> dict[str, Tensor]:
+        gates = self.routes.topk_weights
+        routes = self.routes if self.case.doweight else replace(self.routes, topk_weights=torch.ones_like(gates))
+        return terms_of_row(self.operand("a"), self.operand("w"), routes, self.result, row)
 
     def doubled(self) -> Self:
         return self.with_outputs_times(torch.full((1,), 2, device=self.device))

@@ -32,7 +32,7 @@ class GradientCase(ProductCase):
     gated: bool = Boolean().field(True)
     grad_per_route: bool = Boolean(option=True).field(False)
     input_per_route: bool = Boolean(option=True).field(False)
-    data: str = replace(data_families("cancel"), on_request=("fine",)).field("normal")
+    data: str = replace(data_families("cancel", apart=("overflow",)), on_request=("fine",)).field("normal")
     block_size_m: int = sort_blocks().field(64)
     extra: str = Choice(choices=("none", "large_ids", "duplicate_ids", "nan_under_zero_gate")).field("none")
 
@@ -80,10 +80,9 @@ class GradientCase(ProductCase):
 
     def is_meaningful(self) -> bool:
         per_route_is_inert = self.top_k == 1 and (self.grad_per_route or self.input_per_route)
-        gates_are_needed = self.extra == "nan_under_zero_gate" or self.strided == "topk_weights"
         if self.extra == "nan_under_zero_gate" and any(format_named(name).is_integer for name in self.formats):
             return False
-        return super().is_meaningful() and not per_route_is_inert and (self.gated or not gates_are_needed)
+        return super().is_meaningful() and not per_route_is_inert and (self.gated or not self.needs_gates)
 
     def fitted_to(self, parameters: Collection[str]) -> list[Self]:
         return [self if names_gates(parameters) else self.but(gated=False)]

@@ -30,7 +30,7 @@ from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.summation import Numerics, Sums, summed_in_fp32, with_fp8_instructions, with_tf32
 from moeverify.outcome import Cause
 from moeverify.product.draws import Factors
-from moeverify.product.experts import row_index
+from moeverify.product.experts import row_index, terms_of_row
 from moeverify.product.narrowing import NARROWINGS
 from moeverify.routing.routes import LEAST_EXACT_GATE, Routes, draw_routes
 from moeverify_references.formats import FORMAT_OF_DTYPE, FloatFormat, power_of_two, round_to
@@ -146,6 +146,10 @@ class GradientProblem(Problem[GradientCaseType]):
         """The float64 rows of an operand that these routes read."""
         operand = self.operand(name)
         return operand.decode(row_index(operand.slot, routes, self.case.top_k))
+
+    def terms_of(self, row: int) -> dict[str, Tensor]:
+        grad, other = self.inputs
+        return terms_of_row(grad, other, self.routes, self.result, row)
 
     def doubled(self) -> Self:
         (grad, other), one = self.inputs, self.quantum.new_ones(1, 1)

@@ -72,6 +72,7 @@ class DgradCase(GradientCase):
             yield from (cls(T=40, top_k=1, N=2, dtype=dtype, gated=gated) for gated in (False, True))
             # Many steps along N: a narrow accumulator.
             yield cls(T=8, E=1, top_k=1, N=1100, K=32, dtype=dtype, data="rounding")
+        yield from (cls(T=9, dtype=dtype, data="overflow") for dtype in ("bf16", "fp16"))
         # So many terms and outputs that only the statistics see a biased rounding of each term.
         yield cls(T=256, E=1, top_k=1, N=1100, K=32, data="positive", block_size_m=128)
         # Many routes for one token: a narrow sum of them.

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partialmethod
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from moeverify.cases.draws import Draws
+from moeverify.conventions import with_advice
 from moeverify.errors import UsageError
 from moeverify.formats.operand import EVERYTHING, FloatOperand
 from moeverify.ops._gradients.problem import GatedSums, GradientProblem
@@ -29,10 +31,10 @@ from moeverify.oracle.statistics import Sampling
 from moeverify.oracle.summation import Numerics, Sums, with_narrow_roundings
 from moeverify.outcome import Cause
 from moeverify.product.experts import Groups, expert_products, in_bf16, row_index
-from moeverify.product.narrowing import NARROWINGS
+from moeverify.product.narrowing import NARROWINGS, Narrowing
 from moeverify.product.token_sums import Addends, Adding, summed_by_token
 from moeverify.routing.routes import Routes
-from moeverify_references.formats import power_of_two, round_to
+from moeverify_references.formats import FP32, power_of_two, round_to
 
 
 class DgradProblem(GradientProblem[DgradCase]):
@@ -126,6 +128,11 @@ class DgradProblem(GradientProblem[DgradCase]):
         ungated = with_gates(ungated, torch.ones_like(self.routes.topk_weights))
         for words, gated in self.truncated_gatings("grad"):
             yield Hypothesis(Cause.TRUNCATION, words, with_operands(ungated, grad=gated))
+        for narrowing in NARROWINGS if case.gated else ():
+            words = f"each route is {narrowing.words} before its gate is applied"
+            is_news = narrowing.is_rounding_to(self.fmt) and not scene.numerics.extra_roundings
+            narrowed = varied(self, unrounded_routes=partialmethod(_narrowed_before_gating, narrowing))
+            yield Hypothesis(narrowing.cause, with_advice(words, extra_roundings=1) if is_news else words, narrowed)
         if not case.input_per_route:
             for narrowing in NARROWINGS:
                 narrowed = varied(self, stored_route=staticmethod(narrowing.of))
@@ -149,6 +156,17 @@ class DgradProblem(GradientProblem[DgradCase]):
         rounded = round_to(gates, self.fmt)
         results = [rounded * ungated, *(round_to(factor * grad, self.fmt) @ weight for factor in (gates, rounded))]
         return (torch.stack(results) - gates * ungated).abs().amax(0)
+
+
+def _narrowed_before_gating(
+    problem: DgradProblem, narrowing: Narrowing, numerics: Numerics, columns: slice = EVERYTHING
+) -> Iterator[Addends]:
+    ungated = with_gates(with_fields(problem, gated=False), (problem.routes.topk_weights != 0).float())
+    for addends in DgradProblem.unrounded_routes(ungated, replace(numerics, extra_roundings=0), columns):
+        gates = problem.routes.gates_of(addends.routes)
+        y = narrowing.of(addends.estimate) * Estimate.exactly(gates)
+        y = y if problem.case.is_exact else y.widened(FP32.unit_roundoff * y.largest)
+        yield Addends(addends.routes, y, addends.magnitude * gates.abs(), addends.energy * gates**2)
 
 
 PROBLEM = DgradProblem

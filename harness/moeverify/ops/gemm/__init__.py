@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from moeverify.cases.case import Cost, Role, Slot, strided_operands
+from moeverify.cases.case import Cost, Role, Slot, data_families, strided_operands
 from moeverify.cases.domains import Boolean, Choice, FormatName, Size, around
 from moeverify.conventions import OF_EPILOGUES, OF_OUTPUTS
 from moeverify.ops import Op
@@ -27,6 +27,7 @@ class GemmCase(ForwardCase):
     w_format: str = FormatName().field("bf16")
     doweight: bool = Boolean(option=True).field(False)
     input_per_route: bool = Boolean(option=True).field(False)
+    data: str = data_families("fine", apart=("overflow",)).field("normal")
     strided: str = strided_operands("a", "w", "bias", in_some_formats=("a_scale", "w_scale", "w_zero")).field("all")
     extra: str = Choice(choices=("none", "large_ids", "duplicate_ids")).field("none")
 
@@ -53,6 +54,7 @@ class GemmCase(ForwardCase):
         # Exact sums of codes, under scales, gates and a bias that have every bit: any of them that is narrowed.
         yield cls(T=40, data="fine")
         yield cls(T=40, bias=True, doweight=True, data="fine")
+        yield cls(T=9, doweight=True, data="overflow")
         # Enough rows for every code of both operands.
         yield cls(T=70, N=128, K=64, data="wide")
         # Many steps along K: a narrow accumulator.

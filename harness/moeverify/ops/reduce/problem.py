@@ -69,6 +69,11 @@ class ReduceProblem(RouteRowsProblem[ReduceCase]):
     def stored_route(self, gated: Estimate) -> Estimate:
         return gated.maybe_rounded(BF16) if self.case.gated and not self.conventions.rounds_once else gated
 
+    def terms_of(self, row: int) -> dict[str, Tensor]:
+        routes = row * self.case.top_k + torch.arange(self.case.top_k, device=self.device)
+        rows = self.operand("route_out").decode(routes) * (self.routes.gates_of(routes) if self.case.gated else 1)
+        return {"slot": rows.masked_fill(~self.routes.live[row, :, None], 0)}
+
     def baseline(self) -> Baseline:
         rows = self.operands["route_out"].new_zeros((self.case.T, self.case.top_k, self.case.D), dtype=torch.bfloat16)
         return Baseline("the sum of a bf16 buffer", lambda: rows.sum(1))

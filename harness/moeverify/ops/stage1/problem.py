@@ -83,6 +83,10 @@ class Stage1Problem(StageProblem[Stage1Case], ActivatingProblem[Stage1Case]):
                 h = h if self.case.is_exact else h.widened(ARITHMETIC_ERROR * h.largest)
             yield Piece(routes, h, slice(self.result.used_width))
 
+    def terms_of(self, row: int) -> dict[str, Tensor]:
+        """Its sums pass through the activation."""
+        return {}
+
     def factors(self, routes: Tensor) -> Tensor:
         gates = super().factors(routes)
         return torch.ones_like(gates) if self._gates_last else gates

@@ -43,7 +43,7 @@ class Stage2Case(StageCase):
     sorted_rows: bool = Boolean(option=True).field(False)
     reduce: bool = Boolean(option=True).field(True)
     plan: str | None = _PLAN.field(None)
-    data: str = data_families("fine", "cancel").field("normal")
+    data: str = data_families("fine", "cancel", apart=("overflow",)).field("normal")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -117,6 +117,7 @@ class Stage2Case(StageCase):
         for data in ("fine", "normal"):
             yield cls(T=40, top_k=1, I=32, data=data)
             yield cls(T=40, top_k=1, I=32, bias=True, data=data)
+        yield cls(T=9, data="overflow")
         for data in ("rounding", "normal"):
             yield cls(T=24, E=16, top_k=16, I=32, data=data)
         for data in ("rounding", "positive", "normal"):

@@ -90,6 +90,7 @@ class WgradCase(GradientCase):
             for gated in (False, True):
                 yield cls(T=2, E=4, top_k=2, dtype=dtype, gated=gated)
         yield cls(T=4200, E=2, top_k=1, N=32, K=32, routing="hot", data="rounding", block_size_m=128)
+        yield from (cls(T=9, dtype=dtype, data="overflow") for dtype in ("bf16", "fp16"))
         # So many terms and outputs that only the statistics see a biased rounding of each term.
         yield cls(T=1100, E=8, N=32, K=32, data="positive")
         yield cls(T=600, E=3, top_k=2, N=48, K=32, routing="skewed", block_size_m=16)

@@ -84,9 +84,10 @@ class WgradProblem(GradientProblem[WgradCase]):
         rows = self._gathered(torch.arange(case.routes, device=self.device))
         grad = rows.pop("grad")
         gated = (grad.float() * gates).to(grad.dtype).masked_fill(gates == 0, 0)
+        plain: Any = case.but(T=case.routes, top_k=1, gated=False, grad_per_route=False, input_per_route=False)
         return replace(
             self,
-            case=case.but(T=case.routes, top_k=1, gated=False, grad_per_route=False, input_per_route=False),
+            case=plain,
             routes=Routes(self.routes.topk_ids.reshape(-1, 1), torch.ones_like(gates), case.E),
             operands={"grad": gated, **{name: tensor.nan_to_num() for name, tensor in rows.items()}},
         )

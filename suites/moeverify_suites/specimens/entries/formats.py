@@ -34,7 +34,7 @@ SPECIMENS = [
         "takes a scale for each expert to be one for all",
         "scale layout",
         "gemm:a_format=fp8.tensor,w_format=fp8.tensor",
-        Cause.WRONG_EXPERT,
+        Cause.WRONG_SCALES,
     ),
     Specimen(
         "faulty.torch_formats:gemm_reads_e5m2_as_e4m3",
@@ -97,7 +97,7 @@ SPECIMENS = [
         "does not index NVFP4's global scale by expert",
         "scale layout",
         "gemm:w_format=nvfp4",
-        Cause.WRONG_EXPERT,
+        Cause.WRONG_SCALES,
     ),
     Specimen(
         "faulty.torch_formats:gemm_drops_the_activations_global_scale",

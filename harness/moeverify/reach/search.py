@@ -1,0 +1,244 @@
+"""The search for cases on both sides of every condition that a kernel puts on its sizes.
+
+It has no clock and no randomness, so one source gives the same cases in every shard and worker.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from moeverify.cases.case import SORT_BLOCKS, Case
+from moeverify.cases.domains import Size
+from moeverify.cases.grids import levels_of, meaningful
+from moeverify.cases.strategies import LEAST_CHANCES
+from moeverify.reach.solving import Goal, Solver, goals, in_parts
+from moeverify.reach.terms import COMPARISONS, FLAG, Term
+from moeverify.results.kernel_info import KernelInfo
+
+MOST_CALLS = 300
+# In cases and in `Cost.steps`: for those that give a condition a new outcome, and for those next to a limit.
+_FOR_OUTCOMES, _FOR_LIMITS = (64, 16_000), (24, 1_200)
+# A case that is larger is not called in the search, and one that is larger still is of no use on any machine.
+_MOST_CALLED_ELEMENTS, _MOST_BYTES = 1 << 24, 1 << 30
+_MOST_STEPS_TO_VARY = 150
+_THIN = 32
+# Beyond this, only the first and last tokens have routes, unless the condition counts those.
+_MOST_DENSE_ROUTES = 1 << 14
+_TRIES = 4
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What a call without its launches showed."""
+
+    tests: Mapping[str, Term] = field(default_factory=dict)
+    divisions: Mapping[str, Term] = field(default_factory=dict)
+    # How the kernel declined the case, if it did.
+    refusal: str = ""
+    # Whether it ran nothing that was compiled beforehand.
+    shows_source: bool = False
+    # Whether it killed its process, or hung.
+    is_fatal: bool = False
+
+    @property
+    def conditions(self) -> dict[str, Term]:
+        parts = {f"{place} in {n}": in_parts(term, n) for place, term in self.divisions.items() for n in (1, 2)}
+        return {**self.tests, **parts}
+
+
+class OutOfCalls(Exception):
+    """Also raised by a `call` that can serve no more."""
+
+
+def with_learned_cases(kernel: KernelInfo, fixed: list[Case], call: Callable[[Case], Probe]) -> KernelInfo:
+    """`fixed` is the rest of its suite."""
+    search = _Search(kernel, fixed, call)
+    with suppress(OutOfCalls):
+        search.run()
+    wanted = {case: None for case in search.for_outcomes if case not in fixed}
+    outcomes = _within(list(wanted), *_FOR_OUTCOMES)
+    variants = [other for case in outcomes for other in _variants(case) if not kernel.obstacle(other)]
+    limits = _within([case for case in search.for_limits if case not in wanted], *_FOR_LIMITS)
+    return replace(
+        kernel,
+        learned=[case.id for case in dict.fromkeys([*outcomes, *_within(variants, *_FOR_LIMITS), *limits])],
+        unaffordable=[case.id for case in wanted if case not in outcomes],
+        shows_source=search.shows_source,
+    )
+
+
+class _Search:
+    def __init__(self, kernel: KernelInfo, fixed: list[Case], call: Callable[[Case], Probe]) -> None:
+        self._kernel, self._call, self._kind = kernel, call, type(fixed[0])
+        sizes = (name for name, domain in self._kind.domains().items() if isinstance(domain, Size))
+        self._sizes = [name for name in sizes if name not in (*self._kind.lacks, *kernel.pinned)]
+        self._tried = {(name, getattr(case, name)) for case in fixed for name in self._sizes}
+        self._probes: dict[Case, Probe] = {}
+        self._bases: list[Case] = []
+        self._places: set[str] = set()
+        self._outcomes: set[tuple[str, bool]] = set()
+        self._queue: deque[Case] = deque()
+        # Ordered sets.
+        self.for_outcomes: dict[Case, None] = {}
+        self.for_limits: dict[Case, None] = {}
+
+    @property
+    def shows_source(self) -> bool:
+        return any(self._probes[base].shows_source for base in self._bases)
+
+    def run(self) -> None:
+        """Sizes come before options, of which the fixed suite has every pair."""
+        self._bases = self._plain_cases()
+        for base in self._bases:
+            self._meet(base)
+        to_vary = deque(self._bases[:1])
+        while self._queue or to_vary:
+            if not self._queue:
+                self._vary(to_vary.popleft())
+                continue
+            case = self._queue.popleft()
+            new = {place: term for place, term in self._probe(case).conditions.items() if place not in self._places}
+            self._places |= set(new)
+            followed = self._followed(case, {place: term for place, term in new.items() if term.has(*COMPARISONS)})
+            for place, term in followed.items():
+                for goal in goals(term):
+                    self._pursue(case, place, term, goal)
+            if any(
+                term.has(FLAG) and (self._is_resized(case) or followed.get(place, term).sizes)
+                for place, term in new.items()
+            ):
+                to_vary.append(case)
+
+    def _plain_cases(self) -> list[Case]:
+        """One for each pair of formats. Balanced routing makes each expert's count a product of the sizes."""
+        plain = self._kind().near(T=24, E=8, routing="balanced", data="rounding", block_size_m=64)
+        round_sizes = plain.but(T=64, **dict.fromkeys(self._kind.dimensions(), 256))
+        by_formats: dict[tuple[str, ...], list[Case]] = {}
+        for case in self._kernel.fitted([plain, round_sizes]):
+            by_formats.setdefault(tuple(case.format_pair), []).append(case)
+        return [next((one for one in cases if not self._probe(one).refusal), cases[0]) for cases in by_formats.values()]
+
+    def _probe(self, case: Case) -> Probe:
+        if case not in self._probes:
+            if len(self._probes) >= MOST_CALLS:
+                raise OutOfCalls
+            self._probes[case] = self._call(case)
+        return self._probes[case]
+
+    def _meet(self, case: Case) -> bool:
+        """Queue it, and say whether it gave a test a new outcome."""
+        outcomes = {(place, bool(term.value)) for place, term in self._probe(case).tests.items()} - self._outcomes
+        self._outcomes |= outcomes
+        self._queue.append(case)
+        return bool(outcomes)
+
+    def _vary(self, case: Case) -> None:
+        told = ("dtype", *self._kernel.parameters)
+        choices = {name: levels for name, levels in levels_of(self._kind).items() if name in told and name != "top_k"}
+        for name, levels in {**choices, "layout": ("odd", "transposed")}.items():
+            for other in filter(None, (meaningful(case, **{name: level}) for level in levels)):
+                if self._can_call(other) and self._meet(other) and self._is_resized(other) and not self._refuses(other):
+                    self.for_outcomes[other] = None
+
+    def _followed(self, case: Case, conditions: dict[str, Term]) -> dict[str, Term]:
+        """With their slopes. A condition that is lost both by doubling and by halving a size gets none for it."""
+        for name in self._sizes:
+            left, size, step = set(conditions), getattr(case, name), case.step_of(name)
+            for value in (2 * size, size // (2 * step) * step):
+                if left and value and (other := meaningful(case, **{name: value})) and self._can_call(other):
+                    for place, term in self._probe(other).conditions.items():
+                        if place in left and term.shape == conditions[place].shape:
+                            conditions[place] = conditions[place].following(name, value / size, term)
+                            left.remove(place)
+        return conditions
+
+    def _pursue(self, start: Case, place: str, term: Term, goal: Goal) -> None:
+        """A number that is no product of sizes is foretold only roughly, so each call corrects the next."""
+        cases = self._solutions(start, term, goal)
+        for _ in range(_TRIES):
+            if not cases:
+                return
+            case = cases.pop(0)
+            if self._is_in_fixed_suite(case) and place not in self._probe(start).tests:
+                return
+            if not self._can_call(case) or self._probe(case).is_fatal:
+                is_new = place in self._probe(start).tests and not goal.is_met_in(term)
+                (self.for_outcomes if is_new else self.for_limits)[case] = None
+                return
+            found = self._probe(case).conditions.get(place)
+            if found is None or found.shape != term.shape:
+                continue
+            if goal.is_met_in(found):
+                is_new = self._meet(case)
+                if not (self._refuses(case) or self._is_in_fixed_suite(case)):
+                    (self.for_outcomes if is_new else self.for_limits)[case] = None
+                return
+            if case.routing == start.routing:
+                cases = [*self._solutions(case, term.with_values_of(found), goal)[:2], *cases]
+
+    def _solutions(self, case: Case, term: Term, goal: Goal) -> list[Case]:
+        def is_usable(case: Case) -> bool:
+            cost = case.cost()
+            can_be_told = case.is_exact or not case.has_bounds or case.chances >= LEAST_CHANCES
+            return (
+                can_be_told
+                and cost.operand_bytes + cost.output_bytes <= _MOST_BYTES
+                and not self._kernel.obstacle(case)
+            )
+
+        solved = Solver(case, self._sizes).cases(goal.demands(term))
+        return list(
+            filter(is_usable, dict.fromkeys(each for one in solved for each in (*self._thinned(one, term), one)))
+        )
+
+    def _thinned(self, case: Case, term: Term) -> Iterator[Case]:
+        """A costly case gets one call, and the least of all that its condition does not depend on."""
+        if case.cost().steps > _MOST_STEPS_TO_VARY:
+            others = (name for name in case.dimensions() if name in self._sizes and name not in term.sizes)
+            case = (
+                meaningful(case, sequence="once", **{name: min(getattr(case, name), _THIN) for name in others}) or case
+            )
+            if "block_size_m" in self._kernel.parameters and "block_size_m" not in self._kernel.pinned:
+                case = case.near(block_size_m=max(SORT_BLOCKS)) if case.routes > _THIN * case.E else case
+            if case.routes > _MOST_DENSE_ROUTES:
+                yield case.near(routing="ends")
+            yield case
+
+    def _can_call(self, case: Case) -> bool:
+        cost = case.cost()
+        elements = cost.operand_bytes + cost.output_bytes + cost.scratch_bytes + 16 * case.routes + cost.flops // 256
+        return elements <= 4 * _MOST_CALLED_ELEMENTS and not self._kernel.obstacle(case)
+
+    def _refuses(self, case: Case) -> bool:
+        """A launcher may also object to what its launches have not written, and then does so to every case."""
+        return self._probe(case).refusal not in ("", *(self._probe(base).refusal for base in self._bases))
+
+    def _is_resized(self, case: Case) -> bool:
+        return all(any(getattr(case, name) != getattr(base, name) for name in self._sizes) for base in self._bases)
+
+    def _is_in_fixed_suite(self, case: Case) -> bool:
+        """Whether it is a plain case with one size changed, to a value that the suite has."""
+        changes = (
+            {item for item in vars(case).items() if item[0] in case.domains() and getattr(base, item[0]) != item[1]}
+            for base in self._bases
+        )
+        return any(len(changed) <= 1 and changed <= self._tried for changed in changes)
+
+
+def _variants(case: Case) -> Iterator[Case]:
+    """A branch that one case reaches has had one routing, one kind of data and no option."""
+    if case.cost().steps <= _MOST_STEPS_TO_VARY and case.chances >= LEAST_CHANCES:
+        flags = {name: True for name in case.options() if case.domains()[name].levels == (False, True)}
+        yield case.near(routing="dropped", data="normal")
+        yield case.near(routing="skewed", data="exact", layout="padded", sequence="refill")
+        yield from filter(None, (meaningful(case.near(routing="uniform"), **{name: True}) for name in flags))
+
+
+def _within(cases: list[Case], most: int, steps: int) -> list[Case]:
+    """The cheapest of them that fit the budget."""
+    kept = []
+    for case in sorted(cases, key=lambda case: case.cost().steps)[:most]:
+        if (steps := steps - case.cost().steps) >= 0:
+            kept.append(case)
+    return kept
