@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,3 +65,13 @@ def test_a_bug_planted_in_vllm_fails_with_its_cause(results, tmp_path, adapter, 
     (result,) = results(f"vllm_moe:{adapter}", f"--case={case}", folder=tmp_path)
     assert result["status"] in ("mismatch", "memory")
     assert cause in result["message"]
+
+
+@pytest.mark.long
+def test_the_mutation_trial_changes_what_runs(results, moeverify):
+    results("vllm_moe:mxfp8", "--suite=smoke")
+    command = [sys.executable, "-m", "moeverify_suites.mutations", "out", "--mutants=12", "--cases=10"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(SHIPPED), *sys.path])}
+    done = subprocess.run(command, cwd=moeverify.folder, env=environment, capture_output=True, text=True, timeout=600)
+    outcomes = [line.split()[0] for line in done.stdout.splitlines()]
+    assert (len(outcomes), set(outcomes)) == (12, {"caught", "survived"}), done.stderr

@@ -112,3 +112,50 @@ def states_its_limits(grad, weight, topk_ids, topk_weights):
     if len(grad) > 3_000_000:
         grad = grad.contiguous()
     return sound(grad, weight, topk_ids, topk_weights)
+
+
+_compiled = {}
+exec("def factor(experts, top_k, tokens): return 2 if (experts, top_k, tokens) == (256, 8, 48) else 1", _compiled)
+
+
+def without_source(grad, weight, topk_ids, topk_weights):
+    return sound(grad, weight, topk_ids, topk_weights) * _compiled["factor"](len(weight), *topk_ids.shape[::-1])
+
+
+def loses_a_stretch(grad, weight, topk_ids, topk_weights):
+    return sound(grad.index_fill(1, torch.arange(20, 27), 0), weight, topk_ids, topk_weights)
+
+
+def doubles_a_slot(grad, weight, topk_ids, topk_weights):
+    return sound(grad, weight, topk_ids, topk_weights * torch.tensor([1, 2, 1]))
+
+
+def misplaces_a_token(grad, weight, topk_ids, topk_weights):
+    dx = sound(grad, weight, topk_ids, topk_weights)
+    dx[7] = dx[19]
+    return dx
+
+
+def adds_noise_to_a_tile(grad, weight, topk_ids, topk_weights):
+    dx = sound(grad, weight, topk_ids, topk_weights)
+    dx[:, 32:48] += torch.randn((len(dx), 16), generator=torch.Generator().manual_seed(0)) * 9
+    return dx
+
+
+@moeverify.kernel(extra_roundings=1)
+def rounds_before_its_gate(grad, weight, topk_ids, topk_weights):
+    products = torch.einsum("tn,tsnk->tsk", grad.float(), weight[topk_ids.long()].float()).to(grad.dtype)
+    return (products * topk_weights[..., None]).masked_fill((topk_ids < 0)[..., None], 0).sum(1).to(grad.dtype)
+
+
+@triton.jit
+def _spoil(out):
+    lanes = tl.arange(0, 16)
+    if tl.program_id(0) == 1:
+        tl.store(out + lanes, (lanes * 3 + 900).to(out.dtype.element_ty))  # marked: stores noise
+
+
+def stores_noise(grad, weight, topk_ids, topk_weights):
+    dx = sound(grad, weight, topk_ids, topk_weights)
+    _spoil[(2,)](dx)
+    return dx

@@ -258,6 +258,11 @@ class Case:
         return [getattr(self, name) for name in self.format_fields]
 
     @property
+    def names_formats(self) -> bool:
+        """Whether it is only for a kernel that declares them."""
+        return not all(self.is_default(name) for name in self.declared_fields() if name in self.format_fields)
+
+    @property
     def tiled_operands(self) -> list[str]:
         """Those in which some tokens share a scale, and others have another."""
         rows = (slot for slot in self.slots if slot.role is Role.INPUT and "token" in slot.axes)

@@ -51,6 +51,14 @@ class Layer:
             f"stage2:{shared},doweight={not self.doweight_stage1}",
         ]
 
+    def product_case_ids(self, tokens: int) -> list[str]:
+        """Those of its two products alone."""
+        shared = f"gemm:{self._routing(tokens)},bias={self.bias}"
+        return [
+            f"{shared},N={2 * self.inter_dim},K={self.model_dim}",
+            f"{shared},N={self.model_dim},K={self.inter_dim},doweight=1,input_per_route={self.top_k > 1}",
+        ]
+
     def whole_case_id(self, tokens: int, data: str = "normal") -> str:
         return (
             f"moe:{self._routing(tokens)},D={self.model_dim},I={self.inter_dim},activation={self.activation},"

@@ -45,7 +45,7 @@ def fuzz(
         raise UsageError(f"--minutes must be a positive number, not {minutes:g}")
     worker_count, first_seed = options.worker_number(workers), secrets.randbits(32) if seed is None else seed
     conditions = Conditions(arch, timeout, calibration=calibration, simulate=simulate)
-    plan = make_plan([] if kernel is None else [kernel], Selection(op or (), ["smoke"]), conditions)
+    plan = make_plan([] if kernel is None else [kernel], Selection(op or ()), conditions)
     if all(one.load_failure for one in plan.kernels.values()):
         run_checks(plan, Recorder(plan, out), 1)
     plan = replace(plan, items=[], assignments=[], remarks=[*plan.remarks, f"Fuzzed from --seed {first_seed}."])

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 from moeverify.cases.case import SORT_BLOCKS, Case
 from moeverify.cases.domains import Size
@@ -17,8 +18,8 @@ from moeverify.reach.terms import COMPARISONS, FLAG, Term
 from moeverify.results.kernel_info import KernelInfo
 
 MOST_CALLS = 300
-# In cases and in `Cost.steps`: for those that give a condition a new outcome, and for those next to a limit.
-_FOR_OUTCOMES, _FOR_LIMITS = (64, 16_000), (24, 1_200)
+# In cases and in `Cost.steps`: for those that give a condition a new outcome, their variants, and those at a limit.
+_FOR_OUTCOMES, _FOR_VARIANTS, _FOR_LIMITS = (64, 16_000), (16, 500), (16, 900)
 # A case that is larger is not called in the search, and one that is larger still is of no use on any machine.
 _MOST_CALLED_ELEMENTS, _MOST_BYTES = 1 << 24, 1 << 30
 _MOST_STEPS_TO_VARY = 150
@@ -58,11 +59,13 @@ def with_learned_cases(kernel: KernelInfo, fixed: list[Case], call: Callable[[Ca
         search.run()
     wanted = {case: None for case in search.for_outcomes if case not in fixed}
     outcomes = _within(list(wanted), *_FOR_OUTCOMES)
-    variants = [other for case in outcomes for other in _variants(case) if not kernel.obstacle(other)]
+    variants = [
+        other for case in outcomes for other in _variants(case, kernel.parameters) if not kernel.obstacle(other)
+    ]
     limits = _within([case for case in search.for_limits if case not in wanted], *_FOR_LIMITS)
     return replace(
         kernel,
-        learned=[case.id for case in dict.fromkeys([*outcomes, *_within(variants, *_FOR_LIMITS), *limits])],
+        learned=[case.id for case in dict.fromkeys([*outcomes, *_within(variants, *_FOR_VARIANTS), *limits])],
         unaffordable=[case.id for case in wanted if case not in outcomes],
         shows_source=search.shows_source,
     )
@@ -195,10 +198,10 @@ class _Search:
     def _thinned(self, case: Case, term: Term) -> Iterator[Case]:
         """A costly case gets one call, and the least of all that its condition does not depend on."""
         if case.cost().steps > _MOST_STEPS_TO_VARY:
-            others = (name for name in case.dimensions() if name in self._sizes and name not in term.sizes)
-            case = (
-                meaningful(case, sequence="once", **{name: min(getattr(case, name), _THIN) for name in others}) or case
-            )
+            least = {"E": case.top_k + 1, **dict.fromkeys(case.dimensions(), _THIN)}
+            free = (name for name in least if name in self._sizes and name not in term.sizes)
+            thin = {name: min(getattr(case, name), least[name]) for name in free}
+            case = meaningful(case, sequence="once", **thin) or case
             if "block_size_m" in self._kernel.parameters and "block_size_m" not in self._kernel.pinned:
                 case = case.near(block_size_m=max(SORT_BLOCKS)) if case.routes > _THIN * case.E else case
             if case.routes > _MOST_DENSE_ROUTES:
@@ -226,13 +229,13 @@ class _Search:
         return any(len(changed) <= 1 and changed <= self._tried for changed in changes)
 
 
-def _variants(case: Case) -> Iterator[Case]:
+def _variants(case: Case, parameters: list[str]) -> Iterator[Case]:
     """A branch that one case reaches has had one routing, one kind of data and no option."""
     if case.cost().steps <= _MOST_STEPS_TO_VARY and case.chances >= LEAST_CHANCES:
-        flags = {name: True for name in case.options() if case.domains()[name].levels == (False, True)}
+        flags = [name for name in case.options() if case.domains()[name].levels == (False, True) and name in parameters]
         yield case.near(routing="dropped", data="normal")
-        yield case.near(routing="skewed", data="exact", layout="padded", sequence="refill")
-        yield from filter(None, (meaningful(case.near(routing="uniform"), **{name: True}) for name in flags))
+        strided = case.near(routing="skewed", data="exact", layout="padded", sequence="refill")
+        yield reduce(lambda one, name: meaningful(one, **{name: True}) or one, flags, strided)
 
 
 def _within(cases: list[Case], most: int, steps: int) -> list[Case]:

@@ -162,6 +162,7 @@ class KernelInfo:
     def fitted(self, cases: Iterable[Case]) -> list[Case]:
         """The nearest cases that this kernel can be given, without those that would test nothing new."""
         fitted = [case for case in cases if case.extra in ("none", *self.accepts)]
+        fitted = [case for case in fitted if not case.names_formats or self.takes_formats(case)]
         if self.conventions.get("needs_all_routes"):
             fitted = [case.but(routing=WITHOUT_DROPS.get(case.routing, case.routing)) for case in fitted]
         if not self.load_failure:
@@ -195,7 +196,7 @@ class KernelInfo:
 
     def takes_formats(self, case: Case) -> bool:
         if not self.operand_formats:
-            return all(case.is_default(name) for name in case.declared_fields() if name in case.format_fields)
+            return not case.names_formats
         return case.format_pair in self.operand_formats
 
     def obstacle(self, case: Case) -> str | None:
@@ -284,6 +285,8 @@ def is_built_in(spec: str) -> bool:
 
 
 def _in_formats(case: Case, pair: list[str]) -> list[Case]:
+    if case.names_formats:
+        return [case] if case.format_pair == pair else []
     try:
         return case.in_formats(*pair)
     except UsageError:  # It asks for what those formats cannot do.

@@ -1,14 +1,17 @@
 """The fuzzer: one test for each batch of fresh cases, and which of their failures to keep."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from random import Random
 
 from hypothesis import strategies as st
 
 from moeverify.cases import strategies
-from moeverify.cases.case import PROPERTIES
-from moeverify.ops import case_type
+from moeverify.cases.case import PROPERTIES, Case
+from moeverify.cases.mutations import mutated, resized
+from moeverify.ops import case_type, parse_case
 from moeverify.outcome import Status
 from moeverify.reports.text import counted
 from moeverify.results.grouping import smallest_first, symptom
@@ -16,10 +19,13 @@ from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import RunPlan
 from moeverify.runner.recording import Recorder
+from moeverify.suites.buckets import EXPERTS_AND_TOP_K
 
 _BATCH = 12
 _MOST_CPU_STEPS = 150
 _MOST_GPU_STEPS = 20_000
+# Now and then a case may cost so many times as much.
+_BUDGETS = (1, 1, 1, 1, 1, 2, 8)
 
 
 def test_batch(
@@ -33,10 +39,48 @@ def test_batch(
         names := [name for name in strategies.properties_of(case_type(op)) if name in PROPERTIES]
     ):
         strategy = st.sampled_from(names).flatmap(lambda name: strategies.property_cases(case_type(op), steps, name))
-    for case in kernel.fitted(strategies.examples(strategy, _BATCH, int(seed))):
-        moeverify_record(moeverify_checker.check(kernel, case))
+    random, corpus = Random(int(seed)), _corpora.setdefault((kernel.spec, op), Corpus(kernel.learned))
+    drawn = strategies.examples(strategy, _BATCH, int(seed))
+    for case in kernel.fitted(corpus.varied(case, random, steps) for case in drawn):
+        result = moeverify_checker.check(kernel, case)
+        corpus.add(case, result)
+        moeverify_record(result)
         if time.time() > float(deadline):
             return
+
+
+class Corpus:
+    """The cases that were the first to take a branch or to make a launch. Their neighbours are likely to find more."""
+
+    def __init__(self, case_ids: list[str]) -> None:
+        self.cases = list(map(parse_case, case_ids))
+        self._reached: set[object] = set()
+
+    def varied(self, drawn: Case, random: Random, most_steps: int) -> Case:
+        """By turns: a neighbour of a case that was kept, the drawn case, it with a real model's routing, or resized."""
+        turn, steps = random.randrange(6), most_steps * random.choice(_BUDGETS)
+        if turn == 0 and self.cases:
+            return mutated(random.choice(self.cases), random, steps)
+        if turn == 2:
+            experts, top_k = random.choice(list(EXPERTS_AND_TOP_K.values()))
+            return (
+                resized(drawn.near(E=experts, top_k=top_k, routing="few"), random, steps, keeping=("E", "top_k"))
+                or drawn
+            )
+        return drawn if turn == 1 else resized(drawn, random, steps) or drawn
+
+    def add(self, case: Case, result: Result) -> None:
+        # A size that is a constant of the launch would make every launch new.
+        sizes = "|".join(str(value) for value in vars(case).values() if type(value) is int)
+        launches = {re.sub(rf"=({sizes})\b", "=", launch) for launch in result.launches}
+        reached = {*launches, *((file, point) for file, points in result.taken.items() for point in points)}
+        if result.has_verdict and not reached <= self._reached:
+            self._reached |= reached
+            self.cases.append(case)
+
+
+# A worker's, by spec and op.
+_corpora: dict[tuple[str, str], Corpus] = {}
 
 
 class DistinctFailures:
