@@ -10,9 +10,11 @@ import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from moeverify.cases.case import FAR_LAYOUTS
 
@@ -107,13 +109,21 @@ class Placed:
             self._surroundings = arena.as_strided(rows, (geometry.strides[row_axis] * element, 1))
         self._poison = poison
         self._surroundings.fill_(poison.byte(values.dtype))
-        self.tensor = window(arena, guard, span, values, geometry.strides, geometry.offset)
+        self._new_tensor = partial(window, arena, guard, span, values, geometry.strides, geometry.offset)
+        self.tensor = self._new_tensor()
         self._geometry = (self.tensor.shape, self.tensor.stride(), self.tensor.data_ptr())
         self.refill(values)
 
     def refill(self, values: Tensor) -> None:
         self._values = values
         as_bits(self.tensor).copy_(as_bits(values))
+
+    def recycle(self, values: Tensor) -> bool:
+        """Put them in a new tensor at the same address, as an allocator would. False if the old one is still held."""
+        old, self.tensor = StorageWeakRef(self.tensor.untyped_storage()), self._new_tensor()
+        if old.expired():
+            self.refill(values)
+        return bool(old.expired())
 
     def restore(self) -> None:
         self.refill(self._values)

@@ -82,3 +82,9 @@ def test_a_product_that_overflows_before_its_gate_fails_although_its_rounding_is
     assert check("dispatching:rounds_before_its_gate", case.but(data="positive").id).status == "passed"
     assert check("dispatching:sound", case.id).status == "passed"
     assert "rounded to fp16 before its gate" in check("dispatching:rounds_before_its_gate", case.id).message
+
+
+def test_an_address_is_used_again_only_once_the_kernel_has_let_it_go(check):
+    names = ("keeps_weights_by_address", "holds_the_weights_that_it_keeps")
+    assert [check(f"dispatching:{name}", "dgrad:sequence=recycled").cause for name in names] == ["stale input", None]
+    assert check(f"dispatching:{names[1]}", "dgrad:sequence=recycled").status == "passed"

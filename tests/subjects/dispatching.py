@@ -159,3 +159,21 @@ def stores_noise(grad, weight, topk_ids, topk_weights):
     dx = sound(grad, weight, topk_ids, topk_weights)
     _spoil[(2,)](dx)
     return dx
+
+
+_prepared = {}
+
+
+def _with_kept_weights(held, grad, weight, *routing):
+    key = (weight.data_ptr(), weight._version, weight.shape)
+    if _prepared.get("key") != key:
+        _prepared.update(key=key, copy=weight.clone(), held=held)
+    return sound(grad, _prepared["copy"], *routing)
+
+
+def keeps_weights_by_address(grad, weight, topk_ids, topk_weights):
+    return _with_kept_weights(None, grad, weight, topk_ids, topk_weights)
+
+
+def holds_the_weights_that_it_keeps(grad, weight, topk_ids, topk_weights):
+    return _with_kept_weights(weight, grad, weight, topk_ids, topk_weights)

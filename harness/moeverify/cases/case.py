@@ -99,7 +99,9 @@ def routings(*more: str) -> Choice:
 
 
 def call_sequences(*properties: str) -> Choice:
-    return Choice(choices=("repeat", "once", "refill", "configs", "cold", "grow", *GPU_SEQUENCES, *properties))
+    return Choice(
+        choices=("repeat", "once", "refill", "recycled", "configs", "cold", "grow", *GPU_SEQUENCES, *properties)
+    )
 
 
 def strided_operands(*names: str, in_some_formats: tuple[str, ...] = ()) -> Choice:

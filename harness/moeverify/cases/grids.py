@@ -118,6 +118,7 @@ def sequences(case_type: type[Case]) -> Iterator[Case]:
             yield base.near(sequence=sequence)
     yield case_type().near(data="exact", routing="empty", E=8, sequence="refill")
     yield case_type().near(data="exact", routing="dropped", sequence="refill")
+    yield case_type().near(data="exact", sequence="recycled")
     yield case_type().near(data="rounding", sequence="configs")
     base = case_type().near(T=70, E=3, routing="offrank", data="rounding", sequence="configs")
     yield _with_every_flag(base.but(**ragged))
@@ -127,7 +128,9 @@ def sequences(case_type: type[Case]) -> Iterator[Case]:
 def opt_ins(case_type: type[Case]) -> Iterator[Case]:
     for name in _opt_ins_of(case_type):
         flagged = _with_every_flag(case_type().near(E=8, top_k=3, seed=1))
-        for base in (case_type().near(data="exact"), case_type(), flagged):
+        # With duplicates, one of two experts then has more routes than there are tokens, and than fill whole blocks.
+        crowded = _narrow(case_type).near(T=max(SORT_BLOCKS), E=2, top_k=2)
+        for base in (case_type().near(data="exact"), case_type(), flagged, crowded):
             if case := meaningful(base, extra=name):
                 yield case
 

@@ -72,6 +72,17 @@ def _refill(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
         raise Finding(Status.MEMORY, "the second call overwrote what the first had returned")
 
 
+def _recycled(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
+    """A tensor's address and version do not tell it from one that has been freed."""
+    staged = trial.stage(problem, Poison.NAN)
+    first = trial.call(problem, staged, setting, "first call")
+    trial.judge(first, problem)
+    first.observer.operands.clear()
+    other = trial.draw(seed=trial.case.seed ^ 1)
+    staged.recycle(trial.stage(other, Poison.NAN))
+    trial.judge(trial.call(other, staged, setting, "second call, on new tensors at the same addresses"), other)
+
+
 def _grow(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
     case = trial.case
     trial.run(problem, Poison.NAN, setting, "first call")
@@ -135,6 +146,7 @@ _SEQUENCES: dict[str, Callable[[Trial, Problem[Any], Setting], None]] = {
     "configs": partial(_repeat, most_picks=float("inf")),
     "cold": _cold,
     "refill": _refill,
+    "recycled": _recycled,
     "grow": _grow,
     "stream": stream,
     "graph": graph,

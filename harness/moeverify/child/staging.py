@@ -1,5 +1,6 @@
 """The arguments that one kernel names for one problem, placed in hostile memory."""
 
+import gc
 import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -143,6 +144,15 @@ class Staged:
         """Put the tensors of another problem of the same shape in the same buffers."""
         for name, placed in self.placed.items():
             placed.refill(arguments[name])
+
+    def recycle(self, fresh: "Staged") -> None:
+        """Take the tensors of `fresh`, each at the address of this one's if the kernel has let that go."""
+        self.arguments = {}
+        gc.collect()
+        for name, placed in fresh.placed.items():
+            if not self.placed[name].recycle(placed.tensor):
+                self.placed[name] = placed
+        self.arguments = {**fresh.arguments, **{name: placed.tensor for name, placed in self.placed.items()}}
 
     def reset_output(self) -> None:
         """Put back what `out` held before any call."""

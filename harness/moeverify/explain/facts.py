@@ -3,6 +3,7 @@
 Each statement is tested on the elements that it speaks of, and is made only if chance could hardly give it.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +39,7 @@ def facts(scene: Scene[Any], errors: ErrorMap, places: dict[str, str], pieces: I
     if not errors.wrong or errors.sample is None:
         return
     form, row, column = scene.form, int(errors.sample.row[0]), int(errors.sample.column[0])
-    if narrow := [f"{axis} {text}" for axis, text in places.items() if not text.startswith("all")]:
+    if narrow := [f"{axis} {text}" for axis, text in places.items() if _is_telling(text)]:
         yield f"the errors lie in {'; '.join(narrow)}"
     if scene.output.scales is None and form.rows * form.width <= _MOST_ELEMENTS:
         dense = {name: each.reshape(form.rows, -1) for name, each in in_full(scene.output, form, pieces).items()}
@@ -50,6 +51,12 @@ def facts(scene: Scene[Any], errors: ErrorMap, places: dict[str, str], pieces: I
     index = torch.unravel_index(torch.tensor(row * form.width + column), scene.output.values.shape)
     if line := scene.stored_by(scene.output.values[tuple(map(int, index))]):
         yield f"the worst element was stored at {line}"
+
+
+def _is_telling(place: str) -> bool:
+    """If it is whole tiles, or at most half of what there is."""
+    share = re.search(r"\((\d+) of (\d+)\)", place)
+    return share is not None and ("; " in place or 2 * int(share[1]) <= int(share[2]))
 
 
 def _one_value(matrix: _Matrix) -> str | None:

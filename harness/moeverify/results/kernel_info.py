@@ -186,8 +186,11 @@ class KernelInfo:
 
     def _with_pins(self, case: Case) -> Case | None:
         """Other options give way if they must. Several values share the cases that have the default."""
+        is_thin = case.sequence == "once"
         changes = {
-            name: values[stable_hash(case.id, name) % len(values)]
+            name: min(values)
+            if is_thin and name in case.dimensions()
+            else values[stable_hash(case.id, name) % len(values)]
             for name, values in self.pinned.items()
             if case.is_default(name) or getattr(case, name) not in values
         }

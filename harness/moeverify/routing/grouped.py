@@ -86,7 +86,11 @@ class Slabs(SortedRows):
         if routes is None:
             return None
         # These sequences put another routing in the same buffers.
-        fullest = case.routes if case.sequence in ("refill", "stream", "graph") else int(_group_sizes(routes).max())
+        fullest = (
+            case.routes
+            if case.sequence in ("refill", "recycled", "stream", "graph")
+            else int(_group_sizes(routes).max())
+        )
         height, experts = fullest + _SPARE_SLAB_ROWS, torch.arange(case.E, device=routes.topk_ids.device)
         return cls(_placed(case, routes, experts * height, case.E * height), experts, case.E * height, height)
 
