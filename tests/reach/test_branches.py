@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from moeverify.child.target import Conditions
+from moeverify.ops import parse_case
 from moeverify.reports.branches import never_reached
 from moeverify.runner.checker import Checker
+from moeverify_suites.scorecard import SPECIMENS
 
 TRITON = "dispatching:in_a_device_function"
 SOURCE = (Path(__file__).parents[1] / "subjects" / "dispatching.py").read_text().splitlines()
@@ -71,6 +73,7 @@ def test_a_pass_says_what_it_never_reached_and_a_failure_what_only_it_reached(mo
     [
         ("loses_a_stretch", "n 20 to 26 are left out"),
         ("doubles_a_slot", "slot 1 is counted twice"),
+        ("takes_the_next_tokens_gates", " times"),
         ("misplaces_a_token", "token 7 holds the answer for token 19"),
     ],
 )
@@ -87,3 +90,14 @@ def test_noise_gets_a_place_and_nothing_more(check):
 def test_the_line_that_stored_a_wrong_element_is_named(check, cpu_checker):
     result = check("dispatching:stores_noise", "dgrad:data=rounding", using=cpu_checker)
     assert f"stored at dispatching.py:{marked('stores noise')} in _spoil, by program (1, 0, 0)" in result.message
+
+
+def test_an_output_of_zeros_gets_no_cause(check):
+    result = check("dispatching:returns_zeros", "dgrad:layout=offset,data=exact")
+    assert (result.cause, result.explanation.facts[-1]) == (None, "every wrong element is zero")
+
+
+def test_a_strided_vector_does_not_stop_an_explanation(checker):
+    kernel = checker.describe(SPECIMENS["router_biases_its_gates"].spec)
+    result = checker.check(kernel, parse_case("router:bias=1,layout=stepped"))
+    assert (result.cause, result.notes) == ("wrong bias", [])

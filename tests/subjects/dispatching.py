@@ -177,3 +177,11 @@ def keeps_weights_by_address(grad, weight, topk_ids, topk_weights):
 
 def holds_the_weights_that_it_keeps(grad, weight, topk_ids, topk_weights):
     return _with_kept_weights(weight, grad, weight, topk_ids, topk_weights)
+
+
+def takes_the_next_tokens_gates(grad, weight, topk_ids, topk_weights):
+    return sound(grad, weight, topk_ids, topk_weights.roll(5, 0))
+
+
+def returns_zeros(grad, weight, topk_ids, topk_weights):
+    return sound(grad, weight, topk_ids, topk_weights * 0)

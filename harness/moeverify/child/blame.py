@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 WHILE_BUILDING = "while Triton compiled a launch"
 
-_LIBRARIES = ("moeverify", "torch", "triton", "numpy", "coverage")
+_LIBRARIES = ("moeverify", "torch", "triton", "numpy", "coverage", "einops", "packaging", "sympy")
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+) in (?P<function>.+)$', re.MULTILINE)
 _STACK_DUMP = re.compile(r"^(Fatal Python error|Current thread|Thread 0x|Stack \(most recent)", re.MULTILINE)
 _MOST_OUTPUT = 600

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -115,6 +115,8 @@ def _fits(scene: Scene[Any], errors: ErrorMap, wanted: set[str]) -> list[_Fit]:
         for hypothesis in _hypotheses(scene, errors, sample)
         if hypothesis.cause in wanted and (bits := fitter.evidence(hypothesis)) is not None
     ]
+    if not scene.output.values.float().any():  # Too many faults give nothing but zeros.
+        fits = [replace(fit, strength=Strength.HINT) for fit in fits]
     if errors.wrong and errors.zeros == errors.wrong:
         words = "every wrong element is zero, as in a zeroed buffer that nothing wrote to"
         fits.append(_Fit(Cause.UNWRITTEN, words, Strength.HINT, LEAST_BITS))

@@ -20,6 +20,8 @@ _MOST_ELEMENTS = 1 << 22
 _MOST_ROWS, _MOST_TERMS = 8, 4096
 # So many elements must agree, with so many different values among them.
 _LEAST_ELEMENTS, _LEAST_VALUES = 8, 4
+# A smaller change of a route's weight may be a rounding.
+_LEAST_CHANGE = 2.0**-6
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,12 @@ def facts(scene: Scene[Any], errors: ErrorMap, places: dict[str, str], pieces: I
         actual = scene.output.values.reshape(form.rows, -1).double()
         slack = dense["high"] - dense["low"] + 2 * scene.output.format.unit_roundoff * actual.abs()
         matrix = _Matrix(actual, dense["expected"], slack, dense["wrong"])
-        if found := _one_value(matrix) or _misplaced(scene, matrix, row, column) or _stretch(scene, matrix, row):
+        if (
+            found := _one_value(matrix)
+            or _misplaced(scene, matrix, row, column)
+            or _stretch(scene, matrix, row)
+            or _reweighted(scene, matrix, row)
+        ):
             yield found
     index = torch.unravel_index(torch.tensor(row * form.width + column), scene.output.values.shape)
     if line := scene.stored_by(scene.output.values[tuple(map(int, index))]):
@@ -70,12 +77,9 @@ def _one_value(matrix: _Matrix) -> str | None:
 
 
 def _misplaced(scene: Scene[Any], matrix: _Matrix, row: int, column: int) -> str | None:
-    def row_name(row: int) -> str:
-        return scene.form.place(row, 0).rpartition(", ")[0]
-
     axis = list(scene.form.axes)[-1]
     if (source := _source_of(matrix, row)) is not None:
-        return f"{row_name(row)} holds the answer for {row_name(source)}"
+        return f"{_row_name(scene, row)} holds the answer for {_row_name(scene, source)}"
     if (source := _source_of(matrix.transposed(), column)) is not None:
         return f"{axis} {column} holds the answer for {axis} {source}"
     return None
@@ -106,10 +110,29 @@ def _stretch(scene: Scene[Any], matrix: _Matrix, row: int) -> str | None:
             stacked = torch.cat([terms[one][name][:, matrix.wrong[one]] for one in rows], 1)
             if found := _run_of(stacked.nan_to_num(), error, slack):
                 first, last, how = found
-                where = form.place(row, 0).rpartition(", ")[0] + (f" and {len(rows) - 1} more" if rows[1:] else "")
+                where = _row_name(scene, row) + (f" and {len(rows) - 1} more" if rows[1:] else "")
                 run = f"{first} is" if first == last else f"{first} to {last} are"
                 return f"in the sum for {where}, {name} {run} {how}"
     return None
+
+
+def _reweighted(scene: Scene[Any], matrix: _Matrix, row: int) -> str | None:
+    """The factors on a token's routes that give its row, if the row is long enough to put them to the test."""
+    terms, error = scene.problem.terms_of(row).get("slot"), (matrix.actual - matrix.expected)[row]
+    if terms is None or len(error) < _LEAST_ELEMENTS * len(terms) or not (error + terms).isfinite().all():
+        return None
+    changes = (torch.linalg.pinv(terms.T.cpu()) @ error.cpu()).to(error.device)
+    slack = matrix.slack[row] + scene.output.format.unit_roundoff * (changes.abs() @ terms.abs())
+    factors = [
+        f"slot {slot} counts {1 + by:.3g} times" for slot, by in enumerate(changes.tolist()) if abs(by) > _LEAST_CHANGE
+    ]
+    if not (factors and _agree(error, changes @ terms, slack)):
+        return None
+    return f"in the sum for {_row_name(scene, row)}, {' and '.join(factors)}"
+
+
+def _row_name(scene: Scene[Any], row: int) -> str:
+    return scene.form.place(row, 0).rpartition(", ")[0]
 
 
 def _run_of(terms: Tensor, error: Tensor, slack: Tensor) -> tuple[int, int, str] | None:

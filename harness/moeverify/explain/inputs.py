@@ -118,7 +118,7 @@ def _of_strides(scene: Scene[Any]) -> Iterator[Hypothesis]:
         for words, misread in _MISREADINGS.items():
             try:
                 tensors = {name: misread(views[name]) for name in names}
-            except RuntimeError:  # That would leave the tensor's memory.
+            except (RuntimeError, IndexError):  # That would leave the tensor's memory, or it has no second axis.
                 continue
             if not all(tensor.is_set_to(views[name]) for name, tensor in tensors.items()):
                 yield Hypothesis(Cause.STRIDES_IGNORED, f"{_subject(names)} {words}", _given(scene.problem, tensors))

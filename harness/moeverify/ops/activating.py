@@ -123,9 +123,11 @@ def _activations(problem: ActivatingProblem[Any]) -> Iterator[Hypothesis]:
 
     def overflowing(self: Activation, g: Tensor) -> Tensor:
         argument = g.clamp(max=limit) * (SWIGLU_ALPHA if self.name == "swiglu" else 1)
+        if self.name == "gelu_tanh":  # Its switch is the sigmoid of twice tanh's argument.
+            argument = math.sqrt(8 / math.pi) * (argument + 0.044715 * argument**3)
         return Activation.switch(self, g).masked_fill(argument > _LARGEST_EXP_ARGUMENT, math.nan)
 
-    words = "the sigmoid is NaN where exp(x) overflows, as exp(x) / (1 + exp(x)) is"
+    words = "the sigmoid, or tanh, is NaN where exp(x) overflows, as exp(x) / (1 + exp(x)) is"
     yield Hypothesis(Cause.SPECIAL_VALUES, words, _with_steps(problem, {"switch": overflowing}))
 
 

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import reduce
 
 from moeverify.cases.case import SORT_BLOCKS, Case
 from moeverify.cases.domains import Size
@@ -19,11 +18,12 @@ from moeverify.results.kernel_info import KernelInfo
 
 MOST_CALLS = 300
 # In cases and in `Cost.steps`: for those that give a condition a new outcome, their variants, and those at a limit.
-_FOR_OUTCOMES, _FOR_VARIANTS, _FOR_LIMITS = (64, 16_000), (16, 500), (16, 900)
+_FOR_OUTCOMES, _FOR_VARIANTS, _FOR_LIMITS = (64, 16_000), (18, 600), (16, 900)
 # A case that is larger is not called in the search, and one that is larger still is of no use on any machine.
 _MOST_CALLED_ELEMENTS, _MOST_BYTES = 1 << 24, 1 << 30
 _MOST_STEPS_TO_VARY = 150
 _THIN = 32
+_WIDER, _WIDER_DIMENSION = {"T": 70, "E": 72, "top_k": 5}, 136
 # Beyond this, only the first and last tokens have routes, unless the condition counts those.
 _MOST_DENSE_ROUTES = 1 << 14
 _TRIES = 4
@@ -59,9 +59,7 @@ def with_learned_cases(kernel: KernelInfo, fixed: list[Case], call: Callable[[Ca
         search.run()
     wanted = {case: None for case in search.for_outcomes if case not in fixed}
     outcomes = _within(list(wanted), *_FOR_OUTCOMES)
-    variants = [
-        other for case in outcomes for other in _variants(case, kernel.parameters) if not kernel.obstacle(other)
-    ]
+    variants = [other for case in outcomes for other in search.variants(case) if not kernel.obstacle(other)]
     limits = _within([case for case in search.for_limits if case not in wanted], *_FOR_LIMITS)
     return replace(
         kernel,
@@ -112,6 +110,20 @@ class _Search:
                 for place, term in new.items()
             ):
                 to_vary.append(case)
+
+    def variants(self, case: Case) -> Iterator[Case]:
+        """A branch that one case reaches has had one routing and one kind of data, no option, and small sizes."""
+        if case.cost().steps > _MOST_STEPS_TO_VARY or case.chances < LEAST_CHANCES:
+            return
+        plain = (name for name in self._sizes if any(getattr(case, name) == getattr(one, name) for one in self._bases))
+        wider = {
+            name: -(-_WIDER.get(name, _WIDER_DIMENSION) // case.step_of(name)) * case.step_of(name) for name in plain
+        }
+        yield case.near(routing="dropped", data="normal")
+        yield _with_each(case.near(routing="few", sequence="once"), wider)
+        flags = (name for name in self._kernel.parameters if name in case.options() and getattr(case, name) is False)
+        strided = case.near(routing="skewed", data="exact", layout="padded", sequence="refill")
+        yield _with_each(strided, dict.fromkeys(flags, True))
 
     def _plain_cases(self) -> list[Case]:
         """One for each pair of formats. Balanced routing makes each expert's count a product of the sizes."""
@@ -229,13 +241,11 @@ class _Search:
         return any(len(changed) <= 1 and changed <= self._tried for changed in changes)
 
 
-def _variants(case: Case, parameters: list[str]) -> Iterator[Case]:
-    """A branch that one case reaches has had one routing, one kind of data and no option."""
-    if case.cost().steps <= _MOST_STEPS_TO_VARY and case.chances >= LEAST_CHANCES:
-        flags = [name for name in case.options() if case.domains()[name].levels == (False, True) and name in parameters]
-        yield case.near(routing="dropped", data="normal")
-        strided = case.near(routing="skewed", data="exact", layout="padded", sequence="refill")
-        yield reduce(lambda one, name: meaningful(one, **{name: True}) or one, flags, strided)
+def _with_each(case: Case, changes: Mapping[str, object]) -> Case:
+    """Of those that it can take."""
+    for name, value in changes.items():
+        case = meaningful(case, **{name: value}) or case
+    return case
 
 
 def _within(cases: list[Case], most: int, steps: int) -> list[Case]:
