@@ -19,8 +19,10 @@ from moeverify.results.kernel_info import KernelInfo
 MOST_CALLS = 300
 # In cases and in `Cost.steps`: for those that give a condition a new outcome, their variants, and those at a limit.
 _FOR_OUTCOMES, _FOR_VARIANTS, _FOR_LIMITS = (64, 16_000), (18, 600), (16, 900)
-# A case that is larger is not called in the search, and one that is larger still is of no use on any machine.
-_MOST_CALLED_ELEMENTS, _MOST_BYTES = 1 << 24, 1 << 30
+# About in bytes: what the search may spend on all its large calls, and what is not large.
+_MOST_WORK, _SMALL_WORK = 1 << 27, 1 << 21
+# A larger case would be too slow on any machine.
+_MOST_BYTES = 1 << 30
 _MOST_STEPS_TO_VARY = 150
 _THIN = 32
 _WIDER, _WIDER_DIMENSION = {"T": 70, "E": 72, "top_k": 5}, 136
@@ -76,6 +78,7 @@ class _Search:
         self._sizes = [name for name in sizes if name not in (*self._kind.lacks, *kernel.pinned)]
         self._tried = {(name, getattr(case, name)) for case in fixed for name in self._sizes}
         self._probes: dict[Case, Probe] = {}
+        self._work_left = _MOST_WORK
         self._bases: list[Case] = []
         self._places: set[str] = set()
         self._outcomes: set[tuple[str, bool]] = set()
@@ -139,6 +142,7 @@ class _Search:
             if len(self._probes) >= MOST_CALLS:
                 raise OutOfCalls
             self._probes[case] = self._call(case)
+            self._work_left -= _work(case) if _work(case) > _SMALL_WORK else 0
         return self._probes[case]
 
     def _meet(self, case: Case) -> bool:
@@ -221,9 +225,8 @@ class _Search:
             yield case
 
     def _can_call(self, case: Case) -> bool:
-        cost = case.cost()
-        elements = cost.operand_bytes + cost.output_bytes + cost.scratch_bytes + 16 * case.routes + cost.flops // 256
-        return elements <= 4 * _MOST_CALLED_ELEMENTS and not self._kernel.obstacle(case)
+        is_affordable = case in self._probes or _work(case) <= max(_SMALL_WORK, self._work_left // 2)
+        return is_affordable and not self._kernel.obstacle(case)
 
     def _refuses(self, case: Case) -> bool:
         """A launcher may also object to what its launches have not written, and then does so to every case."""
@@ -239,6 +242,11 @@ class _Search:
             for base in self._bases
         )
         return any(len(changed) <= 1 and changed <= self._tried for changed in changes)
+
+
+def _work(case: Case) -> int:
+    cost = case.cost()
+    return cost.operand_bytes + cost.output_bytes + cost.scratch_bytes + 16 * case.routes + cost.flops // 256
 
 
 def _with_each(case: Case, changes: Mapping[str, object]) -> Case:
