@@ -26,6 +26,7 @@ from moeverify.child.target import Conditions
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
 from moeverify.reports.branches import never_reached
+from moeverify.results.branches import Branch
 from moeverify.results.folder import load_run
 from moeverify.results.judged import sources_of
 from moeverify.results.result import Result
@@ -150,6 +151,13 @@ def _spec_with(mutant: Mutant, spec: str, folder: Path) -> str:
     return f"{folder / 'mutant.py'}:{name}"
 
 
+def _reaching(mutant: Mutant, passes: list[Result], branches: set[Branch]) -> list[Result]:
+    """No other case runs the change."""
+    name, line = mutant.source.name, mutant.node.lineno
+    innermost = max(one.point for one in branches if one.file == name and 0 < one.point <= line <= one.last_line)
+    return [result for result in passes if innermost in result.taken.get(name, ())]
+
+
 def _first_failure(mutant: Mutant, spec: str, passes: list[Result], checker: Checker) -> Result | None:
     with tempfile.TemporaryDirectory() as folder:
         kernel = checker.describe(_spec_with(mutant, spec, Path(folder)))
@@ -171,9 +179,10 @@ def main(
         for run in map(load_run, runs):
             (kernel,) = run.kernels.values()
             passes = [result for result in run.results if result.status is Status.PASSED and result.judges_kernel]
+            branches = {branch for result in run.results for branch in result.branches}
             passes.sort(key=lambda result: (result.seconds > 1, stable_hash(result.case)))
             for mutant in (one for one in mutants_of(run)[:mutants] if not only or one.name in only):
-                failure = _first_failure(mutant, kernel.spec, passes[:cases], checker)
+                failure = _first_failure(mutant, kernel.spec, _reaching(mutant, passes, branches)[:cases], checker)
                 tally[outcome := "caught" if failure else "survived"] += 1
                 print(outcome, kernel.name, mutant, flush=True)
                 # A case that has caught one is likely to catch another.
