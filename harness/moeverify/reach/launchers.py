@@ -34,7 +34,8 @@ class LineTracer:
         """By path, those that have run since they were last taken."""
         data = self._coverage.get_data()
         lines = {path: lines_of_arcs(path, data.arcs(path) or ()) for path in data.measured_files() if is_wanted(path)}
-        data.purge_files(data.measured_files())
+        if data.measured_files():  # Data that is still empty cannot be purged.
+            data.purge_files(data.measured_files())
         return lines
 
 
