@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from moeverify.cases.case import Case
-from moeverify.outcome import Status
+from moeverify.outcome import Cause, Status
 from moeverify.results.result import Result
 from moeverify.runner.replay import Replay
 from moeverify.shrink.relevance import Relevance
@@ -136,6 +136,8 @@ def _settled(result: Result, cause: str | None) -> Result:
     """Of the causes that a small case leaves open, the first failure has shown which it is."""
     if not (result.explanation and cause and cause in result.explanation.fits):
         return result
+    if cause != Cause.UNWRITTEN.value and Cause.UNWRITTEN.value in result.explanation.fits:
+        return result  # It gives nothing but zeros, which would not show the reader why.
     bare = result.message.removesuffix(result.explanation.appended_to(""))
     settled = replace(result.explanation, cause=cause, fits={cause: result.explanation.fits[cause]})
     return replace(result, explanation=settled, message=settled.appended_to(bare))
