@@ -11,7 +11,7 @@ from torch import Tensor
 
 _REASON = "aiter's reduce reads a row for every route, so none can be dropped"
 _ON_A_SIDE_STREAM = ("stream", "graph")
-_DROPPING_NOTHING = ("uniform", "skewed", "hot", "empty", "balanced")
+_DROPPING_NOTHING = ("uniform", "skewed", "hot", "empty", "balanced", "few")
 
 
 def require_no_dropped_ids(topk_ids: Tensor, experts: int) -> None:
