@@ -85,9 +85,9 @@ def crossed(case_type: type[Case]) -> Iterator[Case]:
         yield from pairwise(case_type(), {"extra": extras, **levels}, involving="extra")
     if "E" not in case_type.lacks:
         thin_levels = {name: values for name, values in levels.items() if name not in case_type.dimensions()}
-        yield from pairwise(
-            _narrow(case_type).but(sequence="once"), thin_levels | {"E": (_MANY_EXPERTS,)}, involving="E"
-        )
+        # One token would reach few of them.
+        thin_levels |= {"E": (_MANY_EXPERTS,), "T": [tokens for tokens in levels["T"] if tokens > 1]}
+        yield from pairwise(_narrow(case_type).but(sequence="once"), thin_levels, involving="E")
 
 
 def layouts(case_type: type[Case]) -> Iterator[Case]:
