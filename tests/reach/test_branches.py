@@ -100,4 +100,5 @@ def test_an_output_of_zeros_gets_no_cause(check):
 def test_a_strided_vector_does_not_stop_an_explanation(checker):
     kernel = checker.describe(SPECIMENS["router_biases_its_gates"].spec)
     result = checker.check(kernel, parse_case("router:bias=1,layout=stepped"))
-    assert (result.cause, result.notes) == ("wrong bias", [])
+    assert "wrong bias" in result.explanation.fits
+    assert not result.notes

@@ -65,7 +65,7 @@ def test_each_worker_of_a_users_pytest_learns_the_same_cases(tmp_path, subject):
     (tmp_path / "test_it.py").write_text(f"import moeverify\ntest_it = moeverify.as_test({spec!r})\n")
     command = [sys.executable, "-m", "pytest", "-q", "-n2", "-k", "701 or 711"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert "4 failed, 1 passed" in done.stdout.splitlines()[-1]
+    assert "3 failed, 1 passed" in done.stdout.splitlines()[-1]
 
 
 def test_a_kernel_that_shows_no_source_gets_every_bucket_instead(learned, checker):

@@ -34,7 +34,11 @@ def headline(*runs):
 
 def test_shards_merged_give_the_same_results_as_one_run(moeverify, subject):
     def rows(out):
-        return sorted(json.dumps({**row, "seconds": None}) for row in moeverify.results(out))
+        return sorted(json.dumps({**row, "seconds": None, "branches": None}) for row in moeverify.results(out))
+
+    def branches(out):
+        """Each process lists a branch once, with the first case that comes to it."""
+        return {json.dumps(branch) for row in moeverify.results(out) for branch in row.get("branches", ())}
 
     options = ["--kernel", subject("plain:raises"), "-n1", *(f"--case=wgrad:T={tokens}" for tokens in range(8))]
     whole = moeverify("run", *options, "--out", "whole")
@@ -43,6 +47,7 @@ def test_shards_merged_give_the_same_results_as_one_run(moeverify, subject):
         assert 0 < len(rows(str(shard))) < 8
     both = moeverify("merge", 2, 1, "--out", "both")
     assert rows("both") == rows("whole")
+    assert branches("both") == branches("whole") != set()
     assert both.returncode == whole.returncode == 1
     assert "FAILED: 7 passed, 1 error\n" in both.stdout
     assert "shard 2/2 is missing" in moeverify("merge", 1, "--out", "half").stdout
