@@ -25,7 +25,7 @@ from moeverify.child.requests import Extras
 from moeverify.child.target import Conditions
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
-from moeverify.reports.branches import never_reached
+from moeverify.reports.branches import listed_branches, never_reached
 from moeverify.results.branches import Branch
 from moeverify.results.folder import load_run
 from moeverify.results.judged import sources_of
@@ -84,7 +84,7 @@ class Mutant:
 def mutants_of(run: Run) -> list[Mutant]:
     """In the lines that were reached, of all but the adapter's own package. Their order is as good as random."""
     (kernel,), missed, found = run.kernels.values(), never_reached(run.results), set()
-    branches = {branch for result in run.results for branch in result.branches}
+    branches = listed_branches(run.results)
     for source in set(sources_of([kernel], run.results)):
         entered = {branch.point for branch in branches if branch.file == source.name and branch.when == branch.CALLED}
         if not entered or source.name.startswith("moeverify_kernels/"):
@@ -151,7 +151,7 @@ def _spec_with(mutant: Mutant, spec: str, folder: Path) -> str:
     return f"{folder / 'mutant.py'}:{name}"
 
 
-def _reaching(mutant: Mutant, passes: list[Result], branches: set[Branch]) -> list[Result]:
+def _reaching(mutant: Mutant, passes: list[Result], branches: list[Branch]) -> list[Result]:
     """No other case runs the change."""
     name, line = mutant.source.name, mutant.node.lineno
     innermost = max(one.point for one in branches if one.file == name and 0 < one.point <= line <= one.last_line)
@@ -179,7 +179,7 @@ def main(
         for run in map(load_run, runs):
             (kernel,) = run.kernels.values()
             passes = [result for result in run.results if result.status is Status.PASSED and result.judges_kernel]
-            branches = {branch for result in run.results for branch in result.branches}
+            branches = listed_branches(run.results)
             passes.sort(key=lambda result: (result.seconds > 1, stable_hash(result.case)))
             for mutant in (one for one in mutants_of(run)[:mutants] if not only or one.name in only):
                 failure = _first_failure(mutant, kernel.spec, _reaching(mutant, passes, branches)[:cases], checker)

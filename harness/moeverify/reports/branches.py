@@ -17,16 +17,15 @@ _READ = "In compiled Triton code, a branch whose condition depends on loaded dat
 
 def never_reached(results: Sequence[Result]) -> list[Branch]:
     """Of one kernel's results. A branch that lies within another which was never reached is left out."""
-    taken = set().union(*(_taken(result) for result in results if result.has_verdict))
-    missed = [branch for branch in _listed(results) if (branch.file, branch.point) not in taken]
-    return [branch for branch in missed if not any(other.holds(branch) for other in missed)]
+    taken = set().union(*(points_taken(result) for result in results if result.has_verdict))
+    return _outermost([branch for branch in listed_branches(results) if (branch.file, branch.point) not in taken])
 
 
 def branch_tables(results: Sequence[Result]) -> list[Table]:
     totals, rows = [], []
     for kernel, own in _by_kernel(results):
         missed, launches = never_reached(own), {launch for result in own for launch in result.launches}
-        totals.append((kernel, str(len(_listed(own))), str(len(missed)), str(len(launches))))
+        totals.append((kernel, str(len(listed_branches(own))), str(len(missed)), str(len(launches))))
         rows += [(kernel, branch.place, branch.function, branch.when) for branch in missed]
     explanation = "A pass says nothing of these lines. Blocks that only raise an error are left out."
     is_compiled = any(result.launches and result.evidence != INTERPRETED for result in results)
@@ -45,7 +44,7 @@ def branch_lines(results: Sequence[Result]) -> Iterator[str]:
     """For the terminal, which leaves out runs of a few cases."""
     for kernel, own in _by_kernel(results):
         if len(own) >= _LEAST_PASSES and (missed := never_reached(own)):
-            yield f"{kernel}: no case reached {len(missed)} of the {len(_listed(own))} branches in its source."
+            yield f"{kernel}: no case reached {len(missed)} of the {len(listed_branches(own))} branches in its source."
             # The longest first.
             shown = sorted(missed, key=lambda branch: abs(branch.point) - branch.last_line)[:_MOST_IN_TERMINAL]
             yield from (f"    {branch}" for branch in missed if branch in shown)
@@ -58,15 +57,18 @@ def telling_branches(failures: Sequence[Result], results: Sequence[Result]) -> l
     first = failures[0]
     own = [one for one in results if (one.op, one.kernel, one.label) == (first.op, first.kernel, first.label)]
     passes = [result for result in own if result.status is Status.PASSED and result.taken]
-    traced = [_taken(result) for result in failures if result.taken and result.label == first.label]
+    traced = [points_taken(result) for result in failures if result.taken and result.label == first.label]
     if len(passes) < _LEAST_PASSES or not traced:
         return []
-    points = set.intersection(*traced).difference(*map(_taken, passes))
-    found = [branch for branch in _listed(own) if (branch.file, branch.point) in points]
-    outermost = [branch for branch in found if not any(other.holds(branch) for other in found)]
+    points = set.intersection(*traced).difference(*map(points_taken, passes))
+    found = [branch for branch in listed_branches(own) if (branch.file, branch.point) in points]
     # The calls of functions follow from the conditions that lead to them.
-    shown = sorted(outermost, key=lambda branch: branch.when == Branch.CALLED)[:_MOST_TELLING]
+    shown = sorted(_outermost(found), key=lambda branch: branch.when == Branch.CALLED)[:_MOST_TELLING]
     return [f"Each of them, and none of the {counted(len(passes), 'case')} that passed, ran {one}." for one in shown]
+
+
+def _outermost(branches: list[Branch]) -> list[Branch]:
+    return [branch for branch in branches if not any(other.holds(branch) for other in branches)]
 
 
 def _by_kernel(results: Sequence[Result]) -> list[tuple[str, list[Result]]]:
@@ -74,10 +76,10 @@ def _by_kernel(results: Sequence[Result]) -> list[tuple[str, list[Result]]]:
     return [(kernel, own) for (_, kernel), own in by_kernel.items() if any(result.branches for result in own)]
 
 
-def _listed(results: Sequence[Result]) -> list[Branch]:
+def listed_branches(results: Sequence[Result]) -> list[Branch]:
     listed = {branch for result in results for branch in result.branches}
     return sorted(listed, key=lambda branch: (branch.file, abs(branch.point), branch.point, branch.when))
 
 
-def _taken(result: Result) -> set[tuple[str, int]]:
+def points_taken(result: Result) -> set[tuple[str, int]]:
     return {(file, point) for file, points in result.taken.items() for point in points}

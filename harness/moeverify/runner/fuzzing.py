@@ -13,6 +13,7 @@ from moeverify.cases.case import PROPERTIES, Case
 from moeverify.cases.mutations import mutated, resized
 from moeverify.ops import case_type, parse_case
 from moeverify.outcome import Status
+from moeverify.reports.branches import points_taken
 from moeverify.reports.text import counted
 from moeverify.results.grouping import smallest_first, symptom
 from moeverify.results.result import Result
@@ -73,7 +74,7 @@ class Corpus:
         # A size that is a constant of the launch would make every launch new.
         sizes = "|".join(str(value) for value in vars(case).values() if type(value) is int)
         launches = {re.sub(rf"=({sizes})\b", "=", launch) for launch in result.launches}
-        reached = {*launches, *((file, point) for file, points in result.taken.items() for point in points)}
+        reached = {*launches, *points_taken(result)}
         if result.has_verdict and not reached <= self._reached:
             self._reached |= reached
             self.cases.append(case)
