@@ -1,5 +1,6 @@
 """The memory behind one pointer argument: where it ends, and who has written it."""
 
+import ctypes
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ class Region:
     # By element size, the program that last wrote each element in this launch, negated for an atomic.
     writers: dict[int, NDArray[np.int32]] = field(default_factory=dict)
     storage: object = None
+    _words: dict[int, NDArray[Any]] = field(default_factory=dict)
 
     @staticmethod
     def of_storage(tensor: Tensor, name: str) -> "Region":
@@ -55,6 +57,13 @@ class Region:
             if in_gap.any():
                 return f"a gap between the strided elements of {self.name}, at byte {int(offsets[in_gap][0])}"
         return None
+
+    def words(self, width: int) -> NDArray[Any]:
+        """The memory itself, as the word of `width` bytes at each byte's offset."""
+        if width not in self._words:
+            memory = (ctypes.c_char * self.size).from_address(self.start)
+            self._words[width] = np.ndarray(self.size - width + 1, f"u{width}", memoryview(memory), strides=(1,))
+        return self._words[width]
 
     def unwritten_elements(self, width: int) -> NDArray[Any] | None:
         return None if self.unwritten is None else self.unwritten.view(f"u{width}")

@@ -48,24 +48,51 @@ _launch: _Launch | None = None
 
 
 class _Access:
-    """The active lanes of one operation, checked against their region's bounds."""
+    """The active lanes of one operation, checked against their region's bounds. Its arrays have an entry for each."""
 
-    def __init__(self, launch: _Launch, region: Region, verb: str, pointers: Any, mask: Any) -> None:
-        self._launch, self.region, self._addresses = launch, region, pointers.data
-        self._active = np.broadcast_to(mask, pointers.data.shape)
+    def __init__(self, launch: _Launch, region: Region, verb: str, pointers: Any, active: _Lanes) -> None:
+        self._launch, self.region, self._shape = launch, region, pointers.data.shape
+        # Selecting lanes is slow, and most operations have them all.
+        self._active = None if active.all() else np.broadcast_to(active, self._shape)
         self.width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
-        offsets = self._addresses[self._active].view(np.int64) - region.start
-        if stray := region.first_stray(offsets, self.width):
+        self._addresses = self.lanes_of(pointers.data)
+        self._offsets = self._addresses.view(np.int64) - region.start
+        if stray := region.first_stray(self._offsets, self.width):
             wrapped = " (a 32-bit offset may have overflowed)" if region.size >= 1 << 31 else ""
             raise Finding(Status.MEMORY, f"{current_line()}: {verb} {stray}{wrapped}")
-        self.index = offsets // self.width
+        self.index = self._offsets >> self.width.bit_length() - 1
 
     @staticmethod
-    def of(verb: str, pointers: Any, mask: Any) -> "_Access | None":
+    def of(verb: str, pointers: Any, active: _Lanes) -> "_Access | None":
         region = getattr(pointers.dtype, "region", None)
-        if _launch is None or region is None or not np.any(mask):
+        if _launch is None or region is None or not active.any():
             return None
-        return _Access(_launch, region, verb, pointers, mask)
+        return _Access(_launch, region, verb, pointers, active)
+
+    def lanes_of(self, tile: NDArray[Any]) -> NDArray[Any]:
+        tile = tile if tile.shape == self._shape else np.broadcast_to(tile, self._shape)
+        return tile.ravel() if self._active is None else tile[self._active]
+
+    def tile_of(self, values: NDArray[Any], other: Any) -> NDArray[Any]:
+        if self._active is None:
+            return values.reshape(self._shape)
+        tile = np.full(self._shape, other, values.dtype)
+        tile[self._active] = values
+        return tile
+
+    def read(self) -> NDArray[Any]:
+        bits: NDArray[Any] = self.region.words(self.width)[self._offsets]
+        return bits
+
+    def write(self, bits: NDArray[Any]) -> None:
+        self.region.words(self.width)[self._offsets] = bits
+
+    def poison(self, lanes: _Lanes) -> None:
+        self.region.words(self.width)[self._offsets[lanes]] = self.all_ones
+
+    @property
+    def all_ones(self) -> int:
+        return (1 << 8 * self.width) - 1
 
     def hazard(self, text: str) -> None:
         self._launch.observer.hazards.setdefault(f"{current_line()}: {text.format(self.region.name)}")
@@ -75,16 +102,14 @@ class _Access:
         if unwritten is not None and unwritten[self.index].any():
             self.hazard(text)
 
-    def mark_written(self) -> None:
+    def mark_written(self, bits: NDArray[Any]) -> None:
         unwritten = self.region.unwritten_elements(self.width)
         if unwritten is not None:
             unwritten[self.index] = 0
         if self.region.is_operand:
             self.hazard("writes to its input {}")
         line = f"{current_line()}, by program {self._launch.program_ids}"
-        self._launch.observer.stores.append(
-            Store(line, self.region.storage, self._addresses[self._active], self.bits()[self._active])
-        )
+        self._launch.observer.stores.append(Store(line, self.region.storage, self._addresses, bits))
 
     def contested(self, atomics_too: bool = True) -> _Lanes | None:
         """The lanes whose element another program of this launch has written, if there are any."""
@@ -92,24 +117,8 @@ class _Access:
         if writers is None or self._launch.synchronised:
             return None
         earlier = np.abs(writers[self.index]) if atomics_too else writers[self.index]
-        foreign = (earlier > 0) & (earlier != self._launch.program)
-        if not foreign.any():
-            return None
-        lanes = np.zeros(self._addresses.shape, np.bool_)
-        lanes[self._active] = foreign
-        return lanes
-
-    def bits(self) -> NDArray[Any]:
-        zeros = np.zeros(self._addresses.shape, f"u{self.width}")
-        loaded: NDArray[Any] = interpreter._interpreter.load(self._addresses, self._active, zeros, zeros.dtype)
-        return loaded
-
-    def differs_from(self, value: Any) -> _Lanes:
-        differs: _Lanes = self._active & (self.bits() != value.data.view(f"u{self.width}"))
-        return differs
-
-    def poison(self, lanes: _Lanes) -> None:
-        interpreter._interpreter.store(self._addresses, np.full(lanes.shape, -1, f"i{self.width}"), lanes)
+        foreign: _Lanes = (earlier > 0) & (earlier != self._launch.program)
+        return foreign if foreign.any() else None
 
 
 def install(architecture: Architecture) -> None:
@@ -174,15 +183,16 @@ def _watch_loads() -> None:
     @wraps_attribute(_Builder, "create_masked_load")
     def load(original: Any, self: Any, pointers: Any, mask: Any, other: Any, *hints: Any, **named: Any) -> Any:
         access = _Access.of("reads", pointers, _lanes(mask))
-        loaded = original(self, pointers, mask, other, *hints, **named)
         if access is None or _launch is None:
-            return loaded
+            return original(self, pointers, mask, other, *hints, **named)
         _launch.synchronised |= bool(hints and hints[-1])  # The last hint is `volatile`.
         access.check_written("reads part of {} that nothing has written")
+        bits, dtype = access.read(), pointers.get_element_ty()
         if (lanes := access.contested()) is not None:
             access.hazard("reads part of {} that another program of the same launch writes (a race)")
-            loaded.data.view(f"i{access.width}")[lanes] = -1
-        return loaded
+            bits[lanes] = access.all_ones
+        values = bits.view(interpreter._get_np_dtype(dtype))
+        return interpreter.TensorHandle(access.tile_of(values, 0 if other is None else other.data), dtype)
 
 
 def _watch_stores() -> None:
@@ -192,12 +202,12 @@ def _watch_stores() -> None:
         if access is None or _launch is None:
             original(self, pointers, value, mask, *hints)
             return
-        contested = access.contested()
+        bits, contested = access.lanes_of(value.data).view(f"u{access.width}"), access.contested()
         # Writers that agree on the value do no harm.
-        raced = np.False_ if contested is None else contested & access.differs_from(value)
-        original(self, pointers, value, mask, *hints)
-        raced = raced | access.differs_from(value)  # Two lanes of this store may disagree too.
-        access.mark_written()
+        raced = np.False_ if contested is None else contested & (access.read() != bits)
+        access.write(bits)
+        raced = raced | (access.read() != bits)  # Two lanes of this store may disagree too.
+        access.mark_written(bits)
         access.region.writers_of(access.width)[access.index] = _launch.program
         if raced.any():
             access.hazard("writes part of {} to which another program or lane writes another value (a race)")
@@ -217,13 +227,13 @@ def _watch_atomics() -> None:
         if (lanes := access.contested(atomics_too=False)) is not None:
             access.hazard("atomically updates part of {} that another program plainly stores (a race)")
             access.poison(lanes)
-        access.mark_written()
+        access.mark_written(access.read())
         access.region.record_atomic(access.index, access.width, _launch.program)
         return before
 
     @wraps_attribute(_Builder, "create_atomic_cas")
     def compare_and_swap(original: Any, self: Any, pointers: Any, *rest: Any) -> Any:
-        _Access.of("atomically updates", pointers, np.True_)
+        _Access.of("atomically updates", pointers, np.ones(1, np.bool_))
         if _launch is not None:
             _launch.synchronised = True
         return original(self, pointers, *rest)
