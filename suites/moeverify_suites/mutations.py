@@ -82,13 +82,13 @@ class Mutant:
 
 
 def mutants_of(run: Run) -> list[Mutant]:
-    """In the lines that were reached, of all but the adapter's own package. Their order is as good as random."""
+    """In the lines that were reached, of the packages that hold Triton source. Their order is as good as random."""
     (kernel,), missed, found = run.kernels.values(), never_reached(run.results), set()
     branches = listed_branches(run.results)
-    for source in set(sources_of([kernel], run.results)):
+    sources = {source for source in sources_of([kernel], run.results) if source.is_python}
+    packages = {_package(source) for source in sources if b"triton.jit" in Path(source.path).read_bytes()}
+    for source in (source for source in sources if _package(source) in packages - {"moeverify_kernels"}):
         entered = {branch.point for branch in branches if branch.file == source.name and branch.when == branch.CALLED}
-        if not entered or source.name.startswith("moeverify_kernels/"):
-            continue
         spans = [range(one.point, one.last_line + 1) for one in missed if one.file == source.name and one.point > 0]
         for function in ast.walk(ast.parse(Path(source.path).read_bytes())):
             if isinstance(function, ast.FunctionDef) and function.body[0].lineno in entered:
@@ -96,6 +96,10 @@ def mutants_of(run: Run) -> list[Mutant]:
                 nodes = (node for statement in function.body for node in _live_nodes(statement, spans))
                 found |= {Mutant(source, node, text) for node in nodes for text in _changes(node, names)}
     return sorted(found, key=lambda mutant: mutant.name)
+
+
+def _package(source: Source) -> str:
+    return Path(source.name).parts[0]
 
 
 def _live_nodes(node: ast.AST, missed: list[range]) -> Iterator[ast.expr | ast.stmt]:

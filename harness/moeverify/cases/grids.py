@@ -53,6 +53,14 @@ def boundaries(case_type: type[Case]) -> Iterator[Case]:
             yield case_type().near(T=13, E=3, data="rounding").but(**{name: size})
 
 
+def many_tiles(case_type: type[Case]) -> Iterator[Case]:
+    """Eight tiles of 256, a ragged ten, and three by three. Kernels deal tiles out to eight XCDs, and in groups."""
+    base, names = _narrow(case_type).near(T=13, E=3, data="rounding", sequence="once"), case_type.dimensions()
+    alone = [{name: size} for name in names for size in (2048, 2312)]
+    for sizes in [*alone, dict.fromkeys(names, 520)] if names else []:
+        yield base.near(**{name: -(-size // base.step_of(name)) * base.step_of(name) for name, size in sizes.items()})
+
+
 def dense(case_type: type[Case]) -> Iterator[Case]:
     """Ragged counts of live routes, and of tokens, just past 2**15 and 2**16."""
     for tokens, experts, top_k in ((4099, 8, 8), (32_771, 3, 1), (65_539, 2, 1)):

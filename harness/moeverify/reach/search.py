@@ -207,22 +207,25 @@ class _Search:
             )
 
         solved = Solver(case, self._sizes).cases(goal.demands(term))
-        return list(
-            filter(is_usable, dict.fromkeys(each for one in solved for each in (*self._thinned(one, term), one)))
-        )
+        return list(filter(is_usable, dict.fromkeys(each for one in solved for each in self._thinned(one, term))))
 
     def _thinned(self, case: Case, term: Term) -> Iterator[Case]:
         """A costly case gets one call, and the least of all that its condition does not depend on."""
-        if case.cost().steps > _MOST_STEPS_TO_VARY:
-            least = {"E": case.top_k + 1, **dict.fromkeys(case.dimensions(), _THIN)}
-            free = (name for name in least if name in self._sizes and name not in term.sizes)
-            thin = {name: min(getattr(case, name), least[name]) for name in free}
-            case = meaningful(case, sequence="once", **thin) or case
-            if "block_size_m" in self._kernel.parameters and "block_size_m" not in self._kernel.pinned:
-                case = case.near(block_size_m=max(SORT_BLOCKS)) if case.routes > _THIN * case.E else case
-            if case.routes > _MOST_DENSE_ROUTES:
-                yield case.near(routing="ends")
+        if case.cost().steps <= _MOST_STEPS_TO_VARY:
             yield case
+            return
+        case = case.near(sequence="once")
+        least = {"E": case.top_k + 1, **dict.fromkeys(case.dimensions(), _THIN)}
+        free = (name for name in least if name in self._sizes and name not in term.sizes)
+        thin = meaningful(case, **{name: min(getattr(case, name), least[name]) for name in free}) or case
+        takes_block = "block_size_m" in self._kernel.parameters and "block_size_m" not in self._kernel.pinned
+        blocks = [max(SORT_BLOCKS)] if takes_block and thin.routes > _THIN * thin.E else []
+        # The condition may count sort blocks, or the routes that are live.
+        for other in (*(thin.near(block_size_m=block) for block in blocks), thin):
+            if other.routes > _MOST_DENSE_ROUTES:
+                yield other.near(routing="ends")
+            yield other
+        yield case
 
     def _can_call(self, case: Case) -> bool:
         is_affordable = case in self._probes or _work(case) <= max(_SMALL_WORK, self._work_left // 2)

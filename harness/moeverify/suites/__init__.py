@@ -43,6 +43,7 @@ def standard(case_type: type[Case]) -> Iterator[Case]:
     yield from grids.aligned(case_type)
     yield from grids.crossed(case_type)
     yield from _of_op(case_type, generated_case_ids())
+    yield from grids.many_tiles(case_type)
     yield from grids.dense(case_type)
     yield from buckets.each_once(case_type)
     yield from buckets.every_pair(case_type)
