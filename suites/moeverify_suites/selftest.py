@@ -9,7 +9,7 @@ from moeverify.ops import parse_case
 from moeverify.results.kernel_info import KernelInfo
 from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
-from moeverify.runner.learning import learner_for
+from moeverify.runner.learning import taught
 from moeverify.runner.planning import RunPlan
 from moeverify.runner.selection import Selection
 from moeverify_suites.scorecard import SPECIMENS
@@ -40,8 +40,7 @@ def _cases(
     witnesses = [parse_case(specimen.witness)] if specimen.witness else []
     yield from (case for case in witnesses if case in selection.cases({specimen.op: kernel}))
     if selection.learns:
-        with learner_for(checker.sandbox, checker.target, plan.machine, plan.conditions) as learner:
-            kernel = learner.taught_by(kernel, specimen.op)
+        (kernel,) = taught([(specimen.op, kernel)], checker.sandbox, checker.target, plan.machine, plan.conditions)
     yield from (case for case in selection.cases({specimen.op: kernel}) if case not in witnesses)
 
 

@@ -1,5 +1,6 @@
 """Finding and sharing GPUs, with the values that the vendors document."""
 
+import math
 import threading
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from moeverify.child.exceptions import finding_for_exception
 from moeverify.child.requests import DiscoverMachine
 from moeverify.child.target import GIB, Conditions, Target
 from moeverify.errors import UsageError
-from moeverify.machine import unseen_gpus
+from moeverify.machine import leases, unseen_gpus
 from moeverify.machine.discovery import describe_gpu, discover, visible_selectors
 from moeverify.machine.leases import Lease, pinning, worker_count
 from moeverify.ops import parse_case
@@ -239,6 +240,24 @@ def test_large_cases_take_turns_and_small_ones_do_not():
         threading.Thread(target=enter).start()
         assert not admitted.wait(0.3)
     assert admitted.wait(60)
+
+
+def test_small_cases_pass_a_large_one_that_waits_for_a_hang(monkeypatch, tmp_path):
+    monkeypatch.setenv("MOEVERIFY_LOCK_DIR", str(tmp_path))
+    monkeypatch.setattr(leases, "_FIRST_PATIENCE", 0.2)
+    card, admitted = gpu(0), {"large": threading.Event(), "small": threading.Event()}
+
+    def enter(name, size):
+        with Lease([card]).memory(size):
+            admitted[name].set()
+
+    with Lease([card]).memory(GIB):
+        threading.Thread(target=enter, args=("large", math.inf), daemon=True).start()
+        assert not admitted["large"].wait(0.1)
+        threading.Thread(target=enter, args=("small", GIB), daemon=True).start()
+        assert admitted["small"].wait(60)
+        assert not admitted["large"].is_set()
+    assert admitted["large"].wait(60)
 
 
 def test_on_a_gpu_arch_selects_only_the_formats():

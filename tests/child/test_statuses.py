@@ -104,7 +104,8 @@ def test_a_failed_import_is_the_result_of_each_case(checker, check, tmp_path, so
 
 
 @pytest.mark.parametrize("generation", [1, 2])
-def test_a_process_killed_between_cases_costs_no_case(machine, check, generation):
+def test_a_process_killed_between_cases_costs_no_case(machine, check, generation, monkeypatch):
+    monkeypatch.setenv("NOT_AS_THE_IMPORTER", "1")  # So the fork server is this process's child.
     before = set(psutil.Process().children(recursive=True))
     with closing(Checker(machine, Conditions())) as checker:
         kernel_runs = lambda: check("plain:sound", ONE_TOKEN, using=checker).status == "passed"  # noqa: E731

@@ -72,7 +72,7 @@ def finding_for(death: "Death") -> Finding:
         case Phase.BUILDING:
             status = Status.ERROR if death.exit_code not in (None, -signal.SIGKILL) else Status.INVALID
             return Finding(status, f"{WHILE_BUILDING}, the process {cause}")
-        case Phase.CALLING:
+        case Phase.CALLING | Phase.FINISHING:
             return Finding(Status.TIMEOUT if death.exit_code is None else Status.CRASHED, f"the kernel {cause}")
     # A kernel that corrupts the heap can bring the process down later. A kill or an exception is not its doing.
     is_innocent = death.exit_code in (None, -signal.SIGKILL, os.EX_SOFTWARE)

@@ -27,9 +27,21 @@ _WITH_TORCH = "moeverify.child.checking"
 
 
 def main(control: socket.socket) -> None:
-    children_import = bool(known_hazard())
-    if not children_import:
-        _import_or_start_again()
+    environment = dict(os.environ)
+    if not known_hazard() and (hazard := hazard_of_importing()):
+        # This also gives back whatever the import took of the GPU.
+        os.execve(sys.executable, sys.orig_argv, {**environment, HAZARD_VARIABLE: hazard})
+    serve(control, children_import=bool(known_hazard()))
+
+
+def hazard_of_importing() -> str:
+    """Import torch, and say why this process must then not be forked."""
+    import_module(_WITH_TORCH)
+    return fork_hazard()
+
+
+def serve(control: socket.socket, children_import: bool) -> None:
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     done = b""
     while True:
         setup, descriptors, _, _ = socket.recv_fds(control, 1 << 16, 2)
@@ -48,14 +60,6 @@ def main(control: socket.socket) -> None:
         exit_code = _wait_for(pid, control)
         with suppress(OSError):
             control.sendall(f"{exit_code}\n".encode())
-
-
-def _import_or_start_again() -> None:
-    environment = dict(os.environ)
-    import_module(_WITH_TORCH)
-    if hazard := fork_hazard():
-        # This also gives back whatever the import took of the GPU.
-        os.execve(sys.executable, sys.orig_argv, {**environment, HAZARD_VARIABLE: hazard})
 
 
 def _set_up(environment: dict[str, str], warm_up: str | None) -> None:

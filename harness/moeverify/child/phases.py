@@ -9,6 +9,8 @@ class Phase(StrEnum):
     PREPARING = "preparing"
     LOADING = "loading"
     CALLING = "calling"
+    # The call has returned, and the GPU has not yet finished its launches.
+    FINISHING = "finishing"
     # Triton compiles a launch for the simulator.
     BUILDING = "building"
     JUDGING = "judging"
@@ -29,6 +31,10 @@ def users_code(phase: Phase) -> Iterator[None]:
         yield
     finally:
         _announce(Phase.JUDGING if phase is Phase.CALLING else Phase.PREPARING)
+
+
+def finishing() -> None:
+    _announce(Phase.FINISHING)
 
 
 @contextmanager

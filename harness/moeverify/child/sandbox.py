@@ -6,18 +6,17 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from moeverify.child.deadline import BuildWatch, Deadline
+from moeverify.child.importer import environment_for_torch, forked_server, started
 from moeverify.child.phases import Phase
 from moeverify.child.requests import Reply, Request
 from moeverify.results.kernel_info import is_built_in
@@ -26,8 +25,6 @@ HARNESS_SECONDS = 900.0
 
 _KEPT_OUTPUT = 1 << 14
 _KEPT_REQUESTS = 16
-# Workers already fill the cores, and a thread pool does not survive a fork.
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 @dataclass
@@ -113,20 +110,22 @@ def _owners(request: Request[Any]) -> set[str]:
 
 class _ForkServer:
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self._control, theirs = socket.socketpair()
-        self._replies = self._control.makefile("rb")
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path if entry)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "moeverify.child.fork_server", str(theirs.fileno())],
-                env={**os.environ, **_ONE_THREAD, **environment, "PYTHONPATH": path},
-                stdin=subprocess.DEVNULL,
-                stdout=self._errors,
-                stderr=self._errors,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        self._started: subprocess.Popen[bytes] | None = None
+        # It is not sure that ROCm heeds a pin that is set after the import.
+        is_pinned_on_rocm, environment = (
+            bool(environment.get("HIP_VISIBLE_DEVICES")),
+            environment_for_torch(environment),
+        )
+        if not is_pinned_on_rocm and (forked := forked_server(environment, self._errors)):
+            self._control, pid = forked
+        else:
+            self._control, theirs = socket.socketpair()
+            with theirs:
+                self._started = started("moeverify.child.fork_server", theirs, environment, self._errors)
+            pid = self._started.pid
+        self._process = psutil.Process(pid)
+        self._replies = self._control.makefile("rb")
         self.is_alive = True
 
     def fork(self, setup: str, channel: int, log: int) -> int:
@@ -135,7 +134,8 @@ class _ForkServer:
         pid = self.next_number()
         if pid is None:
             self._errors.seek(0)
-            raise Death(Phase.PREPARING, self._process.wait(), 0, self._errors.read().decode(errors="replace"))
+            exit_code = self._started.wait() if self._started else os.EX_SOFTWARE
+            raise Death(Phase.PREPARING, exit_code, 0, self._errors.read().decode(errors="replace"))
         return pid
 
     def next_number(self, patience: float = HARNESS_SECONDS) -> int | None:
@@ -144,19 +144,23 @@ class _ForkServer:
             self._control.settimeout(patience)
             with suppress(OSError, ValueError):
                 return int(self._replies.readline())
-        self.is_alive = False
-        self._process.kill()
+        self._kill()
         return None
 
     def has_news(self) -> bool:
         return bool(select.select([self._control], [], [], 0)[0])
 
     def close(self) -> None:
-        self.is_alive = False
-        self._process.kill()
-        self._process.wait()
+        self._kill()
+        if self._started:
+            self._started.communicate()
         for handle in (self._replies, self._control, self._errors):
             handle.close()
+
+    def _kill(self) -> None:
+        self.is_alive = False
+        with suppress(psutil.NoSuchProcess):
+            self._process.kill()
 
 
 class _Child:
@@ -188,7 +192,7 @@ class _Child:
             for message in map(json.loads, lines):
                 if "phase" not in message:
                     return dict(message)
-                if phase is Phase.CALLING:
+                if phase in (Phase.CALLING, Phase.FINISHING):
                     sandbox.longest_call = max(sandbox.longest_call, deadline.own_seconds)
                 phase = Phase(message["phase"])
                 deadline = self._deadline(phase, limits)

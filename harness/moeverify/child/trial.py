@@ -19,7 +19,7 @@ from moeverify.child.following import Follower
 from moeverify.child.given import Given
 from moeverify.child.kernel_state import state_of
 from moeverify.child.loading import LoadedKernel
-from moeverify.child.phases import Phase, users_code
+from moeverify.child.phases import Phase, finishing, users_code
 from moeverify.child.staging import Staged, arguments_for, input_hashes, posed_to
 from moeverify.child.target import Target
 from moeverify.hooks.as_if_on_gpu import AsIfOnGpu
@@ -185,6 +185,7 @@ class Trial:
             with users_code(Phase.CALLING), state_of(self.kernel.spec), observing(observer):
                 yield
                 if self.device.type == "cuda":
+                    finishing()
                     torch.cuda.synchronize()
                 if caught := only_raised_here(observer.raised):
                     raise caught

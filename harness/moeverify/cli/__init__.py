@@ -2,9 +2,11 @@
 
 import sys
 import traceback
+from contextlib import nullcontext
 
 import typer
 
+from moeverify.child.importer import sharing_imports
 from moeverify.cli import (
     bench,
     bundle,
@@ -66,7 +68,8 @@ def main() -> None:
     incomplete = repro.NO_VERDICT if sys.argv[1:2] == ["repro"] else 2
     output, status = StandardOutput.install(), incomplete
     try:
-        app(prog_name="moeverify")
+        with sharing_imports() if _has_several_children(sys.argv[1:]) else nullcontext():
+            app(prog_name="moeverify")
     except SystemExit as end:
         status = incomplete if end.code in (2, 130) else int(end.code or 0)
     except UsageError as error:
@@ -76,3 +79,8 @@ def main() -> None:
     if failure := output.finish():
         print(f"moeverify: cannot write to standard output: {failure.strerror}", file=sys.stderr)
     sys.exit(status or (incomplete if failure else 0))
+
+
+def _has_several_children(arguments: list[str]) -> bool:
+    commands = ("run", "fuzz", "shrink", "bench", "tune", "compile", "nightly", "selftest")
+    return bool(arguments) and arguments[0] in commands and not {"-h", "--help"} & set(arguments)

@@ -22,6 +22,8 @@ _AMD_PROCESSES = 11
 _AMD_QUEUES = 24
 _HIP_QUEUES_PER_PROCESS = 4
 _SHARES = 32
+# In seconds: how long a case that waits for shares may keep the others waiting behind it.
+_FIRST_PATIENCE = 2.0
 # The rest is for the workers' contexts and small caches.
 _SHARED_FRACTION = 0.8
 
@@ -78,19 +80,32 @@ class Lease:
     def memory(self, size: float) -> Iterator[None]:
         """Wait for this much of the GPU's memory. Asking for all of it keeps every other case off the GPU."""
         wanted = max(1, math.ceil(_SHARES * min(1, size / (_SHARED_FRACTION * self.gpu.memory))))
-        with ExitStack() as held:
-            missing = set(range(_SHARES))
-            # Only the holder of the turnstile collects shares, so two large cases cannot starve each other.
-            with _lock(self.gpu, "turnstile"):
-                while wanted:
-                    for share in sorted(missing):
-                        if wanted and (lock := _try_lock(self.gpu, f"share-{share}")):
-                            held.callback(lock.release)
-                            missing.remove(share)
-                            wanted -= 1
-                    if wanted:
-                        time.sleep(0.02)
-            yield
+        patience = _FIRST_PATIENCE
+        while True:
+            with ExitStack() as held:
+                # Only the holder of the turnstile collects shares, so two large cases cannot starve each other.
+                with _lock(self.gpu, "turnstile"):
+                    busy = self._collect(wanted, held, patience)
+                if busy is None:
+                    yield
+                    return
+            # That share's case may hang. The others go on until it ends.
+            with _lock(self.gpu, f"share-{busy}"):
+                patience *= 2
+
+    def _collect(self, wanted: int, held: ExitStack, patience: float) -> int | None:
+        """None once it has them all. Otherwise a share that stayed busy."""
+        missing, end = list(range(_SHARES)), time.monotonic() + patience
+        while True:
+            for share in list(missing):
+                if lock := _try_lock(self.gpu, f"share-{share}"):
+                    held.callback(lock.release)
+                    missing.remove(share)
+                    if _SHARES - len(missing) == wanted:
+                        return None
+            if time.monotonic() > end:
+                return missing[0]
+            time.sleep(0.02)
 
 
 def _lock(gpu: Gpu, name: str) -> BaseFileLock:

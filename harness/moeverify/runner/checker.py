@@ -51,6 +51,8 @@ SandboxMaker = Callable[[dict[str, str], WarmUp], Sandbox]
 # Some libraries build themselves when first imported.
 _LEAST_LOADING_SECONDS = 20.0
 _LEAST_SECONDS_AFTER_HANGS = (10, 10, 5, 5, 2)
+# Compiling is over when a call returns. A launch that then spins keeps the GPU from every other worker.
+_SECONDS_TO_FINISH, _LEAST_FLOPS_A_SECOND = 15, 1e10
 # Once so many failures have shown again in a fresh process, the rest are taken to do so too.
 _FAILURES_TO_CONFIRM = 3
 _MOST_EARLIER_CASES = 8
@@ -247,6 +249,9 @@ class Checker:
 
     def _attempt(self, kernel: KernelInfo, case: Case, extras: Extras, alone: bool) -> Checked:
         limits = _limits(extras.seconds or self._seconds_per_call(kernel, extras.config))
+        if self._conditions.timeout is None and not self._conditions.emulated:
+            enough = math.ceil(_SECONDS_TO_FINISH + case.cost().flops / _LEAST_FLOPS_A_SECOND)
+            limits[Phase.FINISHING] = min(limits[Phase.FINISHING], enough)
         with self.reserved(math.inf if alone else self.target.memory_needed(case)):
             checked = self.sandbox.run(Check(kernel.spec, self.target, case.id, extras), limits)
             if checked.process_is_spent:
@@ -285,4 +290,4 @@ def _cases_in(requests: list[Request[Any]], kernel: KernelInfo) -> list[Case]:
 
 def _limits(timeout: float | None) -> dict[Phase, float]:
     seconds = timeout or DEFAULT_SECONDS
-    return {Phase.CALLING: seconds, Phase.LOADING: max(seconds, _LEAST_LOADING_SECONDS)}
+    return {Phase.CALLING: seconds, Phase.FINISHING: seconds, Phase.LOADING: max(seconds, _LEAST_LOADING_SECONDS)}

@@ -20,7 +20,7 @@ from moeverify.results.machine import Machine
 from moeverify.results.part import Label, Shard
 from moeverify.results.stored import restored
 from moeverify.runner.checker import Checker, describe_kernel, discover_machine
-from moeverify.runner.learning import learner_for
+from moeverify.runner.learning import taught
 from moeverify.runner.second_opinions import may_simulate_unasked
 from moeverify.runner.selection import Selection
 from moeverify.suites import built_in_kernel
@@ -110,8 +110,9 @@ class Planner:
         return self.with_learned_cases(given) if learns else given
 
     def with_learned_cases(self, given: Sequence[Kernels]) -> list[Kernels]:
-        with learner_for(self._sandbox, self.target, self.machine, self.conditions) as learner:
-            return [{op: learner.taught_by(kernel, op) for op, kernel in kernels.items()} for kernels in given]
+        pairs = [pair for kernels in given for pair in kernels.items()]
+        learned = iter(taught(pairs, self._sandbox, self.target, self.machine, self.conditions))
+        return [{op: next(learned) for op in kernels} for kernels in given]
 
     def plan(self, specs: Sequence[str], selection: Selection) -> RunPlan:
         given = self.kernels_of_each(specs, selection.implied_ops(), selection.learns)

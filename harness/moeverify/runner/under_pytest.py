@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import pytest
 
 from moeverify.cases.case import stable_hash
+from moeverify.child.importer import sharing_imports
 from moeverify.child.target import Conditions
 from moeverify.errors import UsageError
 from moeverify.machine.leases import worker_count
@@ -66,6 +68,9 @@ def single_option(config: pytest.Config, name: str) -> Any:
 
 def _plan(config: pytest.Config) -> RunPlan:
     if _PLAN not in config.stash:
+        held = ExitStack()
+        held.enter_context(sharing_imports())
+        config.add_cleanup(held.close)
         try:
             # A test's node id holds its case's id, which need not be in any suite.
             tests = [item_of(str(argument)) for argument in config.args if "::test_kernel[" in str(argument)]

@@ -51,3 +51,7 @@ def spin():
 def wait_for_a_sleeper():
     with users_code(Phase.CALLING):
         subprocess.run(["sleep", "1000"])
+
+
+def origin():
+    return {"importer": torch.IMPORTED_BY, "own": os.environ.get("OWN"), "folder": str(Path.cwd())}
