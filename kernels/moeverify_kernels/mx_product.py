@@ -1,7 +1,8 @@
 """The product that both A8W4 stages are built on: gathered MXFP8 rows times one expert's MXFP4 weights."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moeverify_kernels.arguments import require_shape
-from moeverify_kernels.hopper import decoded_activations, fits_hopper, load_activations, load_weights
+from moeverify_kernels.hopper import fits_hopper
 from moeverify_kernels.minifloats import apply_scales, decode_e2m1_pairs, decode_e4m3
-from moeverify_kernels.plans import Plan
+from moeverify_kernels.plans import Plan, fitted_to_hopper
 from moeverify_kernels.target import Target
 
 
@@ -34,6 +35,20 @@ def unpadded(inter_dim: int, inter_dim_pad: int) -> int:
     return inter_dim - inter_dim_pad
 
 
+class Routing(NamedTuple):
+    """The sorted arrays, as a launch takes them."""
+
+    sorted_ids: Tensor
+    gates: Tensor | None
+    expert_ids: Tensor
+    num_valid_ids: Tensor
+    tokens: int
+    top_k: int
+    sort_block: int
+    # What `a` has one row for: "token", "route", or "sorted" row.
+    row_of: str
+
+
 @dataclass(frozen=True)
 class Product:
     """The first `depth` terms of a's rows times w's. `a` has two axes of rows."""
@@ -51,7 +66,7 @@ class Product:
 
     @property
     def path(self) -> str:
-        if self.target.is_hopper and fits_hopper(self.w, self.depth):
+        if self.target.is_hopper and fits_hopper(self.w, self.w_scale):
             return "hopper"
         # dot_scaled takes no FNUZ, and Triton 3.6 cannot build it for gfx942 with scales on both sides.
         return "decoded" if self.is_fnuz or self.target.arch == "gfx942" else "scaled"
@@ -59,17 +74,15 @@ class Product:
     def fitted(self, plan: Plan, sort_block: int) -> Plan:
         if sort_block % plan.block_m:
             raise NotImplementedError(f"a tile of {plan.block_m} rows would span two sort blocks of {sort_block}")
-        if self.path != "hopper":
-            return plan
-        # Hopper's loop has no masks, so its step must divide the depth.
-        return replace(plan, block_k=max(128, min(plan.block_k, self.depth & -self.depth)))
+        return fitted_to_hopper(plan) if self.path == "hopper" else plan
+
+    def multiply_on_hopper(self, stage: int, *arguments: Any) -> None:
+        """Gluon is imported only where it is used."""
+        import_module("moeverify_kernels.hopper_stages").multiply(stage, self, *arguments)
 
     def arguments(self) -> dict[str, Any]:
         """For `expert_product`. Each operand is its pointer and its three strides."""
-        a, w = self.a.view(torch.uint8), self.w.view(torch.uint8)
-        if self.path == "hopper":
-            a, w = decoded_activations(self.a, self.a_scale, self.depth), w[..., : self.depth // 2].view(torch.int32)
-        operands = (a, self.a_scale.view(torch.uint8), w, self.w_scale.view(torch.uint8))
+        operands = (tensor.view(torch.uint8) for tensor in (self.a, self.a_scale, self.w, self.w_scale))
         return {
             "operands": tuple((tensor, *tensor.stride()) for tensor in operands),
             "groups": self.depth // 32,
@@ -87,15 +100,6 @@ def load_routes(
     token = (packed & 0xFFFFFF).to(tl.int64)
     slot = (packed >> 24).to(tl.int64)
     return token, slot, (token < tokens) & (slot < top_k)
-
-
-@triton.jit
-def rows_in_use(
-    sorted_ids: tl.tensor, first: tl.tensor, tokens: tl.tensor, top_k: tl.tensor, ROWS: tl.constexpr
-) -> tl.tensor:
-    """How many of these sorted rows there are before only padding is left."""
-    _, _, real = load_routes(sorted_ids, first + tl.arange(0, ROWS), tokens, top_k)
-    return tl.max(tl.where(real, tl.arange(1, ROWS + 1), 0))
 
 
 @triton.jit
@@ -119,14 +123,6 @@ def _load_columns(
 
 
 @triton.jit
-def held_activations(
-    operands: tl.tuple, outer: tl.tensor, inner: tl.tensor, real: tl.tensor, DEPTH: tl.constexpr
-) -> tl.tensor:
-    """On Hopper, whole rows that stay in shared memory for several calls of `expert_product`."""
-    return load_activations(_rows_of(operands[0], outer, inner), real, 0, DEPTH)
-
-
-@triton.jit
 def expert_product(
     operands: tl.tuple,
     outer: tl.tensor,
@@ -139,7 +135,6 @@ def expert_product(
     BLOCK_K: tl.constexpr,
     FNUZ: tl.constexpr,
     PATH: tl.constexpr,
-    held: tl.tensor = None,
 ) -> tl.tensor:
     """The rows a[outer, inner] that are `real` times the rows w[expert, w_row] that are `inside`. Indices are int64."""
     a, a_scale, w, w_scale = operands
@@ -149,28 +144,18 @@ def expert_product(
         _rows_of(w, expert, w_row),
         _rows_of(w_scale, expert, w_row),
     )
-    if PATH == "hopper":
-        total = tl.zeros((w_rows.shape[0], a_rows.shape[0]), tl.float32)
-        if held is not None:
-            total = tl.dot(load_weights(w_rows, w_scale_rows, w_scale[3], 0, BLOCK_K), held, total)
+    GROUPS: tl.constexpr = BLOCK_K // 32
+    a_scale_rows = _rows_of(a_scale, outer, inner)
+    total = tl.zeros((a_rows.shape[0], w_rows.shape[0]), tl.float32)
+    for group in range(0, groups, GROUPS):
+        a_codes = _load_columns(a_rows, real, a[3], group * 32, groups * 32, BLOCK_K, 0)
+        w_codes = _load_columns(w_rows, inside, w[3], group * 16, groups * 16, BLOCK_K // 2, 0)
+        a_scales = _load_columns(a_scale_rows, real, a_scale[3], group, groups, GROUPS, 127)
+        w_scales = _load_columns(w_scale_rows, inside, w_scale[3], group, groups, GROUPS, 127)
+        if PATH == "scaled":
+            total = tl.dot_scaled(a_codes, a_scales, "e4m3", tl.trans(w_codes), w_scales, "e2m1", total)
         else:
-            for step in range(groups // (BLOCK_K // 32)):
-                weights = load_weights(w_rows, w_scale_rows, w_scale[3], step, BLOCK_K)
-                total = tl.dot(weights, load_activations(a_rows, real, step, BLOCK_K), total)
-        total = tl.trans(total)
-    else:
-        GROUPS: tl.constexpr = BLOCK_K // 32
-        a_scale_rows = _rows_of(a_scale, outer, inner)
-        total = tl.zeros((a_rows.shape[0], w_rows.shape[0]), tl.float32)
-        for group in range(0, groups, GROUPS):
-            a_codes = _load_columns(a_rows, real, a[3], group * 32, groups * 32, BLOCK_K, 0)
-            w_codes = _load_columns(w_rows, inside, w[3], group * 16, groups * 16, BLOCK_K // 2, 0)
-            a_scales = _load_columns(a_scale_rows, real, a_scale[3], group, groups, GROUPS, 127)
-            w_scales = _load_columns(w_scale_rows, inside, w_scale[3], group, groups, GROUPS, 127)
-            if PATH == "scaled":
-                total = tl.dot_scaled(a_codes, a_scales, "e4m3", tl.trans(w_codes), w_scales, "e2m1", total)
-            else:
-                a_values = apply_scales(decode_e4m3(a_codes, FNUZ), a_scales).to(tl.bfloat16)
-                w_values = apply_scales(decode_e2m1_pairs(w_codes), w_scales).to(tl.bfloat16)
-                total = tl.dot(a_values, tl.trans(w_values), total)
+            a_values = apply_scales(decode_e4m3(a_codes, FNUZ), a_scales).to(tl.bfloat16)
+            w_values = apply_scales(decode_e2m1_pairs(w_codes), w_scales).to(tl.bfloat16)
+            total = tl.dot(a_values, tl.trans(w_values), total)
     return total

@@ -6,6 +6,8 @@ from typing import Any
 
 SORT_BLOCKS = (16, 32, 64, 128)
 
+_HOPPER_SHARED_BYTES = 228 << 10
+
 Config = Mapping[str, int]
 
 
@@ -42,16 +44,18 @@ def wgrad_plan(sort_block: int, element_bytes: int, backend: str | None, on_hopp
     # A step never spans two sort blocks, and fp32 tiles must fit gfx942's 64 KiB of LDS.
     depth = min(checked_sort_block(sort_block), 128 // element_bytes)
     if on_hopper:
-        return Plan(128, 256, depth, num_warps=8, num_stages=192 // depth)
+        return Plan(128, 256, depth, num_warps=8, num_stages=256 // depth)
     return Plan(128, 128, depth, num_warps=8, num_stages=_pipeline_depth(backend))
 
 
 def row_product_plan(
-    sort_block: int, element_bytes: int, backend: str | None, on_hopper: bool, is_aligned: bool
+    sort_block: int, element_bytes: int, backend: str | None, on_hopper: bool, is_aligned: bool, rows_per_expert: int
 ) -> Plan:
-    """A tile has no more rows than a sort block, so only its width can spare loads, where shared memory allows."""
+    """A larger tile spares loads, where shared memory allows. It takes two sort blocks if most have one expert."""
     is_tall = checked_sort_block(sort_block) >= 64
     columns = 256 if on_hopper and is_aligned and is_tall and element_bytes == 2 else 128
+    if columns == 256 and rows_per_expert >= 128:
+        return Plan(128, columns, 64, num_warps=8, num_stages=4)
     # Without vector loads each element has its own address, and four warps would spill.
     warps = 4 if is_aligned and sort_block * columns <= 64 * 128 else 8
     return Plan(sort_block, columns, 128 // element_bytes, num_warps=warps, num_stages=_pipeline_depth(backend))
@@ -63,19 +67,29 @@ def stage_plan(sort_block: int, backend: str | None) -> Plan:
     return Plan(sort_block, 128, 128, num_warps=warps, num_stages=_pipeline_depth(backend))
 
 
-def hopper_stage1_plan(sort_block: int) -> Plan:
-    """With few rows, speed comes from the bytes of weights in flight. With many, from two programs that take turns."""
-    if checked_sort_block(sort_block) <= 32:
-        return Plan(sort_block, 64, 256, num_warps=4, num_stages=3)
-    return Plan(sort_block, 128, 128, num_warps=4, num_stages=3)
+def hopper_stage_plan(sort_block: int, depth: int) -> Plan:
+    """With few rows, speed comes from long runs of each row of weights. With many, from two groups that share them."""
+    if checked_sort_block(sort_block) == 128:
+        return Plan(sort_block, 256, 128, num_warps=12, num_stages=4)
+    step = 512 if sort_block == 16 and depth > 2048 else 256
+    return Plan(sort_block, 128, step, num_warps=8, num_stages=3 if sort_block == 32 else 2)
 
 
-def hopper_stage2_plan(sort_block: int, depth: int) -> Plan:
-    """The sum is short, so where its activations fit in shared memory they stay there for a sweep of tiles."""
-    rows = min(checked_sort_block(sort_block), 64)
-    if depth in (256, 512):
-        return Plan(rows, 64, depth, num_warps=4, num_stages=3, sweep=8 if rows == 16 else 28)
-    return Plan(rows, 128, 128, num_warps=4, num_stages=4 if rows == 16 else 3)
+def fitted_to_hopper(plan: Plan) -> Plan:
+    """The nearest that its kernel has, whose ring fits in shared memory."""
+    groups, spans = 1 if plan.block_n <= 128 else 2, max(1, min(plan.block_k // 128, 4, 128 // plan.block_m))
+    plan = Plan(plan.block_m, 128 * groups, 128 * spans, 4 * (groups + 1), max(2, plan.num_stages))
+    while plan.num_stages > 2 and not hopper_programs(plan):
+        plan = replace(plan, num_stages=plan.num_stages - 1)
+    return plan
+
+
+def hopper_programs(plan: Plan) -> int:
+    """How many share a multiprocessor."""
+    ring = plan.num_stages * plan.block_k * (2 * plan.block_m + plan.block_n * 17 / 32)
+    to_transpose, reserved = plan.block_n * 32, 1024
+    by_registers = {16: 3, 32: 3, 64: 2}.get(plan.block_m, 1) if plan.block_n == 128 else 1
+    return min(by_registers, int(_HOPPER_SHARED_BYTES // (ring + to_transpose + reserved)))
 
 
 def wgrad_candidates(case: Any) -> list[Config]:
@@ -96,24 +110,13 @@ def row_product_candidates(case: Any) -> list[Config]:
     ]
 
 
-def stage1_candidates(case: Any) -> list[Config]:
-    return [] if case.plan else _stage_tiles()
-
-
-def stage2_candidates(case: Any) -> list[Config]:
-    sweeps = [
-        {"block_n": 64, "block_k": 512, "num_warps": 4, "num_stages": 3, "sweep": sweep} for sweep in (4, 8, 14, 28)
-    ]
-    return [] if case.plan else [*({**tile, "sweep": 1} for tile in _stage_tiles()), *sweeps]
-
-
-def _stage_tiles() -> list[Config]:
-    return [
+def stage_candidates(case: Any) -> list[Config]:
+    tiles = [
         {"block_n": columns, "block_k": depth, "num_warps": warps, "num_stages": stages}
         for columns, warps in ((64, 4), (128, 4), (128, 8), (256, 8))
-        for depth in (128, 256)
-        for stages in (2, 3)
+        for depth, stages in ((128, 2), (128, 4), (256, 2), (256, 3), (512, 2))
     ]
+    return [] if case.plan else [*tiles]
 
 
 def checked_sort_block(sort_block: int) -> int:

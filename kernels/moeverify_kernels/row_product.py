@@ -34,15 +34,23 @@ def multiply_rows(
     require_contiguous(sorted_token_ids=aligned[0], expert_ids=aligned[1])
     target, routes, (_, n, k) = current_target(), len(by_route), weight.shape
     is_aligned = has_aligned_rows(operand) and (has_aligned_rows(weight) or has_aligned_rows(weight.mT))
-    plan = row_product_plan(block_size_m, operand.element_size(), target.backend, target.is_hopper, is_aligned)
+    plan = row_product_plan(
+        block_size_m,
+        operand.element_size(),
+        target.backend,
+        target.is_hopper,
+        is_aligned,
+        routes // max(1, len(weight)),
+    )
     plan = plan.under(config)
-    if block_size_m % plan.block_m:
-        raise NotImplementedError(f"a tile of {plan.block_m} rows would span two sort blocks of {block_size_m}")
+    spans_two = plan.block_m == 2 * block_size_m
+    if block_size_m % plan.block_m and not spans_two:
+        raise NotImplementedError(f"a tile of {plan.block_m} rows would span several sort blocks of {block_size_m}")
     # Every block in use holds a route, which in a small batch is the lower limit.
     blocks, options = min(len(aligned[0]) // block_size_m, routes), plan.launch_options()
     if not (blocks and k):
         return
-    _row_product[(blocks * block_size_m // plan.block_m * triton.cdiv(k, plan.block_n),)](
+    _row_product[(triton.cdiv(blocks * block_size_m, plan.block_m) * triton.cdiv(k, plan.block_n),)](
         by_route,
         (operand, *operand.stride()),
         (weight, *weight.stride()),
@@ -57,6 +65,7 @@ def multiply_rows(
         routes // len(operand),
         n,
         k,
+        spans_two,
         **options | {"NAME": f"{name}_{options['NAME']}"},
     )
 
@@ -83,6 +92,7 @@ def _row_product(
     routes_per_row: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    SPANS_TWO: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -91,20 +101,44 @@ def _row_product(
     # Neighbouring programs share rows of the operand, and then an expert's weights, while those are in the cache.
     tiles = (K + BLOCK_N - 1) // BLOCK_N
     first_row = tl.program_id(0) // tiles * BLOCK_M
-    if first_row >= tl.load(padded_total):
+    end, k = tl.load(padded_total), (tl.program_id(0) % tiles * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+    if first_row >= end:
         return
-    expert = tl.load(expert_ids + first_row // sort_block).to(tl.int64)
-    if expert < 0:
-        return
-    route = tl.load(sorted_token_ids + first_row + tl.arange(0, BLOCK_M))[:, None]
-    k = (tl.program_id(0) % tiles * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+    tensors = (by_route, operand, weight, bias, bias_strides, gates, token_stride, slot_stride, sorted_token_ids)
+    sizes = (routes, top_k, routes_per_row, N, K)
+    expert = tl.load(expert_ids + first_row // sort_block)
+    if SPANS_TWO:
+        following = tl.load(expert_ids + first_row // sort_block + 1, first_row + sort_block < end, -1)
+        if following != expert:
+            for half in range(2):
+                own = expert if half == 0 else following
+                if own >= 0:
+                    _tile(tensors, sizes, own, first_row + half * sort_block, k, BLOCK_M // 2, BLOCK_K)
+            return
+    if expert >= 0:
+        _tile(tensors, sizes, expert, first_row, k, BLOCK_M, BLOCK_K)
+
+
+@triton.jit
+def _tile(
+    tensors: tl.tuple,
+    sizes: tl.tuple,
+    expert: tl.tensor,
+    first_row: tl.tensor,
+    k: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    by_route, operand, weight, bias, bias_strides, gates, token_stride, slot_stride, sorted_token_ids = tensors
+    routes, top_k, routes_per_row, N, K = sizes
+    expert, route = expert.to(tl.int64), tl.load(sorted_token_ids + first_row + tl.arange(0, ROWS))[:, None]
     real, inside = route < routes, k < K
     n_across, n_down = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K)[:, None]
     left = operand[0] + (route // routes_per_row).to(tl.int64) * operand[1] + n_across.to(tl.int64) * operand[2]
     right = weight[0] + expert * weight[1] + k.to(tl.int64) * weight[3] + n_down.to(tl.int64) * weight[2]
     step = tl.full((), BLOCK_K, tl.int64)
     left_step, right_step = step * operand[2], step * weight[2]
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total = tl.zeros((ROWS, k.shape[1]), tl.float32)
     for first in range(0, N, BLOCK_K):
         rest = N - first
         rows = tl.load(left, real & (n_across < rest), 0.0)

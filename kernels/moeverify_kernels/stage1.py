@@ -8,9 +8,9 @@ from torch import Tensor
 from moeverify_kernels.activation import activate, clamp_limit
 from moeverify_kernels.arguments import agreed, require_contiguous, require_no_objection
 from moeverify_kernels.minifloats import quantize_mxfp8
-from moeverify_kernels.mx_product import Product, check_operands, expert_product, load_routes, rows_in_use, unpadded
+from moeverify_kernels.mx_product import Product, Routing, check_operands, expert_product, load_routes, unpadded
 from moeverify_kernels.opus_plans import NOT_OPUS, stage1_plan
-from moeverify_kernels.plans import Config, hopper_stage1_plan, stage1_candidates, stage_plan
+from moeverify_kernels.plans import Config, hopper_stage_plan, stage_candidates, stage_plan
 from moeverify_kernels.target import current_target, with_plan_in_name
 
 
@@ -58,25 +58,34 @@ def moe_stage1(
     product = Product(a[:, None], a_scale[:, None], w, w_scale, model_dim, current_target())
     sort_block, target = 32 if block_size_m is None else block_size_m, product.target
     sizes = {"T": tokens, "E": len(w), "top_k": top_k, "D": model_dim, "I": inter_dim, "block_size_m": sort_block}
-    tiling = hopper_stage1_plan(sort_block) if product.path == "hopper" else stage_plan(sort_block, target.backend)
+    tiling = (
+        hopper_stage_plan(sort_block, model_dim) if product.path == "hopper" else stage_plan(sort_block, target.backend)
+    )
     tiling = product.fitted(tiling.under(config or target.tuned("moe_stage1", sizes)), sort_block)
     out = a.new_empty((tokens, top_k, inter_dim), dtype=torch.uint8 if requantize else torch.bfloat16)
     out_scale = a.new_empty((tokens, top_k, inter_dim // 32), dtype=torch.uint8) if requantize else None
-    if tokens:
+    gates, shaping = (
+        sorted_weights if doweight else None,
+        (clamp_limit(activation, swiglu_limit), float(situ_beta), float(situ_linear_beta)),
+    )
+    if tokens and product.path == "hopper":
+        routing = Routing(sorted_ids, gates, sorted_expert_ids, num_valid_ids, tokens, top_k, sort_block, "token")
+        product.multiply_on_hopper(1, routing, bias, width, tiling, (out, out_scale, *shaping), activation)
+    elif tokens:
         _stage1[(len(sorted_ids) // tiling.block_m * triton.cdiv(2 * width, tiling.block_n),)](
             out,
             out_scale,
             bias,
             None if bias is None else bias.stride(),
             sorted_ids,
-            sorted_weights if doweight else None,
+            gates,
             sorted_expert_ids,
             num_valid_ids,
             tokens,
             top_k,
             inter_dim,
             width,
-            (clamp_limit(activation, swiglu_limit), float(situ_beta), float(situ_linear_beta)),
+            shaping,
             SORT_BLOCK=sort_block,
             ACTIVATION=activation,
             **product.arguments(),
@@ -88,7 +97,7 @@ def moe_stage1(
 moe_stage1.__dict__["moeverify"] = {
     "op": "stage1",
     "deterministic": True,
-    "candidates": stage1_candidates,
+    "candidates": stage_candidates,
     "note": NOT_OPUS,
 }
 
@@ -129,23 +138,17 @@ def _stage1(
     lane = tl.arange(0, BLOCK_N)
     column = tile * OUTPUTS + lane // 16 * 8 + lane % 8
     w_row = (column + lane // 8 % 2 * inter_dim).to(tl.int64)
-
-    # An expert's last block is often nearly empty, and is then computed at a quarter of the height.
-    SHORT: tl.constexpr = PATH == "hopper" and BLOCK_M >= 64
-    is_short = rows_in_use(sorted_ids, block * BLOCK_M, tokens, top_k, BLOCK_M) <= BLOCK_M // 4 if SHORT else False
-    for SHRINK in tl.static_range(1 + SHORT):
-        if is_short == (SHRINK == 1):
-            rows = block * BLOCK_M + tl.arange(0, BLOCK_M >> 2 * SHRINK)
-            token, slot, real = load_routes(sorted_ids, rows, tokens, top_k)
-            z = expert_product(operands, token, 0, real, expert, w_row, column < width, groups, BLOCK_K, FNUZ, PATH)
-            if sorted_weights is not None:
-                z *= tl.load(sorted_weights + rows, mask=real, other=0.0)[:, None]
-            if bias is not None:
-                z += tl.load(bias + expert * bias_strides[0] + w_row * bias_strides[1], column < width, 0.0)[None, :]
-            pairs = tl.permute(tl.reshape(z, (z.shape[0], OUTPUTS // 8, 2, 8)), (0, 1, 3, 2))
-            g, u = tl.split(tl.reshape(pairs, (z.shape[0], OUTPUTS, 2)))
-            h = activate(g, u, limit_and_betas[0], limit_and_betas[1], limit_and_betas[2], ACTIVATION)
-            _store(out, out_scale, h, token * top_k + slot, real, tile, inter_dim, width, FNUZ)
+    rows = block * BLOCK_M + tl.arange(0, BLOCK_M)
+    token, slot, real = load_routes(sorted_ids, rows, tokens, top_k)
+    z = expert_product(operands, token, 0, real, expert, w_row, column < width, groups, BLOCK_K, FNUZ, PATH)
+    if sorted_weights is not None:
+        z *= tl.load(sorted_weights + rows, mask=real, other=0.0)[:, None]
+    if bias is not None:
+        z += tl.load(bias + expert * bias_strides[0] + w_row * bias_strides[1], column < width, 0.0)[None, :]
+    pairs = tl.permute(tl.reshape(z, (z.shape[0], OUTPUTS // 8, 2, 8)), (0, 1, 3, 2))
+    g, u = tl.split(tl.reshape(pairs, (z.shape[0], OUTPUTS, 2)))
+    h = activate(g, u, limit_and_betas[0], limit_and_betas[1], limit_and_betas[2], ACTIVATION)
+    _store(out, out_scale, h, token * top_k + slot, real, tile, inter_dim, width, FNUZ)
 
 
 @triton.jit

@@ -11,15 +11,14 @@ from moeverify_kernels.arguments import agreed, require_contiguous, require_no_o
 from moeverify_kernels.minifloats import quantize_route_out
 from moeverify_kernels.mx_product import (
     Product,
+    Routing,
     check_operands,
     expert_product,
-    held_activations,
     load_routes,
-    rows_in_use,
     unpadded,
 )
 from moeverify_kernels.opus_plans import NOT_OPUS, OUT_MODES, Stage2Plan, stage2_plan
-from moeverify_kernels.plans import Config, Plan, hopper_stage2_plan, stage2_candidates, stage_plan
+from moeverify_kernels.plans import Config, Plan, hopper_stage_plan, stage_candidates, stage_plan
 from moeverify_kernels.reduce import moe_reduce
 from moeverify_kernels.target import current_target, with_plan_in_name
 
@@ -68,13 +67,17 @@ def moe_stage2(
     config = config or product.target.tuned("moe_stage2", {**sizes, "plan": plan, "out_mode": out_mode})
     tiling = product.fitted(_default_tiling(product, sort_block, opus).under(config), sort_block)
     routes = _route_buffer(a, tokens, top_k, model_dim, out_mode, reduce)
-    if routes.numel():
+    gates, row_of = sorted_weights if doweight else None, "sorted" if sorted_rows else "route"
+    if routes.numel() and product.path == "hopper":
+        routing = Routing(sorted_ids, gates, sorted_expert_ids, num_valid_ids, tokens, top_k, sort_block, row_of)
+        product.multiply_on_hopper(2, routing, bias, model_dim, tiling, (routes,), out_mode)
+    elif routes.numel():
         _stage2[(len(sorted_ids) // tiling.block_m * triton.cdiv(model_dim, tiling.block_n * tiling.sweep),)](
             routes,
             bias,
             None if bias is None else bias.stride(),
             sorted_ids,
-            sorted_weights if doweight else None,
+            gates,
             sorted_expert_ids,
             num_valid_ids,
             tokens,
@@ -84,7 +87,6 @@ def moe_stage2(
             SORTED_ROWS=bool(sorted_rows),
             OUT_MODE=out_mode,
             SWEEP=tiling.sweep,
-            HOLDS=product.path == "hopper" and tiling.block_k == product.depth,
             **product.arguments(),
             **tiling.launch_options(),
         )
@@ -98,18 +100,19 @@ moe_stage2.__dict__["moeverify"] = {
     "op": "stage2",
     "deterministic": True,
     "accepts": ["large_ids"],
-    "candidates": stage2_candidates,
+    "candidates": stage_candidates,
     "note": NOT_OPUS,
 }
 
 
 def _default_tiling(product: Product, sort_block: int, opus: Stage2Plan | None) -> Plan:
     """An Opus plan gives the tile of outputs. The step along the sum stays ours, to fit any target's shared memory."""
+    if product.path == "hopper":
+        tiling = hopper_stage_plan(opus.block_m if opus else sort_block, product.depth)
+        return replace(tiling, block_n=opus.block_n) if opus else tiling
     if opus:
         tiling = stage_plan(opus.block_m, product.target.backend)
         return replace(tiling, block_n=opus.block_n, num_warps=8 if opus.block_n > 128 else 4)
-    if product.path == "hopper":
-        return hopper_stage2_plan(sort_block, product.depth)
     return stage_plan(sort_block, product.target.backend)
 
 
@@ -145,7 +148,6 @@ def _stage2(
     SORTED_ROWS: tl.constexpr,
     OUT_MODE: tl.constexpr,
     SWEEP: tl.constexpr,
-    HOLDS: tl.constexpr,
     FNUZ: tl.constexpr,
     PATH: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -160,31 +162,19 @@ def _stage2(
     if first >= tl.load(num_valid_ids):
         return
     expert = tl.load(sorted_expert_ids + first // SORT_BLOCK).to(tl.int64)
-
-    # An expert's last block is often nearly empty, and is then computed at a quarter of the height.
-    SHORT: tl.constexpr = PATH == "hopper" and BLOCK_M >= 64
-    in_use = rows_in_use(sorted_ids, first, tokens, top_k, BLOCK_M) if SHORT else BLOCK_M
-    if in_use == 0:
-        return
-    is_short = in_use <= BLOCK_M // 4 if SHORT else False
-    for SHRINK in tl.static_range(1 + SHORT):
-        if is_short == (SHRINK == 1):
-            rows = first + tl.arange(0, BLOCK_M >> 2 * SHRINK)
-            token, slot, real = load_routes(sorted_ids, rows, tokens, top_k)
-            outer, inner = (rows.to(tl.int64), 0) if SORTED_ROWS else (token, slot)
-            held = held_activations(operands, outer, inner, real, BLOCK_K) if HOLDS else None
-            gates = None if sorted_weights is None else tl.load(sorted_weights + rows, real, 0.0)[:, None]
-            for tile in range(first_tile, end_tile):
-                column = (tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
-                inside = column < model_dim
-                y = expert_product(
-                    operands, outer, inner, real, expert, column, inside, groups, BLOCK_K, FNUZ, PATH, held
-                )
-                if bias is not None:
-                    y += tl.load(bias + expert * bias_strides[0] + column * bias_strides[1], inside, 0.0)[None, :]
-                if sorted_weights is not None:
-                    y *= gates
-                _store(routes, y.to(tl.bfloat16), token, token * top_k + slot, real, tile, model_dim, OUT_MODE)
+    rows = first + tl.arange(0, BLOCK_M)
+    token, slot, real = load_routes(sorted_ids, rows, tokens, top_k)
+    outer, inner = (rows.to(tl.int64), 0) if SORTED_ROWS else (token, slot)
+    gates = None if sorted_weights is None else tl.load(sorted_weights + rows, real, 0.0)[:, None]
+    for tile in range(first_tile, end_tile):
+        column = (tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
+        inside = column < model_dim
+        y = expert_product(operands, outer, inner, real, expert, column, inside, groups, BLOCK_K, FNUZ, PATH)
+        if bias is not None:
+            y += tl.load(bias + expert * bias_strides[0] + column * bias_strides[1], inside, 0.0)[None, :]
+        if sorted_weights is not None:
+            y *= gates
+        _store(routes, y.to(tl.bfloat16), token, token * top_k + slot, real, tile, model_dim, OUT_MODE)
 
 
 @triton.jit
