@@ -33,7 +33,7 @@ def multiply(
 
     tiles = experts * triton.cdiv(n, plan.block_m) * triton.cdiv(k, plan.block_n)
     _wgrad[(min(tiles, units),)](
-        described(dw, 1, plan.block_m, plan.block_n),
+        described(dw, 1, plan.block_m, plan.block_n // 2),
         described(gated, plan.block_k, plan.block_m if gates_grad else plan.block_n),
         wide,
         wide.stride(0),
@@ -115,13 +115,14 @@ def _fetch(
     ROWS: gl.constexpr = wide_ring.shape[1]
     WIDE: gl.constexpr = wide_ring.shape[2]
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [_FETCHING_WARPS, 1], [1, 0])
-    turn = 0
+    turn, row = 0, gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
     for tile in range(gl.program_id(0), walk[1], gl.num_programs(0)):
         # Not looked up a tile ahead: Triton 3.6 drops a carried value that only bounds an inner loop.
         _, gated_tile, wide_tile, start, end = _locate(walk, tile, GATES_GRAD)
         column = (wide_tile * WIDE + gl.arange(0, WIDE, gl.SliceLayout(0, layout)))[None, :]
+        following = gl.load(wide_rows + start + row, start < end, -1)
         for first in range(start, end, ROWS):
-            source = gl.load(wide_rows + first + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None]
+            source, following = following, gl.load(wide_rows + first + ROWS + row, first + ROWS < end, -1)
             buffer = turn % BUFFERS
             mbarrier.wait(emptied.index(buffer), (turn // BUFFERS & 1) ^ 1)
             mbarrier.expect(filled.index(buffer), gated.block_type.nbytes)
@@ -139,7 +140,7 @@ def _multiply(dw: gl.tensor, ring: gl.tuple, walk: gl.tuple, GATES_GRAD: gl.cons
     gated_ring, wide_ring, filled, emptied = ring
     BUFFERS: gl.constexpr = wide_ring.shape[0]
     BLOCK_M: gl.constexpr = dw.block_type.shape[1]
-    BLOCK_N: gl.constexpr = dw.block_type.shape[2]
+    BLOCK_N: gl.constexpr = 2 * dw.block_type.shape[2]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK_N, 16])
     finished = gl.allocate_shared_memory(dw.dtype, dw.block_type.shape, dw.layout)
     turn, following = 0, _locate(walk, gl.program_id(0), GATES_GRAD)
@@ -162,9 +163,12 @@ def _multiply(dw: gl.tensor, ring: gl.tuple, walk: gl.tuple, GATES_GRAD: gl.cons
         total = hopper.warpgroup_mma_wait(0, deps=(total,))
         mbarrier.arrive(emptied.index((turn + BUFFERS - 1) % BUFFERS), pred=end > start)
         tile_n, tile_k = (gated_tile, wide_tile) if GATES_GRAD else (wide_tile, gated_tile)
-        rounded = total.to(dw.dtype).reshape(dw.block_type.shape)
-        tma.store_wait(0)
-        finished.store(rounded)
-        hopper.fence_async_shared()
-        tma.async_copy_shared_to_global(dw, [expert, tile_n * BLOCK_M, tile_k * BLOCK_N], finished)
+        # It leaves in halves, which spares the shared memory for one more buffer.
+        halves = gl.split(total.to(dw.dtype).reshape((BLOCK_M, 2, BLOCK_N // 2)).permute((0, 2, 1)))
+        for half in gl.static_range(2):
+            tma.store_wait(0)
+            finished.store(halves[half].reshape(dw.block_type.shape))
+            hopper.fence_async_shared()
+            corner = [expert, tile_n * BLOCK_M, tile_k * BLOCK_N + half * (BLOCK_N // 2)]
+            tma.async_copy_shared_to_global(dw, corner, finished)
     tma.store_wait(0)

@@ -17,7 +17,6 @@ from moeverify_kernels.target import current_target, with_plan_in_name
 
 _GATHER_COLUMNS = 256
 _GATHER_ROWS = 32
-_SPAN_BLOCKS = 256
 
 
 def moe_wgrad(
@@ -64,26 +63,25 @@ def moe_wgrad(
     routes_per_row = [1 if per_route else top_k for per_route in (grad_per_route, input_per_route)]
     rows, width = min(block_size_m, _GATHER_ROWS), narrow.shape[1]
     gated = narrow.new_empty((blocks * block_size_m, width))
-    wide_rows = sorted_token_ids.new_empty(len(gated))
+    wide_rows, spans = sorted_token_ids.new_empty(len(gated)), expert_ids.new_zeros((num_experts, 2))
     _wgrad_gather[(len(gated) // rows * triton.cdiv(width, _GATHER_COLUMNS),)](
         gated,
         wide_rows,
+        spans,
         narrow,
         *narrow.stride(),
         topk_weights,
         *((0, 0) if topk_weights is None else topk_weights.stride()),
         sorted_token_ids,
+        expert_ids,
         num_tokens_post_padded,
+        block_size_m,
         tokens * top_k,
         top_k,
         *(routes_per_row if gates_grad else reversed(routes_per_row)),
         width,
         rows,
         _GATHER_COLUMNS,
-    )
-    spans = expert_ids.new_zeros((num_experts, 2))
-    _wgrad_spans[(triton.cdiv(blocks, _SPAN_BLOCKS),)](
-        spans, expert_ids, num_tokens_post_padded, block_size_m, _SPAN_BLOCKS
     )
     dw = grad.new_empty(weight_shape)
     if on_hopper:
@@ -108,30 +106,21 @@ def _suits_the_copy_engine(wide: Tensor, n: int, k: int) -> bool:
     return wide.element_size() == 2 and has_aligned_rows(wide) and not (n % 16 or k % 16)
 
 
-@triton.jit(do_not_specialize=["sort_block"])
-def _wgrad_spans(
-    spans: tl.tensor,
-    expert_ids: tl.tensor,
-    padded_total: tl.tensor,
-    sort_block: tl.tensor,
-    BLOCKS: tl.constexpr,
-) -> None:
-    """spans[e] = the first sorted row of expert e, and the row after its last."""
-    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
-    used = tl.load(padded_total) // sort_block
-    expert = tl.load(expert_ids + block, block < used, -1)
-    before = tl.load(expert_ids + block - 1, (block > 0) & (block < used), -1)
-    after = tl.load(expert_ids + block + 1, block + 1 < used, -1)
-    tl.store(spans + 2 * expert, block * sort_block, (expert >= 0) & (expert != before))
-    tl.store(spans + 2 * expert + 1, (block + 1) * sort_block, (expert >= 0) & (expert != after))
-
-
 @triton.jit(
-    do_not_specialize=["token_stride", "slot_stride", "routes", "top_k", "routes_per_row", "routes_per_wide_row"]
+    do_not_specialize=[
+        "token_stride",
+        "slot_stride",
+        "sort_block",
+        "routes",
+        "top_k",
+        "routes_per_row",
+        "routes_per_wide_row",
+    ]
 )
 def _wgrad_gather(
     result: tl.tensor,
     wide_rows: tl.tensor,
+    spans: tl.tensor,
     operand: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
@@ -139,7 +128,9 @@ def _wgrad_gather(
     token_stride: tl.tensor,
     slot_stride: tl.tensor,
     sorted_token_ids: tl.tensor,
+    expert_ids: tl.tensor,
     padded_total: tl.tensor,
+    sort_block: tl.tensor,
     routes: tl.tensor,
     top_k: tl.tensor,
     routes_per_row: tl.tensor,
@@ -148,6 +139,7 @@ def _wgrad_gather(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """It also sets spans[e] to the first sorted row of expert e, and the row after its last route."""
     tiles = (width + COLUMNS - 1) // COLUMNS
     first = tl.program_id(0) // tiles * ROWS
     if first >= tl.load(padded_total):
@@ -158,6 +150,10 @@ def _wgrad_gather(
     real = route < routes
     if tl.program_id(0) % tiles == 0:
         tl.store(wide_rows + row, tl.where(real, route // routes_per_wide_row, -1))
+        expert = tl.load(expert_ids + first // sort_block)
+        before = tl.load(expert_ids + (first - 1) // sort_block, first > 0, -1)
+        tl.store(spans + 2 * expert, first, (expert >= 0) & (expert != before))
+        tl.atomic_max(spans + 2 * expert + 1, tl.max(tl.where(real, row + 1, 0)).to(tl.int32), expert >= 0, "relaxed")
     source = operand + (route // routes_per_row).to(tl.int64) * row_stride + column * column_stride
     values = tl.load(source, real & (column < width), 0.0)
     if gates is not None:
