@@ -41,7 +41,7 @@ class Layer:
 
     def case_ids(self, tokens: int, sort_block: int | None = None, data: str = "normal") -> list[str]:
         """Those of the two stages."""
-        block = sort_block or self._sort_block(tokens)
+        block = sort_block or self.sort_block(tokens)
         shared = (
             f"T={tokens},E={self.experts},top_k={self.top_k},D={self.model_dim},I={self.inter_dim},"
             f"bias={self.bias},block_size_m={block},data={data}"
@@ -74,9 +74,9 @@ class Layer:
         ]
 
     def _routing(self, tokens: int) -> str:
-        return f"T={tokens},E={self.experts},top_k={self.top_k},block_size_m={self._sort_block(tokens)}"
+        return f"T={tokens},E={self.experts},top_k={self.top_k},block_size_m={self.sort_block(tokens)}"
 
-    def _sort_block(self, tokens: int) -> int:
+    def sort_block(self, tokens: int) -> int:
         """The smallest that holds an average expert's routes."""
         per_expert = tokens * self.top_k / max(1, self.experts)
         return next((block for block in SORT_BLOCKS if block >= per_expert), SORT_BLOCKS[-1])
