@@ -26,6 +26,11 @@ def has_aligned_rows(tensor: Tensor) -> bool:
     return inner == 1 and not any(size % 16 for size in (*outer, tensor.shape[-1], tensor.data_ptr()))
 
 
+def is_beyond_int32(tensor: Tensor) -> bool:
+    """Whether an element's offset from the first needs more than 31 bits."""
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) >= 1 << 31
+
+
 def require_shape(name: str, tensor: Tensor, *shape: int) -> None:
     if tuple(tensor.shape) != shape:
         raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")

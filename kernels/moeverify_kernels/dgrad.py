@@ -4,7 +4,6 @@ A first pass stores each gated route in a row of its own. A second sums each tok
 the result is deterministic.
 """
 
-import triton
 from torch import Tensor
 
 from moeverify_kernels.arguments import common_dtype, require_shape
@@ -47,7 +46,7 @@ def moe_dgrad(
     if not needs_sum:
         return by_route
     by_slot = by_route.view(tokens, top_k, k)
-    return summed_routes(grad.new_empty((tokens, k)), by_slot, topk_ids, experts, slots=triton.next_power_of_2(top_k))
+    return summed_routes(grad.new_empty((tokens, k)), by_slot, topk_ids, experts)
 
 
 moe_dgrad.__dict__["moeverify"] = {

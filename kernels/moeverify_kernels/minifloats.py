@@ -11,28 +11,28 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _decode(
-    codes: tl.tensor, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, BIAS: tl.constexpr
+    codes: tl.tensor, SIGN: tl.constexpr, BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, BIAS: tl.constexpr
 ) -> tl.tensor:
-    exponent = (codes >> MANTISSA_BITS) & ((1 << EXPONENT_BITS) - 1)
-    significand = (codes & ((1 << MANTISSA_BITS) - 1)) | (tl.minimum(exponent, 1) << MANTISSA_BITS)
-    magnitude = significand.to(tl.float32) * power_of_two(tl.maximum(exponent, 1) - (BIAS + MANTISSA_BITS))
-    return tl.where((codes >> (EXPONENT_BITS + MANTISSA_BITS)) != 0, -magnitude, magnitude)
+    """From uint32, in which a code of so many bits has its sign at bit `SIGN`.
+
+    Moved to fp32's lowest exponent bits, it is off by a constant factor, even if it is subnormal.
+    """
+    MASK: tl.constexpr = ((1 << (BITS - 1)) - 1) << (23 - MANTISSA_BITS)
+    bits = ((codes << (22 + BITS - MANTISSA_BITS - SIGN)) & MASK) | ((codes << (31 - SIGN)) & 0x80000000)
+    return bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - BIAS)
 
 
 @triton.jit
 def decode_e4m3(codes: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
-    codes = codes.to(tl.int32)
-    if FNUZ:
-        values = tl.where(codes == 0x80, float("nan"), _decode(codes, 4, 3, 8))
-    else:
-        values = tl.where((codes & 0x7F) == 0x7F, float("nan"), _decode(codes, 4, 3, 7))
-    return values
+    codes = codes.to(tl.uint32)
+    is_nan = codes == 0x80 if FNUZ else (codes & 0x7F) == 0x7F
+    return tl.where(is_nan, float("nan"), _decode(codes, 7, 8, 3, 8 if FNUZ else 7))
 
 
 @triton.jit
 def decode_e2m1_pairs(packed: tl.tensor) -> tl.tensor:
-    packed = packed.to(tl.int32)
-    return tl.interleave(_decode(packed & 0xF, 2, 1, 1), _decode(packed >> 4, 2, 1, 1))
+    packed = packed.to(tl.uint32)
+    return tl.interleave(_decode(packed, 3, 4, 1, 1), _decode(packed, 7, 4, 1, 1))
 
 
 @triton.jit

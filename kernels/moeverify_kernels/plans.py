@@ -61,10 +61,17 @@ def row_product_plan(
     return Plan(sort_block, columns, 128 // element_bytes, num_warps=warps, num_stages=_pipeline_depth(backend))
 
 
-def stage_plan(sort_block: int, backend: str | None) -> Plan:
-    # NVIDIA's warps are half as wide, and four of them would spill.
-    warps = 8 if checked_sort_block(sort_block) > (16 if backend == "cuda" else 64) else 4
-    return Plan(sort_block, 128, 128, num_warps=warps, num_stages=_pipeline_depth(backend))
+def stage_plan(sort_block: int, width: int, depth: int, is_scaled: bool, backend: str | None) -> Plan:
+    """A wide tile reads the activations fewer times. Operands that are decoded first leave no room for one."""
+    rows, stages = checked_sort_block(sort_block), _pipeline_depth(backend)
+    if backend != "hip":  # NVIDIA's warps are half as wide, and four of them would spill.
+        return Plan(rows, 128, 128, num_warps=8 if rows > 16 else 4, num_stages=stages)
+    columns = 128
+    if is_scaled and width > 128 and (rows > 16 or not width % 256):
+        columns = 512 if rows == 32 and width > 4096 else 256
+    # A longer step must not add padding to the sum.
+    step = 256 if is_scaled and not depth % 256 else 128
+    return Plan(rows, columns, step, num_warps=8 if rows * columns >= 64 * 128 else 4, num_stages=stages)
 
 
 def hopper_stage_plan(sort_block: int, depth: int) -> Plan:

@@ -61,15 +61,12 @@ def summed_routes(
     num_experts: int,
     expert_mask: Tensor | None = None,
     width: int | None = None,
-    slots: int = _SLOTS,
     gates: Tensor | None = None,
 ) -> Tensor:
-    """Fill the contiguous `out`, of any float dtype, from `routes` [T, top_k, a row]. uint8 is MXFP8 route-out.
-
-    A step takes at most `slots`, a power of two, of each token's routes. With fewer, a program has more tokens.
-    """
+    """Fill the contiguous `out`, of any float dtype, from `routes` [T, top_k, a row]. uint8 is MXFP8 route-out."""
     (tokens, model_dim), top_k, is_fp8 = out.shape, routes.shape[1], routes.dtype == torch.uint8
-    columns, slots = 1024 if model_dim >= 1024 else 64, min(slots, _SLOTS)
+    # With fewer slots, a program has more tokens.
+    columns, slots = 1024 if model_dim >= 1024 else 64, min(triton.next_power_of_2(max(2, top_k)), _SLOTS)
     width, rows = width or columns, _ELEMENTS // slots // columns
     if out.numel():
         _reduce[(triton.cdiv(tokens, rows) * triton.cdiv(model_dim, width),)](

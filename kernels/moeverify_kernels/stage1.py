@@ -10,7 +10,7 @@ from moeverify_kernels.arguments import agreed, require_contiguous, require_no_o
 from moeverify_kernels.minifloats import quantize_mxfp8
 from moeverify_kernels.mx_product import Product, Routing, check_operands, expert_product, load_routes, unpadded
 from moeverify_kernels.opus_plans import NOT_OPUS, stage1_plan
-from moeverify_kernels.plans import Config, hopper_stage_plan, stage_candidates, stage_plan
+from moeverify_kernels.plans import Config, stage_candidates
 from moeverify_kernels.target import current_target, with_plan_in_name
 
 
@@ -58,10 +58,8 @@ def moe_stage1(
     product = Product(a[:, None], a_scale[:, None], w, w_scale, model_dim, current_target())
     sort_block, target = 32 if block_size_m is None else block_size_m, product.target
     sizes = {"T": tokens, "E": len(w), "top_k": top_k, "D": model_dim, "I": inter_dim, "block_size_m": sort_block}
-    tiling = (
-        hopper_stage_plan(sort_block, model_dim) if product.path == "hopper" else stage_plan(sort_block, target.backend)
-    )
-    tiling = product.fitted(tiling.under(config or target.tuned("moe_stage1", sizes)), sort_block)
+    tiling = product.plan(sort_block, 2 * width).under(config or target.tuned("moe_stage1", sizes))
+    tiling = product.fitted(tiling, sort_block)
     out = a.new_empty((tokens, top_k, inter_dim), dtype=torch.uint8 if requantize else torch.bfloat16)
     out_scale = a.new_empty((tokens, top_k, inter_dim // 32), dtype=torch.uint8) if requantize else None
     gates, shaping = (
@@ -88,7 +86,7 @@ def moe_stage1(
             shaping,
             SORT_BLOCK=sort_block,
             ACTIVATION=activation,
-            **product.arguments(),
+            **product.arguments(tiling),
             **tiling.launch_options(),
         )
     return out if out_scale is None else (out.view(a.dtype), out_scale)
@@ -123,6 +121,8 @@ def _stage1(
     ACTIVATION: tl.constexpr,
     FNUZ: tl.constexpr,
     PATH: tl.constexpr,
+    IS_RAGGED: tl.constexpr,
+    IS_FAR: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -140,7 +140,9 @@ def _stage1(
     w_row = (column + lane // 8 % 2 * inter_dim).to(tl.int64)
     rows = block * BLOCK_M + tl.arange(0, BLOCK_M)
     token, slot, real = load_routes(sorted_ids, rows, tokens, top_k)
-    z = expert_product(operands, token, 0, real, expert, w_row, column < width, groups, BLOCK_K, FNUZ, PATH)
+    z = expert_product(
+        operands, token, 0, real, expert, w_row, column < width, groups, BLOCK_K, FNUZ, PATH, IS_RAGGED, IS_FAR
+    )
     if sorted_weights is not None:
         z *= tl.load(sorted_weights + rows, mask=real, other=0.0)[:, None]
     if bias is not None:

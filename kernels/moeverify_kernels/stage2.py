@@ -18,7 +18,7 @@ from moeverify_kernels.mx_product import (
     unpadded,
 )
 from moeverify_kernels.opus_plans import NOT_OPUS, OUT_MODES, Stage2Plan, stage2_plan
-from moeverify_kernels.plans import Config, Plan, hopper_stage_plan, stage_candidates, stage_plan
+from moeverify_kernels.plans import Config, Plan, stage_candidates
 from moeverify_kernels.reduce import moe_reduce
 from moeverify_kernels.target import current_target, with_plan_in_name
 
@@ -87,7 +87,7 @@ def moe_stage2(
             SORTED_ROWS=bool(sorted_rows),
             OUT_MODE=out_mode,
             SWEEP=tiling.sweep,
-            **product.arguments(),
+            **product.arguments(tiling),
             **tiling.launch_options(),
         )
     if out_mode == "atomic" or not reduce:
@@ -107,13 +107,10 @@ moe_stage2.__dict__["moeverify"] = {
 
 def _default_tiling(product: Product, sort_block: int, opus: Stage2Plan | None) -> Plan:
     """An Opus plan gives the tile of outputs. The step along the sum stays ours, to fit any target's shared memory."""
-    if product.path == "hopper":
-        tiling = hopper_stage_plan(opus.block_m if opus else sort_block, product.depth)
-        return replace(tiling, block_n=opus.block_n) if opus else tiling
-    if opus:
-        tiling = stage_plan(opus.block_m, product.target.backend)
-        return replace(tiling, block_n=opus.block_n, num_warps=8 if opus.block_n > 128 else 4)
-    return stage_plan(sort_block, product.target.backend)
+    if not opus:
+        return product.plan(sort_block, product.w.shape[1])
+    tiling = product.plan(opus.block_m, opus.block_n)
+    return replace(tiling, block_n=opus.block_n, num_warps=8 if opus.block_n > 128 else 4)
 
 
 def _route_buffer(like: Tensor, tokens: int, top_k: int, model_dim: int, out_mode: str, reduce: bool) -> Tensor:
@@ -150,6 +147,8 @@ def _stage2(
     SWEEP: tl.constexpr,
     FNUZ: tl.constexpr,
     PATH: tl.constexpr,
+    IS_RAGGED: tl.constexpr,
+    IS_FAR: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -169,7 +168,9 @@ def _stage2(
     for tile in range(first_tile, end_tile):
         column = (tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
         inside = column < model_dim
-        y = expert_product(operands, outer, inner, real, expert, column, inside, groups, BLOCK_K, FNUZ, PATH)
+        y = expert_product(
+            operands, outer, inner, real, expert, column, inside, groups, BLOCK_K, FNUZ, PATH, IS_RAGGED, IS_FAR
+        )
         if bias is not None:
             y += tl.load(bias + expert * bias_strides[0] + column * bias_strides[1], inside, 0.0)[None, :]
         if sorted_weights is not None:
