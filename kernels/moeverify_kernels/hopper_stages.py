@@ -32,6 +32,7 @@ _WORDS = gl.constexpr(
         [[0, 1], [0, 2], [8, 0]], [[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 16]
     )
 )
+_SHORT = gl.constexpr(32)
 _ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
@@ -259,16 +260,14 @@ def _multiply(
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
         first, slab = item // tiles * ROWS, item % tiles * SLABS + 2 * GROUP
         expert = gl.load(routing[1] + first // routing[4]).to(gl.int64)
-        # An expert's last block is often nearly empty, and is then computed at a quarter of the height.
-        SHORT: gl.constexpr = ROWS >= 64
+        # An expert's last block is often nearly empty, and is then computed as a short one.
         is_short = False
-        if SHORT:
-            is_short = (
-                gl.max(gl.where(_routes(routing, first, ROWS, layout)[2], gl.arange(0, ROWS, layout), 0), 0) < ROWS // 4
-            )
-        for SHRINK in gl.static_range(1 + SHORT):
-            if not SHORT or is_short == (SHRINK == 1):
-                x, y = _product(ring, turn, steps, GROUP, ROWS >> 2 * SHRINK)
+        if ROWS > _SHORT:
+            real = _routes(routing, first, ROWS, layout)[2]
+            is_short = gl.max(gl.where(real, gl.arange(0, ROWS, layout), 0), 0) < _SHORT
+        for AS_SHORT in gl.static_range(1 + (ROWS > _SHORT)):
+            if ROWS <= _SHORT or is_short == (AS_SHORT == 1):
+                x, y = _product(ring, turn, steps, GROUP, _SHORT if AS_SHORT else ROWS)
                 gate = None if gates is None else gl.load(gates + first + _indices(x, 1))
                 x = _gated(x, gate, bias, expert, _first_row(slab, w_rows, STAGE), w_rows, STAGE)
                 y = _gated(y, gate, bias, expert, _first_row(slab + 1, w_rows, STAGE), w_rows, STAGE)

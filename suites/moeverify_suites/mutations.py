@@ -3,7 +3,8 @@
     python -m moeverify_suites.mutations RUN...
 
 Each RUN is the folder of a `moeverify run` on one kernel, which tells the lines that were reached and the cases that
-passed. A change is caught if one of those cases now fails. Someone must read each survivor, since many change nothing.
+did not fail. A change is caught if one of those cases now fails. Some only make the kernel refuse cases. Someone
+must read each survivor, since many change nothing.
 """
 
 import ast
@@ -155,21 +156,27 @@ def _spec_with(mutant: Mutant, spec: str, folder: Path) -> str:
     return f"{folder / 'mutant.py'}:{name}"
 
 
-def _reaching(mutant: Mutant, passes: list[Result], branches: list[Branch]) -> list[Result]:
+def _reaching(mutant: Mutant, tried: list[Result], branches: list[Branch]) -> list[Result]:
     """No other case runs the change."""
     name, line = mutant.source.name, mutant.node.lineno
     innermost = max(one.point for one in branches if one.file == name and 0 < one.point <= line <= one.last_line)
-    return [result for result in passes if innermost in result.taken.get(name, ())]
+    return [result for result in tried if innermost in result.taken.get(name, ())]
 
 
-def _first_failure(mutant: Mutant, spec: str, passes: list[Result], checker: Checker) -> Result | None:
+def _first_change(mutant: Mutant, spec: str, tried: list[Result], checker: Checker) -> Result | None:
+    """The first case that now fails, or else the first that is now refused."""
+    refusal = None
     with tempfile.TemporaryDirectory() as folder:
         kernel = checker.describe(_spec_with(mutant, spec, Path(folder)))
-        for passed in passes:
-            extras = Extras(causes=(), seconds=_LEAST_SECONDS + 10 * passed.seconds)
-            if (result := checker.replay(kernel, parse_case(passed.case), extras=extras)).status.is_failure:
+        for earlier in tried:
+            extras = Extras(causes=(), seconds=_LEAST_SECONDS + 10 * earlier.seconds)
+            result = checker.replay(kernel, parse_case(earlier.case), extras=extras)
+            if result.status.is_failure:
                 return result
-    return None
+            refusal = refusal or (
+                result if result.status is Status.UNSUPPORTED and earlier.status is Status.PASSED else None
+            )
+    return refusal
 
 
 def main(
@@ -182,15 +189,15 @@ def main(
     with closing(Planner(Conditions(interpret=True))) as planner, closing(planner.checker()) as checker:
         for run in map(load_run, runs):
             (kernel,) = run.kernels.values()
-            passes = [result for result in run.results if result.status is Status.PASSED and result.judges_kernel]
+            tried = [result for result in run.results if result.status in (Status.PASSED, Status.UNSUPPORTED)]
             branches = listed_branches(run.results)
-            passes.sort(key=lambda result: (result.seconds > 1, stable_hash(result.case)))
+            tried.sort(key=lambda result: (not result.judges_kernel, result.seconds > 1, stable_hash(result.case)))
             for mutant in (one for one in mutants_of(run)[:mutants] if not only or one.name in only):
-                failure = _first_failure(mutant, kernel.spec, _reaching(mutant, passes, branches)[:cases], checker)
-                tally[outcome := "caught" if failure else "survived"] += 1
+                change = _first_change(mutant, kernel.spec, _reaching(mutant, tried, branches)[:cases], checker)
+                tally[outcome := "survived" if not change else "caught" if change.status.is_failure else "refuses"] += 1
                 print(outcome, kernel.name, mutant, flush=True)
                 # A case that has caught one is likely to catch another.
-                passes.sort(key=lambda result: failure is None or result.case != failure.case)
+                tried.sort(key=lambda result: outcome != "caught" or change is None or result.case != change.case)
     print(", ".join(f"{count} {outcome}" for outcome, count in tally.items()), file=sys.stderr)
 
 
