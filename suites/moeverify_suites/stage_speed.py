@@ -24,6 +24,8 @@ from moeverify.results.rounds import typical
 from moeverify_kernels.quantize import moe_quantize
 from moeverify_kernels.stage1 import moe_stage1
 from moeverify_kernels.stage2 import moe_stage2
+from moeverify_references.formats import FORMAT_OF_DTYPE
+from moeverify_references.mx import dequantize
 from moeverify_references.routing import sort_routes
 
 MODELS = {
@@ -32,6 +34,9 @@ MODELS = {
     "Qwen3-235B": Layer(4096, 1536, 128, 8),
     "Qwen3-Next": Layer(2048, 512, 512, 10),
     "Mixtral-8x7B": Layer(4096, 7168, 8, 2),
+    # The tiles were chosen without these.
+    "Kimi-K3": Layer(3584, 512, 896, 16),
+    "GLM-4.5": Layer(5120, 1536, 160, 8),
 }
 TOKENS = (32, 512, 8192)
 
@@ -76,8 +81,8 @@ class Stage:
 
     def peers(self, warps: int) -> Launch:
         ogs, (routing, gather, scatter) = _peer("matmul_ogs"), self._peers_routing
-        factors = (self._a_scale.float() - 127).exp2().repeat_interleave(32, -1)
-        a, (w, w_scale) = (self._a.float() * factors).bfloat16().flatten(0, -2), self._in_peers_layout(warps)
+        a = dequantize(self._a, self._a_scale, FORMAT_OF_DTYPE[self._a.dtype]).bfloat16().flatten(0, -2)
+        w, w_scale = self._in_peers_layout(warps)
         ogs.update_opt_flags_constraints({"split_k": 1})
         multiply = partial(ogs.matmul_ogs, precision_config=ogs.PrecisionConfig(weight_scale=w_scale))
         if self._number == 2:

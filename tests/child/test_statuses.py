@@ -64,6 +64,13 @@ def test_a_poisoned_context_fails_one_case(check):
 
 
 @pytest.mark.gpu
+def test_a_launch_that_spins_is_not_given_the_whole_timeout(check, monkeypatch):
+    monkeypatch.setattr("moeverify.runner.checker._SECONDS_TO_FINISH", 2)
+    result = check("streams:spins", ONE_TOKEN)
+    assert (result.status, "within 3 s" in result.message) == ("timeout", True)
+
+
+@pytest.mark.gpu
 def test_a_slow_launcher_does_not_hide_work_on_another_stream(check):
     case = "wgrad:T=8,N=16,K=16,data=exact,sequence=stream"
     assert check("streams:slow", case).status == "passed"

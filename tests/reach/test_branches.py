@@ -82,6 +82,13 @@ def test_what_is_lost_doubled_or_misplaced_is_shown(check, name, fact):
     assert (result.cause, fact in result.message) == (None, True)
 
 
+def test_a_group_whose_smallest_case_proves_nothing_shows_what_a_larger_one_does(moeverify, subject):
+    cases = [f"--case=dgrad:top_k=3,K={width},data=rounding" for width in (1, 64)]
+    done = moeverify("run", "--kernel", subject("dispatching:takes_the_next_tokens_gates"), "-n1", *cases, "--out=out")
+    for text in (done.stdout, (moeverify.folder / "out" / "report.html").read_text()):
+        assert any("On dgrad:" in line and "K=64" in line and " times" in line for line in text.splitlines())
+
+
 def test_noise_gets_a_place_and_nothing_more(check):
     facts = check("dispatching:adds_noise_to_a_tile", "dgrad:data=rounding").explanation.facts
     assert facts == ["the errors lie in k 32-47 (16 of 64); tile 2 of width 16"]

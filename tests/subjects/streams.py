@@ -43,3 +43,8 @@ def slow_on_default_stream(grad, input, topk_ids, topk_weights, weight_shape):
         dw = slow(grad, input, topk_ids, topk_weights, weight_shape)
     torch.cuda.default_stream().synchronize()
     return dw
+
+
+def spins(grad, weight_shape):
+    torch.cuda._sleep(1 << 40)
+    return grad.new_empty(weight_shape)

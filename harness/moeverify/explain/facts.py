@@ -124,7 +124,9 @@ def _reweighted(scene: Scene[Any], matrix: _Matrix, row: int) -> str | None:
     changes = (torch.linalg.pinv(terms.T.cpu()) @ error.cpu()).to(error.device)
     slack = matrix.slack[row] + scene.output.format.unit_roundoff * (changes.abs() @ terms.abs())
     factors = [
-        f"slot {slot} counts {1 + by:.3g} times" for slot, by in enumerate(changes.tolist()) if abs(by) > _LEAST_CHANGE
+        f"slot {slot} counts {round(1 + by, 3) or 0:.3g} times"
+        for slot, by in enumerate(changes.tolist())
+        if abs(by) > _LEAST_CHANGE
     ]
     if not (factors and _agree(error, changes @ terms, slack)):
         return None

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from moeverify.reports.branches import telling_branches
+from moeverify.reports.failures import group_remarks
 from moeverify.reports.report import KNOWN, Report
 from moeverify.reports.summary import grouped
 from moeverify.reports.text import counted
@@ -47,8 +47,7 @@ class ShownGroup:
     since: str | None = None
     is_shrunk: bool = False
     conditions: list[str] = field(default_factory=list)
-    # Sentences on the branches that only its members took.
-    branches: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
 
     @property
     def heading(self) -> str:
@@ -78,7 +77,7 @@ def shown_groups(report: Report) -> dict[str, list[ShownGroup]]:
     }
     return {
         f"{heading} ({sum(len(one.members) for one in found)}), in {counted(len(found), 'group')}": [
-            replace(one, branches=telling_branches(one.members, report.run.results)) for one in found
+            replace(one, remarks=group_remarks(one.members, report.run.results)) for one in found
         ]
         for heading, found in lists.items()
         if found

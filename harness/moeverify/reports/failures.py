@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from textwrap import indent
 
+from moeverify.reports.branches import telling_branches
 from moeverify.reports.figures import Table
 from moeverify.reports.text import counted, printable
 from moeverify.reports.work import work_lines
@@ -33,6 +34,17 @@ def group_lines(group: Group) -> Iterator[str]:
         yield f"    $ {command}"
     if len(others) <= _MOST_OTHERS:
         yield from (f"    also $ {other.repro}" if other.repro else f"    also {other.case}" for other in others)
+
+
+def group_remarks(members: Sequence[Result], results: Sequence[Result]) -> list[str]:
+    """What the group shows beyond its first member, which may be too small for anything to be proved of it."""
+
+    def facts(result: Result) -> list[str]:
+        return result.explanation.facts if result.explanation else []
+
+    clearest = max(members, key=lambda result: len(facts(result)))
+    shown = [] if clearest is members[0] else [f"On {clearest.case}: {'; '.join(facts(clearest))}."]
+    return [*shown, *telling_branches(members, results)]
 
 
 def shrink_command(result: Result) -> str | None:

@@ -73,7 +73,7 @@ def _shown(shown: ShownGroup) -> Iterator[str]:
     places = ", ".join(f"{len(members)} on {label}" for label, members in shown.by_label.items())
     conditions = f" It fails this way only when {' and '.join(shown.conditions)}." if shown.conditions else ""
     yield _text(f"{places}.{conditions}" + (f" In the ledger: {shown.excuse}" if shown.excuse else ""))
-    yield from map(_text, shown.branches)
+    yield from map(_text, shown.remarks)
     lead = replace(shown.lead, message=clipped(shown.lead.message, _LONGEST_TEXT))
     others = [member for member in shown.members if member != shown.lead]
     yield markdown_block("\n".join(group_lines(Group(None, shown.title, [lead, *others]))))

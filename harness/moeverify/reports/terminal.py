@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from moeverify.outcome import Status
-from moeverify.reports.branches import branch_lines, telling_branches
-from moeverify.reports.failures import group_heading, group_lines, table_lines
+from moeverify.reports.branches import branch_lines
+from moeverify.reports.failures import group_heading, group_lines, group_remarks, table_lines
 from moeverify.reports.resources import resource_tables
 from moeverify.reports.speed import timings
 from moeverify.reports.summary import caveats, failure_lists, grouped, labels, meaning, title
@@ -26,7 +26,7 @@ def _closing_lines(run: Run) -> Iterator[str]:
         for group in groups:
             yield f"\n{group_heading(group)}"
             yield from group_lines(group)
-            yield from (f"    {line}" for line in telling_branches(group.members, run.results))
+            yield from (f"    {line}" for line in group_remarks(group.members, run.results))
     if (table := timings(run.results)).rows:
         yield ""
         yield from table_lines(table)
