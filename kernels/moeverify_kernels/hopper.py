@@ -1,4 +1,4 @@
-"""The A8W4 product on NVIDIA's Hopper, whose matrix cores take neither FP4 nor block scales.
+"""Decoding A8W4 operands for NVIDIA's Hopper, whose matrix cores take neither FP4 nor block scales.
 
 The activations are decoded to bf16 once, beforehand. The weights are decoded in registers, as the left operand of
 the product. Terms may be summed in any order, so within each 128 they are put in the one in which every thread

@@ -47,14 +47,10 @@ def multiply(
     mode: str,
 ) -> None:
     """`width` counts the columns of the output. `finish` and `mode` are for the stage's last step."""
-    w, scales, groups = (
-        product.w.view(torch.uint8),
-        _in_words(product.w_scale.view(torch.uint8)[..., : product.depth // 32]),
-        plan.block_n // 128,
-    )
-    words = w[..., : product.depth // 2].view(torch.int32)
+    words = product.w.view(torch.uint8)[..., : product.depth // 2].view(torch.int32)
+    scales = _in_words(product.w_scale.view(torch.uint8)[..., : product.depth // 32])
     layout = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)
-    programs = hopper_programs(plan)
+    programs, groups = hopper_programs(plan), plan.block_n // 128
     registers = _REGISTERS // programs // (128 * (groups + 1)) // 8 * 8
     # If any warp lacks registers, ptxas makes every product wait for the one before.
     fetching = 88 if groups == 2 else 56 if programs == 3 else 64
@@ -69,7 +65,7 @@ def multiply(
         *routing,
         tiles,
         width,
-        w.shape[1],
+        words.shape[1],
         product.depth,
         stage,
         mode,

@@ -62,10 +62,8 @@ def moe_stage1(
     tiling = product.fitted(tiling, sort_block)
     out = a.new_empty((tokens, top_k, inter_dim), dtype=torch.uint8 if requantize else torch.bfloat16)
     out_scale = a.new_empty((tokens, top_k, inter_dim // 32), dtype=torch.uint8) if requantize else None
-    gates, shaping = (
-        sorted_weights if doweight else None,
-        (clamp_limit(activation, swiglu_limit), float(situ_beta), float(situ_linear_beta)),
-    )
+    gates = sorted_weights if doweight else None
+    shaping = clamp_limit(activation, swiglu_limit), float(situ_beta), float(situ_linear_beta)
     if tokens and product.path == "hopper":
         routing = Routing(sorted_ids, gates, sorted_expert_ids, num_valid_ids, tokens, top_k, sort_block, "token")
         product.multiply_on_hopper(1, routing, bias, width, tiling, (out, out_scale, *shaping), activation)

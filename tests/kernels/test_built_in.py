@@ -6,10 +6,12 @@ from contextlib import closing
 
 import pytest
 
+from moeverify.child.requests import Extras
 from moeverify.child.target import Conditions
-from moeverify.ops import op_names
+from moeverify.ops import op_names, parse_case
 from moeverify.runner.checker import Checker
 from moeverify.suites import built_in_kernel
+from moeverify_kernels import plans
 
 
 @pytest.mark.parametrize(("arch", "path"), [("gfx950", "PATH=scaled"), ("gfx942", "FNUZ=True, PATH=decoded")])
@@ -20,6 +22,19 @@ def test_each_fp8_flavour_takes_its_own_path(machine, check, arch, path):
                 result = check(f"moe_{op}", f"{op}:T=70,D=160,I=160,data={data}", using=checker)
                 assert (result.status, result.formats) == ("passed", arch)
                 assert path in result.launches[0]
+
+
+@pytest.mark.parametrize("routing", ["uniform", "skewed", "dropped", "offrank", "empty"])
+def test_a_tile_of_two_sort_blocks_tells_their_experts_apart(checker, routing):
+    case = parse_case(f"dgrad:T=70,E=5,N=40,K=72,routing={routing},data=exact,block_size_m=16,tail=wild")
+    result = checker.replay(checker.describe("moe_dgrad"), case, extras=Extras(config='{"block_m": 32}'))
+    assert (result.status, "BLOCK_M=32" in result.launches[0]) == ("passed", True)
+
+
+@pytest.mark.parametrize("sort_block", [16, 32, 64, 128])
+def test_every_candidate_of_a_stage_is_fitted_to_hoppers_shared_memory(sort_block):
+    for config in [*plans.stage_candidates(parse_case("stage2:")), {"block_n": 64, "block_k": 512, "sweep": 28}]:
+        assert plans.hopper_programs(plans.fitted_to_hopper(plans.hopper_stage_plan(sort_block, 512).under(config)))
 
 
 @pytest.mark.gpu
