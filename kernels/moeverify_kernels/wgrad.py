@@ -15,8 +15,7 @@ from moeverify_kernels.arguments import common_dtype, has_aligned_rows, require_
 from moeverify_kernels.plans import Config, wgrad_candidates, wgrad_plan
 from moeverify_kernels.target import current_target, with_plan_in_name
 
-_GATHER_COLUMNS = 256
-_GATHER_ROWS = 32
+_GATHER_ELEMENTS = 1 << 13
 
 
 def moe_wgrad(
@@ -61,10 +60,12 @@ def moe_wgrad(
         return grad.new_zeros(weight_shape)
 
     routes_per_row = [1 if per_route else top_k for per_route in (grad_per_route, input_per_route)]
-    rows, width = min(block_size_m, _GATHER_ROWS), narrow.shape[1]
+    width = narrow.shape[1]
+    columns = 256 if width > 64 else 64
+    rows = min(block_size_m, _GATHER_ELEMENTS // columns)
     gated = narrow.new_empty((blocks * block_size_m, width))
     wide_rows, spans = sorted_token_ids.new_empty(len(gated)), expert_ids.new_zeros((num_experts, 2))
-    _wgrad_gather[(len(gated) // rows * triton.cdiv(width, _GATHER_COLUMNS),)](
+    _wgrad_gather[(len(gated) // rows * triton.cdiv(width, columns),)](
         gated,
         wide_rows,
         spans,
@@ -81,7 +82,7 @@ def moe_wgrad(
         *(routes_per_row if gates_grad else reversed(routes_per_row)),
         width,
         rows,
-        _GATHER_COLUMNS,
+        columns,
     )
     dw = grad.new_empty(weight_shape)
     if on_hopper:
