@@ -68,7 +68,8 @@ def stage_plan(sort_block: int, width: int, depth: int, is_scaled: bool, backend
         return Plan(rows, 128, 128, num_warps=8 if rows > 16 else 4, num_stages=stages)
     columns = 128
     if is_scaled and width > 128 and (rows > 16 or not width % 256):
-        columns = 512 if rows in (32, 64) and width > 4096 else 256
+        has_room = rows == 32 or (rows == 64 and not width % 512)
+        columns = 512 if width > 4096 and has_room else 256
     # A longer step must not add padding to the sum.
     step = 256 if is_scaled and not depth % 256 else 128
     return Plan(rows, columns, step, num_warps=8 if rows * columns >= 64 * 128 else 4, num_stages=stages)
