@@ -1,6 +1,7 @@
 """One import of torch for a whole command, under a stand-in that tells which process imported it."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -48,6 +49,16 @@ def test_a_process_with_another_environment_or_a_pin_on_rocm_imports_for_itself(
         shared = origin()["importer"]
         assert origin(pinning(Gpu("stand-in", "gfx950", 1, 1, "card", "1")))["importer"] != shared
         monkeypatch.setenv("LD_BIND_NOW", "1")
+        assert origin()["importer"] != shared
+
+
+@pytest.mark.parametrize("module", ["torch", "sitecustomize"])
+def test_so_does_one_whose_path_leads_to_other_modules(monkeypatch, tmp_path, module):
+    for name in (module, "light_tasks"):
+        shutil.copy(Path(__file__).parents[1] / "subjects" / "rocm_torch" / f"{name}.py", tmp_path)
+    with sharing_imports():
+        shared = origin()["importer"]
+        monkeypatch.syspath_prepend(tmp_path)
         assert origin()["importer"] != shared
 
 

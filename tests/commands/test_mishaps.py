@@ -73,23 +73,23 @@ def running(moeverify, *arguments):
             pass
 
 
-def kill_child(run, child):
+def kill_child(run, child, worker):
     child.kill()
 
 
-def kill_worker(run, child):
-    child.parent().parent().kill()
+def kill_worker(run, child, worker):
+    worker.kill()
 
 
-def kill_controller(run, child):
+def kill_controller(run, child, worker):
     run.kill()
 
 
-def press_ctrl_c(run, child):
+def press_ctrl_c(run, child, worker):
     os.killpg(run.pid, signal.SIGINT)
 
 
-def terminate(run, child):
+def terminate(run, child, worker):
     run.terminate()
 
 
@@ -108,7 +108,7 @@ def test_a_run_that_is_ended_at_any_moment_says_so_and_resumes(moeverify, subjec
             until(lambda goal=goal: stored_count(moeverify) >= goal)
             time.sleep(luck.uniform(0, 0.1))
             seen = stored_count(moeverify)
-            blow(run, psutil.Process(int((moeverify.folder / "calling").read_text())))
+            blow(run, *(psutil.Process(int(pid)) for pid in (moeverify.folder / "calling").read_text().split()))
     assert run.returncode == (-signal.SIGKILL if blow is kill_controller else 2)
     assert "Traceback" not in (moeverify.folder / "log").read_text()
     kept = load_run(out).results

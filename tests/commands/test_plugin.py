@@ -43,15 +43,9 @@ def test_a_shard_that_pytest_cut_down_does_not_complete_a_whole_one(moeverify, s
 
 
 def test_a_worker_that_dies_costs_one_case_and_is_not_the_kernels_failure(moeverify, subject):
-    (moeverify.folder / "killer.py").write_text(
-        "import psutil\n"
-        "def kernel(grad, weight_shape):\n"
-        "    if len(grad):\n"
-        "        psutil.Process().parent().parent().kill()\n"
-        "    return grad.new_zeros(weight_shape)\n"
-    )
+    killer = subject("enduring:kills_its_worker")
     cases = [f"--case=wgrad:T={tokens},seed={seed}" for seed, tokens in enumerate((0, 1, 0, 0, 0, 0))]
-    assert moeverify("run", "--kernel", "killer.py:kernel", *cases, "-n", 2, "--out", "out").returncode == 2
+    assert moeverify("run", "--kernel", killer, *cases, "-n", 2, "--out", "out").returncode == 2
     assert [row["status"] for row in moeverify.results()] == ["passed", "invalid", *["passed"] * 4]
 
 

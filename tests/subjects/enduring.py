@@ -4,6 +4,8 @@ import ctypes
 import errno
 import os
 import signal
+import socket
+import struct
 import time
 from pathlib import Path
 
@@ -13,9 +15,21 @@ from plain import sound
 _calls = 0
 
 
+def worker():
+    """It made the socket that takes this process's output."""
+    with socket.socket(fileno=os.dup(1)) as output:
+        return psutil.Process(struct.unpack("3i", output.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+
+
+def kills_its_worker(grad, weight_shape):
+    if len(grad):
+        worker().kill()
+    return grad.new_zeros(weight_shape)
+
+
 def slow(grad, input, topk_ids, topk_weights, weight_shape):
-    """Says which process is in a call."""
-    Path(f"calling.{os.getpid()}").write_text(str(os.getpid()))
+    """Says which process is in a call, and for which worker."""
+    Path(f"calling.{os.getpid()}").write_text(f"{os.getpid()} {worker().pid}")
     Path(f"calling.{os.getpid()}").replace("calling")
     time.sleep(0.03)
     return sound(grad, input, topk_ids, topk_weights, weight_shape)
@@ -47,5 +61,5 @@ def logs_memory(grad, weight_shape):
     if _calls % 500 == 0:
         child = psutil.Process()
         with Path("memory").open("a") as log:
-            print(child.pid, child.memory_info().rss, child.parent().parent().memory_info().rss, file=log)
+            print(child.pid, child.memory_info().rss, worker().memory_info().rss, file=log)
     return grad.new_zeros(weight_shape)

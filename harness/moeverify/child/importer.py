@@ -17,7 +17,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import IO
 
@@ -86,7 +86,9 @@ def _address() -> Path | None:
         return None
     environment = {**environment_for_torch({}), "_": ""}
     variables = sorted(item for item in environment.items() if not item[0].startswith(_IRRELEVANT))
-    facts = (sys.executable, __file__, getattr(find_spec("torch"), "origin", None), variables)
+    # Not where this process found them, but where a new one would.
+    specs = (PathFinder.find_spec(name) for name in ("torch", "sitecustomize", "usercustomize"))
+    facts = (sys.executable, __file__, [spec and spec.origin for spec in specs], variables)
     return Path(os.environ[_FOLDER_VARIABLE], hashlib.sha256(ascii(facts).encode()).hexdigest()[:16])
 
 
