@@ -77,13 +77,21 @@ def test_a_crash_keeps_its_signal_and_a_dead_importer_costs_no_request():
         assert origin()["importer"] != shared
 
 
-def test_it_ends_with_a_command_that_is_killed(tmp_path):
-    code = "from moeverify.child.importer import *\nwith sharing_imports(): print(flush=True); input()"
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "TMPDIR": str(tmp_path)}
+def test_a_temporary_folder_too_deep_for_a_socket_costs_no_request(monkeypatch, tmp_path):
+    (deep := tmp_path / ("x" * 120)).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(deep))
+    with sharing_imports():
+        assert origin()["importer"] != origin()["importer"]
+
+
+def test_it_ends_with_a_command_that_is_killed():
+    code = "from moeverify.child.importer import *\nwith sharing_imports(): print(os.environ['_MOEVERIFY_IMPORTER'], flush=True); input()"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "_MOEVERIFY_IMPORTER": ""}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], env=environment, **pipes) as command:
-        command.stdout.readline()
+        folder = Path(command.stdout.readline().decode().strip())
+        assert folder.is_dir()
         (importer,) = psutil.Process(command.pid).children()
         command.kill()
     assert all(process.status() == "zombie" for process in psutil.wait_procs([importer], timeout=20)[1])
-    assert not list(tmp_path.iterdir())
+    assert not folder.exists()

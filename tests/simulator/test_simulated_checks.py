@@ -142,5 +142,5 @@ def test_what_does_not_go_with_simulating_is_refused(options):
 
 
 def test_a_launch_that_would_outlast_the_timeout_is_refused(check, simulator):
-    result = check("moe_reduce", "reduce:T=2200000,D=8,data=exact", using=simulator)
+    result = check("moe_reduce", "reduce:T=2200000,E=5,top_k=5,D=1,data=exact", using=simulator)
     assert (result.status, "waves" in result.message) == ("unsupported", True)

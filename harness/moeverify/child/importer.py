@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -54,18 +54,16 @@ def sharing_imports() -> Iterator[None]:
         yield
         return
     outer = os.environ.get(_FOLDER_VARIABLE, "")
-    with tempfile.TemporaryDirectory(prefix="moeverify-") as folder, socket.socket(socket.AF_UNIX) as listener:
-        os.environ[_FOLDER_VARIABLE] = folder
-        with suppress(OSError):  # A socket's path has at most 107 bytes. Each fork server then imports for itself.
+    with ExitStack() as held:
+        held.callback(os.environ.update, {_FOLDER_VARIABLE: outer})
+        # A socket's path has at most 107 bytes. With a longer one, each fork server imports for itself.
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as listener:
+            os.environ[_FOLDER_VARIABLE] = held.enter_context(tempfile.TemporaryDirectory(prefix="moeverify-"))
             listener.bind(str(_address()))
             listener.listen(socket.SOMAXCONN)
-        with started(__name__, listener, environment_for_torch({}), subprocess.DEVNULL) as process:
-            listener.close()
-            try:
-                yield
-            finally:
-                os.environ[_FOLDER_VARIABLE] = outer
-                process.kill()
+            process = held.enter_context(started(__name__, listener, environment_for_torch({}), subprocess.DEVNULL))
+            held.callback(process.kill)
+        yield
 
 
 def forked_server(environment: Mapping[str, str], log: IO[bytes]) -> tuple[socket.socket, int] | None:

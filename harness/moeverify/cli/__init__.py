@@ -2,11 +2,10 @@
 
 import sys
 import traceback
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import typer
 
-from moeverify.child.importer import sharing_imports
 from moeverify.cli import (
     bench,
     bundle,
@@ -68,7 +67,7 @@ def main() -> None:
     incomplete = repro.NO_VERDICT if sys.argv[1:2] == ["repro"] else 2
     output, status = StandardOutput.install(), incomplete
     try:
-        with sharing_imports() if _has_several_children(sys.argv[1:]) else nullcontext():
+        with _imports_for(sys.argv[1:]):
             app(prog_name="moeverify")
     except SystemExit as end:
         status = incomplete if end.code in (2, 130) else int(end.code or 0)
@@ -81,6 +80,11 @@ def main() -> None:
     sys.exit(status or (incomplete if failure else 0))
 
 
-def _has_several_children(arguments: list[str]) -> bool:
+def _imports_for(arguments: list[str]) -> AbstractContextManager[None]:
+    """A command with several children starts importing torch for them at once."""
     commands = ("run", "fuzz", "shrink", "bench", "tune", "compile", "nightly", "selftest")
-    return bool(arguments) and arguments[0] in commands and not {"-h", "--help"} & set(arguments)
+    if not arguments or arguments[0] not in commands or {"-h", "--help"} & set(arguments):
+        return nullcontext()
+    from moeverify.child.importer import sharing_imports
+
+    return sharing_imports()
