@@ -85,7 +85,8 @@ def test_a_temporary_folder_too_deep_for_a_socket_costs_no_request(monkeypatch, 
 
 
 def test_it_ends_with_a_command_that_is_killed():
-    code = "from moeverify.child.importer import *\nwith sharing_imports(): print(os.environ['_MOEVERIFY_IMPORTER'], flush=True); input()"
+    code = "from moeverify.child.importer import *\nwith sharing_imports(): "
+    code += "print(os.environ['_MOEVERIFY_IMPORTER'], flush=True); input()"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "_MOEVERIFY_IMPORTER": ""}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], env=environment, **pipes) as command:
