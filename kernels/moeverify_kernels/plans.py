@@ -119,12 +119,13 @@ def row_product_candidates(case: Any) -> list[Config]:
 
 
 def stage_candidates(case: Any) -> list[Config]:
-    tiles = [
+    if case.plan:
+        return []
+    return [
         {"block_n": columns, "block_k": depth, "num_warps": warps, "num_stages": stages}
         for columns, warps in ((64, 4), (128, 4), (128, 8), (256, 8))
         for depth, stages in ((128, 2), (128, 4), (256, 2), (256, 3), (512, 2))
     ]
-    return [] if case.plan else [*tiles]
 
 
 def checked_sort_block(sort_block: int) -> int:

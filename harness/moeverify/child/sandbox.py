@@ -113,10 +113,8 @@ class _ForkServer:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._started: subprocess.Popen[bytes] | None = None
         # It is not sure that ROCm heeds a pin that is set after the import.
-        is_pinned_on_rocm, environment = (
-            bool(environment.get("HIP_VISIBLE_DEVICES")),
-            environment_for_torch(environment),
-        )
+        is_pinned_on_rocm = bool(environment.get("HIP_VISIBLE_DEVICES"))
+        environment = environment_for_torch(environment)
         if not is_pinned_on_rocm and (forked := forked_server(environment, self._errors)):
             self._control, pid = forked
         else:

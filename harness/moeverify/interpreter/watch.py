@@ -60,7 +60,7 @@ class _Access:
         if stray := region.first_stray(self._offsets, self.width):
             wrapped = " (a 32-bit offset may have overflowed)" if region.size >= 1 << 31 else ""
             raise Finding(Status.MEMORY, f"{current_line()}: {verb} {stray}{wrapped}")
-        self.index = self._offsets >> self.width.bit_length() - 1
+        self.index = self._offsets // self.width
 
     @staticmethod
     def of(verb: str, pointers: Any, active: _Lanes) -> "_Access | None":
