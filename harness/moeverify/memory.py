@@ -102,7 +102,11 @@ class Placed:
         guard = _FAR_GUARD if far else guard_bytes(span)
         arena = _arena(span + 2 * guard, values.device, sparse=far)
         self._surroundings = arena
-        if far:  # Far rows are gigabytes apart, so only their surroundings are ever touched.
+        # Where the elements leave no gaps, only the two guard bands need to be looked at.
+        self._is_dense = span == values.nbytes and not far
+        if self._is_dense:
+            self._surroundings = arena.as_strided((2, guard), (guard + span, 1))
+        elif far:  # Far rows are gigabytes apart, so only their surroundings are ever touched.
             *_, row_axis, column_axis = _axis_order(values.dim(), str(layout))
             length = values.shape[column_axis]
             rows = (values.numel() // length, length * element + 2 * guard)
@@ -140,7 +144,7 @@ class Placed:
         if not is_output:
             for placed, original in zip(_slabs(as_bits(self.tensor)), _slabs(as_bits(held)), strict=True):
                 changed |= (placed != original).any()
-        own_bytes = self._unpoisoned(held.contiguous().flatten().view(torch.uint8))
+        own_bytes = 0 if self._is_dense else self._unpoisoned(held.contiguous().flatten().view(torch.uint8))
         return torch.stack((changed, self._unpoisoned(self._surroundings) != own_bytes))
 
     def _unpoisoned(self, memory: Tensor) -> Tensor:

@@ -98,10 +98,12 @@ def test_each_case_passes_the_reference_but_not_zeros_nor_an_ignored_option(op):
         "dgrad:routing=dropped,input_per_route=1",
         "stage1:bias=1,routing=dropped",
         "stage2:bias=1,routing=dropped",
+        "stage2:T=40,E=9,routing=skewed",
     ],
 )
-def test_small_pieces_cover_the_output_once_with_the_references_values(case_id, monkeypatch):
-    monkeypatch.setattr(expectation, "PIECE_ELEMENTS", 300)
+@pytest.mark.parametrize("elements", [300, 6000])  # An expert in several pieces, and several experts in one.
+def test_small_pieces_cover_the_output_once_with_the_references_values(case_id, elements, monkeypatch):
+    monkeypatch.setattr(expectation, "PIECE_ELEMENTS", elements)
     monkeypatch.setattr("moeverify.product.token_sums._BAND_ELEMENTS", 700)
     problem = draw(case_id)
     expected = reference(problem).flatten(0, -2)

@@ -16,7 +16,7 @@ from moeverify.cases.case import stable_hash
 BELL_LEVELS = 1021
 
 _WORD = (1 << 32) - 1
-_ELEMENTS_AT_ONCE = 1 << 24
+_ELEMENTS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,8 @@ def check(request: Check) -> Checked:
     checked = _checked(request)
     gc.collect(1)
     if torch.cuda.is_initialized() and not checked.process_is_spent and torch.cuda.memory_reserved() > GIB // 4:
-        gc.collect()
+        if torch.cuda.memory_allocated() > GIB // 8:  # A whole collection is slow, and only cycles need it.
+            gc.collect()
         torch.cuda.empty_cache()  # The worker is about to give up its share of the memory.
     return checked
 

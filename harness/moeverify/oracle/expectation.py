@@ -52,14 +52,14 @@ def rows_per_piece(width: int) -> int:
 
 
 def in_batches(items: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
-    """Group (item, its number of elements) into about a piece each, because every launch has a fixed cost."""
+    """Group (item, its number of elements) into at most a piece each, because every launch has a fixed cost."""
     batch: list[Item] = []
     elements = 0
     for item, size in items:
-        batch.append(item)
-        elements += size
-        if elements >= PIECE_ELEMENTS // 2:
+        if batch and elements + size > PIECE_ELEMENTS:
             yield batch
             batch, elements = [], 0
+        batch.append(item)
+        elements += size
     if batch:
         yield batch

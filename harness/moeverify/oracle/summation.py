@@ -75,9 +75,9 @@ class Sums:
     @staticmethod
     def of_product(left: Tensor, right: Tensor, quantum: Tensor) -> "Sums":
         value = left @ right
-        count = value.new_full((), left.shape[1]).expand(len(value), 1)
+        count = value.new_full((), left.shape[-1]).expand(*value.shape[:-1], 1)
         magnitude, energy = left.abs() @ right.abs(), left.square() @ right.square()
-        return Sums(value, magnitude, energy, count, quantum.expand(len(value), quantum.shape[-1]))
+        return Sums(value, magnitude, energy, count, quantum.expand(*value.shape[:-1], quantum.shape[-1]))
 
     @staticmethod
     def of_rows(terms: Tensor, quantum: Tensor) -> "Sums":
@@ -88,6 +88,10 @@ class Sums:
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+    def rows(self, rows: Tensor) -> Self:
+        """All axes but the last count as one."""
+        return type(self)(*(getattr(self, field.name).flatten(0, -2)[rows] for field in fields(self)))
 
     def times(self, factor: Tensor) -> "Sums":
         """For exact data, each factor must be a power of two."""
@@ -124,7 +128,7 @@ def summed_in_fp32(sums: Sums, accumulator: Accumulator, terms_are_adjacent: boo
     relative = torch.expm1(torch.maximum(roundings, cuts + _EPILOGUE_ROUNDINGS) * FP32.unit_roundoff)
     magnitude = sums.inexact_magnitude()
     # A matrix core may flush each subnormal term or partial sum to zero.
-    underflow = (magnitude > 0) * roundings * FP32.least_normal
+    underflow = (magnitude > 0) * (roundings * FP32.least_normal)
     return Estimate.exactly(sums.value).widened(
         relative * magnitude + underflow,
         # Cuts all go one way, by half a unit on average. Roundings are uniform, with a variance of a third.

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from moeverify.cases.case import Slot
 from moeverify.formats.operand import EVERYTHING, Operand
@@ -16,12 +17,12 @@ from moeverify_references import align_routes
 from moeverify_references.routing import routes_by_expert
 
 SumsType = TypeVar("SumsType", bound=Sums)
-# From the flat ids of some routes of one expert, and two float64 matrices, the sums of their product.
+# From the flat ids of some routes of one expert, and two float64 matrices, the sums of their product. Where the second
+# is the weights, all three have a further leading axis, over several experts.
 Multiply = Callable[[Tensor, Tensor, Tensor], SumsType]
 
-# Some rows of the result, the routes behind them, and the two matrices whose product they are.
-_Factors = tuple[Tensor, Tensor, Tensor, Tensor]
-
+# So many pieces' worth of decoded operands are held at once.
+_DECODED_PIECES = 8
 # torch._grouped_mm wants each group to begin on a 16-byte boundary.
 _GROUP_ALIGNMENT = 8
 
@@ -34,15 +35,11 @@ def expert_products(
     If `other` is the experts' weights, the result has a row for each route, and the sum runs along the last axis of
     `rows`. If it has rows too, the result is a matrix for each expert, and the sum runs over that expert's routes.
     """
-    factors = _with_weights if "expert" in other.slot.axes else _over_routes
-    pieces = (
-        (result_rows, multiply(summed, left, right))
-        for expert, own in routes_by_expert(routes.topk_ids, routes.num_experts)
-        for result_rows, summed, left, right in factors(rows, other, expert, own, routes.top_k, columns)
-    )
+    products = _with_weights if "expert" in other.slot.axes else _over_routes
+    pieces = products(rows, other, routes, multiply, columns)
     for batch in in_batches((piece, piece[1].value.numel()) for piece in pieces):
         indices, sums = zip(*batch, strict=True)
-        yield torch.cat(indices), type(sums[0]).joined(sums)
+        yield (torch.cat(indices), type(sums[0]).joined(sums)) if len(batch) > 1 else batch[0]
 
 
 def terms_of_row(rows: Operand, other: Operand, routes: Routes, result: Slot, row: int) -> dict[str, Tensor]:
@@ -58,8 +55,11 @@ def terms_of_row(rows: Operand, other: Operand, routes: Routes, result: Slot, ro
     by_depth = by_slot.new_zeros((rows.slot.used_width, width))
     for slot, route in enumerate(own[:, None]):
         if routes.live.flatten()[route]:
-            _, _, left, right = next(_with_weights(rows, other, int(ids[route]), route, top_k, EVERYTHING))
-            terms = routes.gates_of(route) * left.T * right
+            left, right = (
+                rows.decode(row_index(rows.slot, route, top_k)),
+                _matrices(rows, other, ids[route], EVERYTHING),
+            )
+            terms = routes.gates_of(route) * left.T * right[0]
             by_slot[slot] = terms.sum(0)
             by_depth += terms[: len(by_depth)]
     return {**({"slot": by_slot} if len(own) > 1 else {}), list(rows.slot.axes)[-1]: by_depth}
@@ -71,23 +71,47 @@ def row_index(slot: Slot, routes: Tensor, top_k: int) -> Tensor:
 
 
 def _with_weights(
-    rows: Operand, weights: Operand, expert: int, routes: Tensor, top_k: int, columns: slice
-) -> Iterator[_Factors]:
-    left, matrix = rows.decode(row_index(rows.slot, routes, top_k)), weights.of_expert(expert)
-    right = matrix.decode(rows=columns).T if _sums_last_axis(rows, weights) else matrix.decode(columns=columns)
-    step = rows_per_piece(max(right.shape))
-    for some_routes, some_rows in zip(routes.split(step), left.split(step), strict=True):
-        yield some_routes, some_routes, some_rows, right
+    rows: Operand, weights: Operand, routes: Routes, multiply: Multiply[SumsType], columns: slice
+) -> Iterator[tuple[Tensor, SumsType]]:
+    """Experts with about as many routes are multiplied together, since a GPU would otherwise wait for each launch."""
+    depth, outputs = rows.slot.used_width, weights.slot.shape[1 if _sums_last_axis(rows, weights) else 2]
+    width, ids = len(range(outputs)[columns]), routes.topk_ids.flatten()
+    waiting = sorted((own for _, own in routes_by_expert(routes.topk_ids, routes.num_experts)), key=len, reverse=True)
+    step = min(rows_per_piece(width), _DECODED_PIECES * rows_per_piece(depth))
+    while waiting:
+        height = len(waiting[0])
+        together = max(1, min(step // height, _DECODED_PIECES * rows_per_piece(depth) // (height + width)))
+        batch, waiting = waiting[:together], waiting[together:]
+        padded = pad_sequence(batch, batch_first=True, padding_value=-1)
+        right = _matrices(rows, weights, ids[padded[:, 0]], columns)
+        for some in padded.split(step, dim=1):
+            # Padding repeats its expert's first route. The count of the rest is known, so nothing waits for the GPU.
+            own = torch.where(some < 0, padded[:, :1], some)
+            count = sum(map(len, batch)) if together > 1 else some.numel()
+            kept = (some.flatten() < 0).argsort(stable=True)[:count]
+            left = rows.decode(row_index(rows.slot, own.flatten(), routes.top_k)).unflatten(0, own.shape)
+            yield own.flatten()[kept], multiply(own, left, right).rows(kept)
+
+
+def _matrices(rows: Operand, weights: Operand, experts: Tensor, columns: slice) -> Tensor:
+    """These experts' weights for these columns of the result, as [experts, depth, columns]."""
+    height = weights.slot.shape[1]
+    index = experts[:, None] * height + torch.arange(height, device=experts.device)
+    if _sums_last_axis(rows, weights):
+        return torch.unflatten(weights.decode(index[:, columns].flatten()), 0, (len(experts), -1)).mT
+    return torch.unflatten(weights.decode(index.flatten(), columns), 0, index.shape)
 
 
 def _over_routes(
-    rows: Operand, other: Operand, expert: int, routes: Tensor, top_k: int, columns: slice
-) -> Iterator[_Factors]:
-    left = rows.decode(row_index(rows.slot, routes, top_k)).T
-    right = other.decode(row_index(other.slot, routes, top_k), columns)
-    result_rows, step = expert * len(left) + torch.arange(len(left), device=left.device), rows_per_piece(right.shape[1])
-    for some_rows, some_left in zip(result_rows.split(step), left.split(step), strict=True):
-        yield some_rows, routes, some_left, right
+    rows: Operand, other: Operand, routes: Routes, multiply: Multiply[SumsType], columns: slice
+) -> Iterator[tuple[Tensor, SumsType]]:
+    for expert, own in routes_by_expert(routes.topk_ids, routes.num_experts):
+        left = rows.decode(row_index(rows.slot, own, routes.top_k)).T
+        right = other.decode(row_index(other.slot, own, routes.top_k), columns)
+        result_rows = expert * len(left) + torch.arange(len(left), device=left.device)
+        step = rows_per_piece(right.shape[1])
+        for some_rows, some_left in zip(result_rows.split(step), left.split(step), strict=True):
+            yield some_rows, multiply(own, some_left, right)
 
 
 def _sums_last_axis(rows: Operand, weights: Operand) -> bool:

@@ -58,7 +58,7 @@ class Routes:
 
     def gates_of(self, routes: Tensor) -> Tensor:
         """As a float64 column, for these flat ids."""
-        return self.topk_weights.flatten()[routes, None].double()
+        return self.topk_weights.flatten()[routes][..., None].double()
 
     def of_tokens(self, tokens: Tensor) -> "Routes":
         return Routes(self.topk_ids[tokens], self.topk_weights[tokens], self.num_experts)

@@ -117,5 +117,6 @@ def _of_narrowed_operands(narrowing: Narrowing, quantum: Tensor, routes: Tensor,
 
 
 def _in_partial_sums(size: int, summation: Summation, quantum: Tensor, routes: Tensor, a: Tensor, w: Tensor) -> Sums:
-    parts = [Estimate.exactly(left @ right) for left, right in zip(a.split(size, 1), w.split(size), strict=True)]
+    factors = zip(a.split(size, -1), w.split(size, -2), strict=True)
+    parts = [Estimate.exactly(left @ right) for left, right in factors]
     return replace(Sums.of_product(a, w, quantum), value=summation(parts, BF16).value)

@@ -142,9 +142,9 @@ class DgradProblem(GradientProblem[DgradCase]):
     def _multiply(self, routes: Tensor, grad: Tensor, weight: Tensor) -> GatedSums:
         fmt, gates, ungated = self.fmt, self.routes.gates_of(routes), Sums.of_product(grad, weight, self.quantum)
         # What multiplies a gated element that underflows, and a gate that does.
-        partners = weight.abs().sum(0) + ungated.magnitude
+        partners = weight.abs().sum(-2, keepdim=True) + ungated.magnitude
         return GatedSums(
-            **vars(replace(ungated.times(gates), quantum=self.gated_quantum.expand(len(gates), 1))),
+            **vars(replace(ungated.times(gates), quantum=self.gated_quantum.expand(gates.shape))),
             gate_error=self._gating_error(gates, grad, weight, ungated.value),
             underflow=partners * fmt.least_normal * fmt.unit_roundoff,
         )
