@@ -48,6 +48,12 @@ def wgrad_plan(sort_block: int, element_bytes: int, backend: str | None, on_hopp
     return Plan(128, 128, depth, num_warps=8, num_stages=_pipeline_depth(backend))
 
 
+def wgrad_fitted_to_hopper(plan: Plan) -> Plan:
+    """With no more buffers than fit in shared memory, beside half a finished tile and the barriers."""
+    room = _HOPPER_SHARED_BYTES - plan.block_m * plan.block_n - 2048
+    return replace(plan, num_stages=min(plan.num_stages, room // (2 * plan.block_k * (plan.block_m + plan.block_n))))
+
+
 def row_product_plan(
     sort_block: int, element_bytes: int, backend: str | None, on_hopper: bool, is_aligned: bool, rows_per_expert: int
 ) -> Plan:

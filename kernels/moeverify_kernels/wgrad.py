@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moeverify_kernels.arguments import common_dtype, has_aligned_rows, require_contiguous, require_shape
-from moeverify_kernels.plans import Config, wgrad_candidates, wgrad_plan
+from moeverify_kernels.plans import Config, wgrad_candidates, wgrad_fitted_to_hopper, wgrad_plan
 from moeverify_kernels.target import current_target, with_plan_in_name
 
 _GATHER_ELEMENTS = 1 << 13
@@ -87,7 +87,7 @@ def moe_wgrad(
     dw = grad.new_empty(weight_shape)
     if on_hopper:
         multiply = import_module("moeverify_kernels.hopper_wgrad").multiply
-        multiply(dw, gated, wide, wide_rows, spans, gates_grad, plan, target.compute_units)
+        multiply(dw, gated, wide, wide_rows, spans, gates_grad, wgrad_fitted_to_hopper(plan), target.compute_units)
     else:
         _wgrad[(num_experts * triton.cdiv(n, plan.block_m) * triton.cdiv(k, plan.block_n),)](
             dw, gated, (wide, *wide.stride()), wide_rows, spans, n, k, gates_grad, **plan.launch_options()

@@ -57,3 +57,11 @@ def test_plans_need_neither_torch_nor_triton():
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "moeverify_kernels.plans" in modules
     assert not {"torch", "triton", "moeverify"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    ("config", "buffers"), [({}, 4), ({"num_stages": 5}, 4), ({"block_n": 128, "num_stages": 5}, 5)]
+)
+def test_wgrads_ring_is_cut_to_hoppers_shared_memory(config, buffers):
+    plan = plans.wgrad_plan(64, 2, "cuda", on_hopper=True).under(config)
+    assert plans.wgrad_fitted_to_hopper(plan).num_stages == buffers

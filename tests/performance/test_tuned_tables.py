@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+import moeverify_kernels
 from moeverify.aiter.findings import check_rows
 from moeverify.aiter.rows import read_rows
 from moeverify.errors import UsageError
@@ -133,3 +134,14 @@ def test_a_write_that_fails_leaves_the_old_table(table, monkeypatch):
         table.apply([Replacement(ENTRIES[0], None)])
     assert table.entries() == ENTRIES
     assert not list(table.path.parent.glob("*.draft"))
+
+
+def test_every_shipped_entry_is_found_by_its_launch_and_is_a_candidate():
+    entries = [entry for path in tuned._SHIPPED.glob("*.csv") for entry in read_table(path)]
+    assert entries
+    for entry in entries:
+        case = parse_case(entry.cells["case_id"])
+        fields = {name: getattr(case, name) for name in ("T", "E", "top_k", "block_size_m", *case.dimensions())}
+        assert tuned_config(*entry.owner, fields) in getattr(moeverify_kernels, entry.owner[0]).moeverify["candidates"](
+            case
+        )
