@@ -1,6 +1,6 @@
 """How long this checkout makes its user wait, as a share of what another does on the same machine and the same ids.
 
-    python -m moeverify_suites.waiting OTHER_CHECKOUT [--table CSV]... [--only NAME]...
+    python -m moeverify_suites.waiting OTHER_CHECKOUT [--table CSV] [--only NAME]...
 
 Each command starts from an empty compile cache, and is timed once.
 """
@@ -56,13 +56,13 @@ def _judging(case_id: str, checkout: Path, folder: Path) -> float:
 
 def main(
     other: Path,
-    table: Annotated[list[Path] | None, typer.Option(help="One of aiter's, whose rows are checked.")] = None,
+    table: Annotated[Path | None, typer.Option(help="One of aiter's, whose rows are checked.")] = None,
     only: Annotated[list[str] | None, typer.Option(help="first, rows, night, stage1 or stage2.")] = None,
 ) -> None:
     stages = LAYERS["DeepSeek-V4"].case_ids(8192)
     measures: dict[str, Callable[[Path, Path], float]] = {
         "first": partial(_command, ["run", f"--case={_SMALL_CASE}"]),
-        **({"rows": partial(_command, ["run", *(f"--shapes={path.resolve()}" for path in table)])} if table else {}),
+        **({"rows": partial(_command, ["run", f"--shapes={table.resolve()}"])} if table else {}),
         "night": _night,
         **{case_id.partition(":")[0]: partial(_judging, case_id) for case_id in stages},
     }

@@ -17,6 +17,7 @@ from moeverify.machine.discovery import describe_gpu, discover, visible_selector
 from moeverify.machine.leases import Lease, pinning, worker_count
 from moeverify.ops import parse_case
 from moeverify.results.machine import Gpu, Machine
+from moeverify.runner.scheduling import workers_for
 
 
 def gpu(index, arch="gfx942", memory=192):
@@ -280,3 +281,11 @@ def test_a_case_is_skipped_with_a_reason_when_memory_is_short():
     target = Target.on(machine_with([small]), small, Conditions())
     assert target.obstacle(parse_case("wgrad:")) is None
     assert "of 8 GiB here" in target.obstacle(parse_case("wgrad:layout=far,strided=grad"))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cases", "asked", "workers"), [(1, 32, None, 9), (1, 400, None, 16), (1, 32, 16, 16), (0, 32, None, 32)]
+)
+def test_few_cases_start_few_workers_on_a_gpu(gpus, cases, asked, workers):
+    plan = SimpleNamespace(machine=machine_with([gpu(0, "sm_90")] * gpus), items=range(cases))
+    assert workers_for(plan, asked) == workers

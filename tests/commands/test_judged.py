@@ -167,6 +167,8 @@ def listen(item, results):
     print(item, file=open("heard", "a"))
     with contextlib.suppress(KeyboardInterrupt):
         signal.raise_signal(signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)  # As `timeout` sends two. This one must not raise.
+    print("on", file=open("went", "a"))
 
 plan = make_plan([], Selection(case_ids=["wgrad:T=0", "wgrad:T=1"]), Conditions())
 assert not carry_out(plan, test_kernel, 1, listen)
@@ -174,6 +176,7 @@ assert not carry_out(plan, test_kernel, 1, listen)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], cwd=moeverify.folder, env=environment, check=True)
     assert len((moeverify.folder / "heard").read_text().split()) == 1
+    assert (moeverify.folder / "went").exists()
 
 
 def test_runs_of_different_ops_are_not_found_alike():

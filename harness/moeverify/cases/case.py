@@ -194,6 +194,10 @@ class Case:
         assert isinstance(domain, Size)
         return domain.step
 
+    def rounded_up(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Each to the next value that its step allows."""
+        return {name: -(-size // self.step_of(name)) * self.step_of(name) for name, size in sizes.items()}
+
     # The id.
 
     @cached_property

@@ -58,7 +58,7 @@ def many_tiles(case_type: type[Case]) -> Iterator[Case]:
     base, names = _narrow(case_type).near(T=13, E=3, data="rounding", sequence="once"), case_type.dimensions()
     alone = [{name: size} for name in names for size in (2048, 2312)]
     for sizes in [*alone, dict.fromkeys(names, 520)] if names else []:
-        yield base.near(**{name: -(-size // base.step_of(name)) * base.step_of(name) for name, size in sizes.items()})
+        yield base.near(**base.rounded_up(sizes))
 
 
 def dense(case_type: type[Case]) -> Iterator[Case]:

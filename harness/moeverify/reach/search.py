@@ -119,9 +119,7 @@ class _Search:
         if case.cost().steps > _MOST_STEPS_TO_VARY or case.chances < LEAST_CHANCES:
             return
         plain = (name for name in self._sizes if any(getattr(case, name) == getattr(one, name) for one in self._bases))
-        wider = {
-            name: -(-_WIDER.get(name, _WIDER_DIMENSION) // case.step_of(name)) * case.step_of(name) for name in plain
-        }
+        wider = case.rounded_up({name: _WIDER.get(name, _WIDER_DIMENSION) for name in plain})
         yield case.near(routing="dropped", data="normal")
         yield _with_each(case.near(routing="few", sequence="once"), wider)
         flags = (name for name in self._kernel.parameters if name in case.options() and getattr(case, name) is False)

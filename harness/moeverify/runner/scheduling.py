@@ -1,12 +1,13 @@
 """Carrying out a plan for the command line. pytest and xdist schedule it, out of sight."""
 
 import io
+import math
 import os
 import signal
+import time
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import NoReturn
 from unittest.mock import patch
 
 import pytest
@@ -21,6 +22,8 @@ from moeverify.runner.workers import Controller, Listener
 _NORMAL_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED)
 # The user's pytest settings and plugins are for the user's tests.
 _ISOLATION = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+# Signals within so many seconds count as one.
+_ONE_INTERRUPTION = 0.5
 
 
 class Stop(Exception):
@@ -74,7 +77,11 @@ def carry_out(
 
 def workers_for(plan: RunPlan, asked: int | None) -> int:
     """A single worker is this very process."""
-    return max(1, min(worker_count(plan.machine) if asked is None else asked, len(plan.items)))
+    if asked is None:
+        asked = worker_count(plan.machine)
+        if gpus := len(plan.machine.gpus):  # A GPU's driver starts one process at a time, which few cases do not repay.
+            asked = min(asked, math.ceil(1.5 * math.sqrt(gpus * len(plan.items))))
+    return max(1, min(asked, len(plan.items)))
 
 
 def _on_this_host(plan: RunPlan, workers: int | None) -> list[str]:
@@ -94,14 +101,18 @@ class _Guard:
         self._listener = listener
         self.error: UsageError | None = None
         self.has_stopped = False
+        self._interrupted_at = -math.inf
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
 
-    def interrupt(self, *_: object) -> NoReturn:
+    def interrupt(self, *_: object) -> None:
         """Python drops an exception that is raised in a finalizer or a collector's callback, so it is noted too."""
         self.has_stopped = True
-        raise KeyboardInterrupt
+        # `timeout` signals both its command and that command's group, and the second would break pytest's teardown.
+        if time.monotonic() > self._interrupted_at + _ONE_INTERRUPTION:
+            self._interrupted_at = time.monotonic()
+            raise KeyboardInterrupt
 
     def listen(self, item: str, results: list[Result]) -> None:
         try:
