@@ -12,8 +12,8 @@ from contextlib import closing
 from moeverify.child.target import Conditions
 from moeverify.ops import op_named, parse_case
 from moeverify.outcome import Status
-from moeverify.results.kernel_info import is_built_in
-from moeverify.results.work import COUNTERS
+from moeverify.records.kernel_info import is_built_in
+from moeverify.records.work import COUNTERS
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import Planner
 

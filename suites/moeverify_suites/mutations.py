@@ -26,13 +26,13 @@ from moeverify.child.requests import Extras
 from moeverify.child.target import Conditions
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
+from moeverify.records.branches import Branch
+from moeverify.records.folder import load_run
+from moeverify.records.judged import sources_of
+from moeverify.records.result import Result
+from moeverify.records.run import Run
+from moeverify.records.sources import Source
 from moeverify.reports.branches import listed_branches, never_reached
-from moeverify.results.branches import Branch
-from moeverify.results.folder import load_run
-from moeverify.results.judged import sources_of
-from moeverify.results.result import Result
-from moeverify.results.run import Run
-from moeverify.results.sources import Source
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import Planner
 

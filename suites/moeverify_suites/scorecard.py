@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from moeverify.errors import unknown
 from moeverify.outcome import Status
+from moeverify.records.result import Result
 from moeverify.reports.failures import result_lines, table_lines
 from moeverify.reports.figures import Table
-from moeverify.results.result import Result
 from moeverify.suites import DEFAULT_SUITE, suite_cases
 from moeverify_suites.specimens.catalogue import FAULTY, SOUND
 from moeverify_suites.specimens.specimen import Specimen

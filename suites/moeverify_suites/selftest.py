@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from moeverify.cases.case import Case
 from moeverify.ops import parse_case
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.result import Result
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.learning import taught
 from moeverify.runner.planning import RunPlan

@@ -18,10 +18,10 @@ from pkgutil import resolve_name
 from statistics import median
 
 from moeverify.ops import parse_case
-from moeverify.results.comparison import Comparison, TimeChange
-from moeverify.results.folder import load_run
-from moeverify.results.rounds import Change
-from moeverify.results.stored import restored
+from moeverify.records.comparison import Comparison, TimeChange
+from moeverify.records.folder import load_run
+from moeverify.records.rounds import Change
+from moeverify.records.stored import restored
 from moeverify.runner.repro import program
 
 SLOWDOWN = 0.05

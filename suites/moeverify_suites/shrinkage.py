@@ -18,9 +18,9 @@ from moeverify.cases.case import Case
 from moeverify.child.target import Conditions
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
+from moeverify.records.machine import Machine
+from moeverify.records.result import Result
 from moeverify.reports.failures import shrink_command
-from moeverify.results.machine import Machine
-from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import Planner
 from moeverify_suites.specimens.catalogue import FAULTY

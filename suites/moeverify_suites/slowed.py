@@ -10,7 +10,7 @@ from torch import Tensor
 
 import moeverify_kernels
 from moeverify.bench.stopwatch import DeviceStopwatch
-from moeverify.results.rounds import typical
+from moeverify.records.rounds import typical
 
 _SPINS_PER_GRAPH = 20
 _SHORT, _LONG = 10_000, 100_000

@@ -20,7 +20,7 @@ from torch import Tensor
 from moeverify.bench.sampling import Launch, sample
 from moeverify.bench.stopwatch import DeviceStopwatch
 from moeverify.cases.layers import Layer
-from moeverify.results.rounds import typical
+from moeverify.records.rounds import typical
 from moeverify_kernels.quantize import moe_quantize
 from moeverify_kernels.stage1 import moe_stage1
 from moeverify_kernels.stage2 import moe_stage2

@@ -17,7 +17,7 @@ from typing import Annotated
 
 import typer
 
-from moeverify.results.folder import load_run
+from moeverify.records.folder import load_run
 from moeverify.suites.models import LAYERS
 
 _CHECKOUT = Path(__file__).parents[2]

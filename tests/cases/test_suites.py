@@ -6,7 +6,7 @@ import pytest
 
 from moeverify.cases.case import PROPERTIES
 from moeverify.ops import case_type, op_names
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.records.kernel_info import KernelInfo
 from moeverify.runner.selection import Selection
 from moeverify.suites import suite_cases
 from moeverify.suites.generated import generated_case_ids

@@ -5,7 +5,7 @@ import pytest
 from moeverify.aiter.shapes import read_shapes
 from moeverify.errors import UsageError
 from moeverify.ops import parse_case
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.records.kernel_info import KernelInfo
 from moeverify.runner.selection import Selection
 from moeverify.suites.tile_configs import read_tile_configs
 

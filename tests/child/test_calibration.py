@@ -7,8 +7,8 @@ import torch
 from moeverify.calibrate.experiments import TileProduct, measure
 from moeverify.child.target import Conditions, Target
 from moeverify.errors import UsageError
-from moeverify.results.calibration import Calibration, Measurement, load_calibration
-from moeverify.results.machine import Gpu, Machine
+from moeverify.records.calibration import Calibration, Measurement, load_calibration
+from moeverify.records.machine import Gpu, Machine
 from moeverify_references.formats import BF16, power_of_two, round_to
 
 

@@ -16,7 +16,7 @@ from moeverify.machine import leases, unseen_gpus
 from moeverify.machine.discovery import describe_gpu, discover, visible_selectors
 from moeverify.machine.leases import Lease, pinning, worker_count
 from moeverify.ops import parse_case
-from moeverify.results.machine import Gpu, Machine
+from moeverify.records.machine import Gpu, Machine
 from moeverify.runner.scheduling import workers_for
 
 

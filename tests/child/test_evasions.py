@@ -15,9 +15,9 @@ from moeverify.child.target import Conditions
 from moeverify.errors import UsageError
 from moeverify.ops import op_names, parse_case
 from moeverify.outcome import Finding
-from moeverify.results.grouping import groups_of
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.timing import Timing
+from moeverify.records.grouping import groups_of
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.timing import Timing
 from moeverify.runner.checker import Checker
 from moeverify.suites import built_in_kernel, suite_cases
 

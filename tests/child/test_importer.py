@@ -15,7 +15,7 @@ from moeverify.child.importer import sharing_imports
 from moeverify.child.sandbox import Death, Sandbox
 from moeverify.machine.leases import pinning
 from moeverify.machine.unseen_gpus import VISIBILITY_VARIABLES
-from moeverify.results.machine import Gpu
+from moeverify.records.machine import Gpu
 
 TASKS = "moeverify.child.checking"
 

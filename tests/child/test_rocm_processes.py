@@ -16,7 +16,7 @@ from moeverify.child.target import Conditions
 from moeverify.doctor import diagnose, libraries
 from moeverify.machine.leases import pinning
 from moeverify.machine.unseen_gpus import VISIBILITY_VARIABLES
-from moeverify.results.machine import Gpu
+from moeverify.records.machine import Gpu
 from moeverify.runner.checker import discover_machine
 
 TASKS = "moeverify.child.checking"

@@ -13,13 +13,13 @@ import pytest
 from moeverify.compare.changes import compared
 from moeverify.errors import UsageError
 from moeverify.outcome import REFUSING_CONFIG, Status
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Machine
-from moeverify.results.merging import merged
-from moeverify.results.part import Label, Shard
-from moeverify.results.result import Result
-from moeverify.results.run import Run
-from moeverify.results.sources import Source, hash_of_file, hashes_here
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Machine
+from moeverify.records.merging import merged
+from moeverify.records.part import Label, Shard
+from moeverify.records.result import Result
+from moeverify.records.run import Run
+from moeverify.records.sources import Source, hash_of_file, hashes_here
 from moeverify.runner.fuzzing import DistinctFailures
 from moeverify.runner.recording import Recorder, resumed
 

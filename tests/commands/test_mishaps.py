@@ -16,7 +16,7 @@ import pytest
 from filelock import FileLock
 
 from moeverify.ops import parse_case
-from moeverify.results.folder import load_run
+from moeverify.records.folder import load_run
 from moeverify.runner import checker as checker_module
 
 # Other seeds give other moments.

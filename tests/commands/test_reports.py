@@ -6,16 +6,16 @@ from markdown_it import MarkdownIt
 
 from moeverify.errors import UsageError
 from moeverify.outcome import Accuracy, Status
+from moeverify.records.folder import RunFolder, load_run
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Machine
+from moeverify.records.result import Result
+from moeverify.records.run import Run
+from moeverify.records.timing import Timing
 from moeverify.reports.html import html
 from moeverify.reports.junit import junit
 from moeverify.reports.markdown import markdown
 from moeverify.reports.terminal import closing_lines
-from moeverify.results.folder import RunFolder, load_run
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Machine
-from moeverify.results.result import Result
-from moeverify.results.run import Run
-from moeverify.results.timing import Timing
 
 HOSTILE = "<script>x</script> | [a](http://b) ``` \x1b[2J\x00\n# title"
 

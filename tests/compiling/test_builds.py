@@ -10,8 +10,8 @@ from moeverify.compile.builder import Builder
 from moeverify.compile.launches import occupancy
 from moeverify.machine.triton_install import triton_version
 from moeverify.outcome import Status
-from moeverify.results.build import Flag
-from moeverify.results.folder import load_run
+from moeverify.records.build import Flag
+from moeverify.records.folder import load_run
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import pytest
 from moeverify.child.target import Conditions
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
+from moeverify.records.grouping import groups_of
+from moeverify.records.result import Result
+from moeverify.records.run import Run
 from moeverify.reports.html import html
 from moeverify.reports.terminal import closing_lines
-from moeverify.results.grouping import groups_of
-from moeverify.results.result import Result
-from moeverify.results.run import Run
 from moeverify.runner.checker import Checker
 from moeverify_suites.scorecard import SPECIMENS
 

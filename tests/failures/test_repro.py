@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from moeverify.results.bundle import Manifest, write_bundle
+from moeverify.records.bundle import Manifest, write_bundle
 
 KERNEL = """
 import torch

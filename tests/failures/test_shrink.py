@@ -14,7 +14,7 @@ import pytest
 from moeverify.child.target import Conditions
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
-from moeverify.results.result import Result
+from moeverify.records.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.replay import Replay
 from moeverify.shrink.search import CaseSearch

@@ -11,7 +11,7 @@ from moeverify.doctor.gpus import unserved_gpus
 from moeverify.doctor.libraries import Libraries, load_libraries, triton_problems
 from moeverify.machine import unseen_gpus
 from moeverify.machine.triton_install import triton_version
-from moeverify.results.machine import Gpu
+from moeverify.records.machine import Gpu
 
 TORCH = """
 from types import SimpleNamespace

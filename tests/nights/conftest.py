@@ -7,12 +7,12 @@ import pytest
 
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Gpu, Machine
-from moeverify.results.result import Explanation, HeatMap, Result
-from moeverify.results.rounds import typical
-from moeverify.results.run import Run
-from moeverify.results.timing import Timing
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Gpu, Machine
+from moeverify.records.result import Explanation, HeatMap, Result
+from moeverify.records.rounds import typical
+from moeverify.records.run import Run
+from moeverify.records.timing import Timing
 
 
 class Made:

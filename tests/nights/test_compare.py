@@ -7,12 +7,12 @@ import pytest
 
 from moeverify.compare.changes import compared
 from moeverify.outcome import Accuracy
+from moeverify.records.build import Build
+from moeverify.records.comparison import Comparison
+from moeverify.records.folder import RunFolder
+from moeverify.records.merging import merged
+from moeverify.records.stored import restored
 from moeverify.reports.changes import comparison_lines
-from moeverify.results.build import Build
-from moeverify.results.comparison import Comparison
-from moeverify.results.folder import RunFolder
-from moeverify.results.merging import merged
-from moeverify.results.stored import restored
 from moeverify_suites.sensitivity import verdicts
 
 

@@ -1,5 +1,5 @@
 from moeverify.ops import parse_case
-from moeverify.results.night import load_night
+from moeverify.records.night import load_night
 
 SETTINGS = """
 [tool.moeverify]

@@ -16,10 +16,10 @@ from moeverify.nightly.settings import read_settings
 from moeverify.nightly.steps import Steps
 from moeverify.nightly.summary import night_lines
 from moeverify.ops import parse_case
-from moeverify.results.folder import RunFolder, load_run
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.merging import merged
-from moeverify.results.night import load_night
+from moeverify.records.folder import RunFolder, load_run
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.merging import merged
+from moeverify.records.night import load_night
 
 SETTINGS = """
 [tool.moeverify]

@@ -9,8 +9,8 @@ import moeverify as library
 import moeverify_references as ref
 from moeverify.errors import UsageError
 from moeverify.ops import parse_case
-from moeverify.results.grouping import groups_of
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.records.grouping import groups_of
+from moeverify.records.kernel_info import KernelInfo
 from moeverify.runner.planning import _inferred_op
 from moeverify_suites.scorecard import SPECIMENS
 

@@ -4,7 +4,7 @@ import pytest
 
 import moeverify
 from moeverify.errors import UsageError
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.records.kernel_info import KernelInfo
 from moeverify.suites import suite_cases
 
 

@@ -13,7 +13,7 @@ from moeverify.bundles.recording import regenerate
 from moeverify.child.target import Target
 from moeverify.ops import parse_case
 from moeverify.ops.problem import draw_problem
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.records.kernel_info import KernelInfo
 from moeverify.runner.selection import Selection
 from moeverify_suites.specimens.bases.torch_dgrad import TorchDgrad
 from moeverify_suites.specimens.faulty.torch_dgrad import dgrad_adds_routes_in_output_dtype

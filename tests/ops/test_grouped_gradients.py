@@ -16,7 +16,7 @@ from moeverify.ops import parse_case
 from moeverify.ops.problem import draw_problem, judged_in_turn
 from moeverify.oracle.output import Arrays
 from moeverify.oracle.summation import Numerics
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.records.kernel_info import KernelInfo
 from moeverify.suites import suite_cases
 
 IN_MX = "wgrad:T=90,top_k=1,gated=0,a_format=mxfp8,w_format=mxe5m2,block_size_m=128,routing=dropped"

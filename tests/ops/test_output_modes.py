@@ -16,7 +16,7 @@ from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.output import Output
 from moeverify.oracle.requantized import maybe_requantized
 from moeverify.oracle.summation import Numerics
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.records.kernel_info import KernelInfo
 from moeverify.runner.selection import Selection
 from moeverify.suites import suite_cases
 from moeverify_kernels import moe_stage2

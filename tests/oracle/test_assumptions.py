@@ -20,7 +20,7 @@ from moeverify.oracle.allowed import compare
 from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.output import Output
 from moeverify.oracle.summation import Numerics, Sums, with_fp8_instructions
-from moeverify.results.machine import Gpu
+from moeverify.records.machine import Gpu
 from moeverify.tune.table import entry_for
 from moeverify_references import E4M3FN, decode_e8m0, encode
 from moeverify_references.mx import scale_codes

@@ -17,7 +17,7 @@ from moeverify.oracle.expectation import Piece
 from moeverify.oracle.judge import judge
 from moeverify.oracle.output import Output, OutputForm
 from moeverify.oracle.summation import Numerics
-from moeverify.results.machine import Machine
+from moeverify.records.machine import Machine
 from moeverify.suites import suite_cases
 from moeverify_references.formats import BF16, FORMAT_OF_DTYPE, round_to, spacing
 from moeverify_references.route_out import decode_route_out, encode_route_out

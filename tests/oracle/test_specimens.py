@@ -9,7 +9,7 @@ from moeverify.architectures import ASSUMED
 from moeverify.child.target import Conditions
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
-from moeverify.results.result import Result
+from moeverify.records.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.selection import Selection
 from moeverify.suites import suite_cases

@@ -13,10 +13,10 @@ from moeverify.bench.timer import Pace, timed_gpu
 from moeverify.errors import UsageError
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
-from moeverify.results.folder import load_run
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Gpu
-from moeverify.results.result import Result
+from moeverify.records.folder import load_run
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Gpu
+from moeverify.records.result import Result
 from moeverify.runner.selection import Selection
 
 PACE = Pace(0.02, stopwatch="fake_device:FakeStopwatch")

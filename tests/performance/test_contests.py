@@ -9,11 +9,11 @@ from moeverify.errors import UsageError
 from moeverify.ops import parse_case
 from moeverify.ops.wgrad import WgradCase
 from moeverify.outcome import Status
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Gpu
-from moeverify.results.result import Result
-from moeverify.results.rounds import typical
-from moeverify.results.timing import Timing
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Gpu
+from moeverify.records.result import Result
+from moeverify.records.rounds import typical
+from moeverify.records.timing import Timing
 from moeverify.tune.contest import Contest, boundary_cases
 from moeverify.tune.entrants import ContestMaker, Search, distinct_shapes
 from moeverify.tune.journal import Journal

@@ -10,8 +10,8 @@ from moeverify.bench.racing import Work
 from moeverify.bench.sampling import sample
 from moeverify.ops import parse_case
 from moeverify.ops.problem import draw_problem
-from moeverify.results.rounds import Change, change, interval, is_stable, typical
-from moeverify.results.timing import Ceilings
+from moeverify.records.rounds import Change, change, interval, is_stable, typical
+from moeverify.records.timing import Ceilings
 
 
 class Clock:

@@ -8,7 +8,7 @@ from moeverify.aiter.findings import check_rows
 from moeverify.aiter.rows import read_rows
 from moeverify.errors import UsageError
 from moeverify.ops import parse_case
-from moeverify.results.machine import Gpu
+from moeverify.records.machine import Gpu
 from moeverify.tune.table import Replacement, TunedTable, entry_for, key_fields
 from moeverify_kernels import tuned
 from moeverify_kernels.tuned import TableError, read_table, rounded_tokens, tuned_config, tuned_fields

@@ -5,7 +5,7 @@ from random import Random
 
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
-from moeverify.results.result import Result
+from moeverify.records.result import Result
 from moeverify.runner.fuzzing import Corpus
 
 

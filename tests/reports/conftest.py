@@ -6,14 +6,14 @@ import pytest
 
 from moeverify.ops import parse_case
 from moeverify.outcome import Accuracy, Status
-from moeverify.results.build import Build, Flag
-from moeverify.results.folder import RunFolder
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Gpu, Machine
-from moeverify.results.merging import merged
-from moeverify.results.result import Explanation, HeatMap, Result
-from moeverify.results.run import Run
-from moeverify.results.timing import Ceilings, Timing
+from moeverify.records.build import Build, Flag
+from moeverify.records.folder import RunFolder
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Gpu, Machine
+from moeverify.records.merging import merged
+from moeverify.records.result import Explanation, HeatMap, Result
+from moeverify.records.run import Run
+from moeverify.records.timing import Ceilings, Timing
 
 
 class Maker:

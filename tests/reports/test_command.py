@@ -1,8 +1,8 @@
 import pytest
 
 from moeverify.errors import UsageError
+from moeverify.records.night import NIGHT_FILE, Night
 from moeverify.reports.loading import load_report
-from moeverify.results.night import NIGHT_FILE, Night
 
 
 def test_one_run_is_reported_in_its_folder_against_the_earlier_runs_beside_it(moeverify, make):

@@ -10,6 +10,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from moeverify.compare.changes import compared
+from moeverify.records.merging import merged
+from moeverify.records.night import NIGHT_FILE, Fault, KnownFailure, Night
+from moeverify.records.part import Shard
 from moeverify.reports.csv_files import builds_csv, results_csv
 from moeverify.reports.files import write_reports
 from moeverify.reports.junit import junit
@@ -19,9 +22,6 @@ from moeverify.reports.report import Report
 from moeverify.reports.sections import sections
 from moeverify.reports.speed import speed_figures
 from moeverify.reports.text import printable
-from moeverify.results.merging import merged
-from moeverify.results.night import NIGHT_FILE, Fault, KnownFailure, Night
-from moeverify.results.part import Shard
 
 
 def rows_of(text):
@@ -183,7 +183,7 @@ def test_a_plain_runs_reports_import_nothing_heavy(make):
     script = """
 import pathlib, sys
 from moeverify.reports.files import write_reports
-from moeverify.results.folder import RunFolder, load_run
+from moeverify.records.folder import RunFolder, load_run
 write_reports(RunFolder(pathlib.Path(sys.argv[1])), load_run(pathlib.Path(sys.argv[1])))
 print(sorted({"torch", "triton", "scipy", "numpy"} & set(sys.modules)))
 """

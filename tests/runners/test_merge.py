@@ -5,14 +5,14 @@ import pytest
 
 from moeverify.errors import UsageError
 from moeverify.outcome import Status
-from moeverify.results.folder import load_run
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Gpu, Machine
-from moeverify.results.merging import merged
-from moeverify.results.part import Label, Shard
-from moeverify.results.result import Result
-from moeverify.results.run import Run
-from moeverify.results.timing import Timing
+from moeverify.records.folder import load_run
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Gpu, Machine
+from moeverify.records.merging import merged
+from moeverify.records.part import Label, Shard
+from moeverify.records.result import Result
+from moeverify.records.run import Run
+from moeverify.records.timing import Timing
 from moeverify.runner.recording import Recorder, merge_into
 
 GFX942, GFX950 = (Label(name, name, "interpreted") for name in ("gfx942", "gfx950"))

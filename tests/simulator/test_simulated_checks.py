@@ -10,7 +10,7 @@ from moeverify.child.target import Conditions
 from moeverify.errors import UsageError
 from moeverify.ops import op_names
 from moeverify.outcome import Status
-from moeverify.results.result import Result
+from moeverify.records.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.second_opinions import held_against_interpreter
 from moeverify.suites import built_in_kernel

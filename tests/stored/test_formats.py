@@ -9,10 +9,10 @@ import pytest
 from moeverify.errors import UsageError
 from moeverify.nightly.ledger import read_ledger
 from moeverify.project.regressions import read_regressions
-from moeverify.results.bundle import Bundle
-from moeverify.results.calibration import load_calibration
-from moeverify.results.folder import load_run
-from moeverify.results.night import load_night
+from moeverify.records.bundle import Bundle
+from moeverify.records.calibration import load_calibration
+from moeverify.records.folder import load_run
+from moeverify.records.night import load_night
 from moeverify_kernels.tuned import TableError, read_table
 
 RUNS = ("night", "compiled", "timed")

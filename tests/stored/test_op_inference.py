@@ -19,7 +19,7 @@ from moeverify.child.target import Target
 from moeverify.child.trial import Trial
 from moeverify.errors import UsageError
 from moeverify.memory import Poison
-from moeverify.results.kernel_info import known_parameters
+from moeverify.records.kernel_info import known_parameters
 from moeverify.runner.planning import kernels_by_op
 
 

@@ -23,16 +23,16 @@ from moeverify.errors import UsageError
 from moeverify.nightly.ledger import read_ledger
 from moeverify.ops import op_names, parse_case
 from moeverify.project.regressions import read_regressions
+from moeverify.records.bundle import Bundle
+from moeverify.records.calibration import load_calibration
+from moeverify.records.folder import load_run
+from moeverify.records.merging import merged
 from moeverify.reports.changes import comparison_lines
 from moeverify.reports.csv_files import builds_csv, results_csv
 from moeverify.reports.html import html
 from moeverify.reports.junit import junit
 from moeverify.reports.loading import load_report
 from moeverify.reports.markdown import markdown
-from moeverify.results.bundle import Bundle
-from moeverify.results.calibration import load_calibration
-from moeverify.results.folder import load_run
-from moeverify.results.merging import merged
 from moeverify.suites import suite_cases
 from moeverify_kernels.opus_plans import opus_plan
 from moeverify_kernels.tuned import TableError, read_table

@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass
 
-from moeverify.results.machine import Gpu
-from moeverify.results.timing import Ceilings
+from moeverify.records.machine import Gpu
+from moeverify.records.timing import Ceilings
 
 STOPWATCH = "fake_device:FakeStopwatch"
 GPU = Gpu("fake card", "gfx950", 1 << 36, 256, "fake", "0")

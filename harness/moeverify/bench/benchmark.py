@@ -12,10 +12,10 @@ from moeverify.child.requests import ListConfigs
 from moeverify.errors import UsageError
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.result import Result
-from moeverify.results.stored import restored
-from moeverify.results.timing import Timing
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.result import Result
+from moeverify.records.stored import restored
+from moeverify.records.timing import Timing
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import Planner, RunPlan
 from moeverify.runner.selection import Selection

@@ -20,7 +20,7 @@ from moeverify.memory import Poison, as_bits
 from moeverify.ops.problem import Problem
 from moeverify.oracle.output import Output
 from moeverify.outcome import Finding, Status
-from moeverify.results.timing import EAGER, GRAPH
+from moeverify.records.timing import EAGER, GRAPH
 
 _SETTING = Setting(0, None)
 

@@ -26,8 +26,8 @@ from moeverify.ops import parse_case
 from moeverify.ops.problem import Problem
 from moeverify.oracle.output import Output
 from moeverify.outcome import Finding
-from moeverify.results.rounds import interval, is_stable, typical
-from moeverify.results.timing import EAGER, Ceilings, Timing
+from moeverify.records.rounds import interval, is_stable, typical
+from moeverify.records.timing import EAGER, Ceilings, Timing
 
 # Destroying a half-captured graph may abort the process before it has replied.
 _failed_captures: list[Uncapturable] = []

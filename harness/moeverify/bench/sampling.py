@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from moeverify.results.rounds import LEAST_ROUNDS, is_stable
-from moeverify.results.timing import Ceilings
+from moeverify.records.rounds import LEAST_ROUNDS, is_stable
+from moeverify.records.timing import Ceilings
 
 Launch = Callable[[], object]
 # Makes so many calls, and returns the microseconds of each.

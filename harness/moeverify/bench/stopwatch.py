@@ -8,8 +8,8 @@ import torch
 
 from moeverify.bench.sampling import Launch, sample
 from moeverify.child.target import GIB
-from moeverify.results.rounds import typical
-from moeverify.results.timing import Ceilings
+from moeverify.records.rounds import typical
+from moeverify.records.timing import Ceilings
 
 # Four times the largest last-level cache, AMD's 256 MiB.
 _FLUSH_BYTES = GIB

@@ -10,8 +10,8 @@ from moeverify.child.requests import Request
 from moeverify.child.target import GIB, Target
 from moeverify.errors import UsageError
 from moeverify.outcome import Finding, Status
-from moeverify.results.machine import Gpu, Machine
-from moeverify.results.timing import Ceilings, Timing
+from moeverify.records.machine import Gpu, Machine
+from moeverify.records.timing import Ceilings, Timing
 from moeverify.runner.checker import Checker
 
 # In place of a spec.

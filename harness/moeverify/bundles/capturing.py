@@ -22,7 +22,7 @@ from moeverify.errors import UsageError, unknown
 from moeverify.machine.discovery import versions
 from moeverify.memory import Geometry, as_bits
 from moeverify.outcome import Finding
-from moeverify.results.bundle import CAPTURED, Manifest, write_bundle
+from moeverify.records.bundle import CAPTURED, Manifest, write_bundle
 
 
 def capturing(function: Callable[..., Any], path: str, when: int | Callable[..., bool]) -> Callable[..., Any]:

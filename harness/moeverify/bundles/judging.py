@@ -20,10 +20,10 @@ from moeverify.machine.discovery import describe_gpu
 from moeverify.ops.hypothesis import Scene
 from moeverify.oracle.summation import Numerics
 from moeverify.outcome import Finding, Status
+from moeverify.records.bundle import Bundle
+from moeverify.records.kernel_info import known_parameters
+from moeverify.records.result import GIVEN, Result
 from moeverify.reports.failures import detail_lines
-from moeverify.results.bundle import Bundle
-from moeverify.results.kernel_info import known_parameters
-from moeverify.results.result import GIVEN, Result
 from moeverify.runner.replay import JudgeCapture
 
 _CASE = "the given tensors"

@@ -14,8 +14,8 @@ from typing import Any
 from moeverify.cases.case import Case
 from moeverify.child.requests import KernelRequest
 from moeverify.machine.leases import pinning
-from moeverify.results.bundle import CAPTURED, RECORDED, SCRIPT, SUPPORT, Manifest, write_bundle
-from moeverify.results.result import Result
+from moeverify.records.bundle import CAPTURED, RECORDED, SCRIPT, SUPPORT, Manifest, write_bundle
+from moeverify.records.result import Result
 from moeverify.runner.replay import Replay
 
 # By default, tensors are left out beyond this.

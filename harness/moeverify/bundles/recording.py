@@ -29,7 +29,7 @@ from moeverify.oracle.allowed import in_full
 from moeverify.oracle.output import ArraysForm, Output, OutputForm
 from moeverify.oracle.summation import Numerics
 from moeverify.outcome import Finding
-from moeverify.results.result import INTERPRETED
+from moeverify.records.result import INTERPRETED
 
 # The script imports this module where only torch is installed, and packing needs more.
 if TYPE_CHECKING:

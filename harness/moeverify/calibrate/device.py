@@ -9,10 +9,10 @@ from moeverify.child.requests import Request
 from moeverify.child.sandbox import Death
 from moeverify.child.target import Conditions
 from moeverify.errors import UsageError
+from moeverify.records.calibration import Calibration, Measurement
+from moeverify.records.machine import Machine
 from moeverify.reports.failures import table_lines
 from moeverify.reports.figures import Table
-from moeverify.results.calibration import Calibration, Measurement
-from moeverify.results.machine import Machine
 from moeverify.runner.checker import Checker
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moeverify.architectures import FP32_FRACTION_BITS
 from moeverify.cases.draws import Draws
-from moeverify.results.calibration import Measurement
+from moeverify.records.calibration import Measurement
 from moeverify_references.formats import power_of_two
 from moeverify_references.mx import BLOCK
 

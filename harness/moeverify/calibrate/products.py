@@ -8,7 +8,7 @@ from torch import Tensor
 from moeverify.architectures import architecture
 from moeverify.calibrate.device import Calibrate
 from moeverify.calibrate.experiments import DEPTH_STEP, TILE, TileProduct, measure
-from moeverify.results.calibration import Measurement
+from moeverify.records.calibration import Measurement
 from moeverify_references import E2M1, E4M3FN, dequantize, quantize
 
 

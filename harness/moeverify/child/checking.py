@@ -41,9 +41,9 @@ from moeverify.memory import Poison
 from moeverify.ops import parse_case
 from moeverify.oracle.judge import judge
 from moeverify.outcome import NEEDS_GPU, Finding, Status
-from moeverify.results.bundle import Bundle
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.result import COMPILED, INTERPRETED, SIMULATED, Result
+from moeverify.records.bundle import Bundle
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.result import COMPILED, INTERPRETED, SIMULATED, Result
 
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 

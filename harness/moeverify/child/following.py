@@ -14,7 +14,7 @@ from moeverify.hooks.observer import Observer
 from moeverify.reach.branches import branches_reached
 from moeverify.reach.launchers import LineTracer
 from moeverify.reach.reading import Conditions
-from moeverify.results.branches import Branch
+from moeverify.records.branches import Branch
 
 
 def launch_reader(observer: Observer, found: Conditions) -> Any:

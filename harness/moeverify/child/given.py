@@ -15,7 +15,7 @@ from moeverify.ops import case_type, op_names
 from moeverify.ops.arguments import Arguments
 from moeverify.ops.hypothesis import varied
 from moeverify.ops.problem import Problem, problem_type
-from moeverify.results.bundle import CAPTURED, Bundle
+from moeverify.records.bundle import CAPTURED, Bundle
 from moeverify.routing import FORMS
 
 _ROWS_AT_ONCE = 1 << 12

@@ -22,8 +22,8 @@ from moeverify.declaration import Declaration
 from moeverify.errors import UsageError, did_you_mean, missing_file, unknown
 from moeverify.hooks.observer import active_observer
 from moeverify.outcome import Finding, Status
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.sources import hash_of_file
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.sources import hash_of_file
 
 BUILT_IN_PACKAGE = "moeverify_kernels"
 

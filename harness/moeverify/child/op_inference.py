@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from moeverify.cases.case import Case
 from moeverify.declaration import Declaration
 from moeverify.ops import case_type, op_named, op_names
-from moeverify.results.kernel_info import known_parameters
+from moeverify.records.kernel_info import known_parameters
 from moeverify.routing import ROUTING
 
 

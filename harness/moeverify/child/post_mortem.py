@@ -18,7 +18,7 @@ from moeverify.ops.problem import Problem
 from moeverify.oracle.allowed import in_full
 from moeverify.oracle.output import Arrays, Output
 from moeverify.outcome import Finding
-from moeverify.results.result import Explanation
+from moeverify.records.result import Explanation
 
 
 def post_mortem(trial: Trial, causes: Iterable[str]) -> Explanation | None:

@@ -14,10 +14,10 @@ from typing import Any, ClassVar, Generic, TypeVar, get_args
 from moeverify.child.target import Target
 from moeverify.errors import UsageError
 from moeverify.outcome import Cause, Finding, Status
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Machine
-from moeverify.results.result import Result
-from moeverify.results.stored import restored
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Machine
+from moeverify.records.result import Result
+from moeverify.records.stored import restored
 
 Reply = TypeVar("Reply")
 

@@ -19,7 +19,7 @@ from moeverify.child.deadline import BuildWatch, Deadline
 from moeverify.child.importer import environment_for_torch, forked_server, started
 from moeverify.child.phases import Phase
 from moeverify.child.requests import Reply, Request
-from moeverify.results.kernel_info import is_built_in
+from moeverify.records.kernel_info import is_built_in
 
 HARNESS_SECONDS = 900.0
 

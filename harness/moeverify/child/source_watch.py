@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from moeverify.child.blame import is_installed, is_pythons_file, is_users_file
-from moeverify.results.sources import Source, hash_of_file
+from moeverify.records.sources import Source, hash_of_file
 
 _LOADER = str(Path(__file__).with_name("loading.py"))
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/")

@@ -10,11 +10,11 @@ from moeverify.cases.case import FAR_LAYOUTS, GPU_SEQUENCES, Case
 from moeverify.errors import UsageError
 from moeverify.ops import op_of
 from moeverify.outcome import Status
-from moeverify.results.calibration import load_calibration
-from moeverify.results.machine import Gpu, Machine
-from moeverify.results.part import Label
-from moeverify.results.result import INTERPRETED, SIMULATED, Result
-from moeverify.results.stored import restored
+from moeverify.records.calibration import load_calibration
+from moeverify.records.machine import Gpu, Machine
+from moeverify.records.part import Label
+from moeverify.records.result import INTERPRETED, SIMULATED, Result
+from moeverify.records.stored import restored
 from moeverify.simulator.chips import CHIPS
 
 GIB = 1 << 30

@@ -31,7 +31,7 @@ from moeverify.oracle.output import Arrays, Output
 from moeverify.oracle.peers import PeerMetrics, paired_with_reference
 from moeverify.oracle.summation import Numerics
 from moeverify.outcome import Accuracy, Finding, Status
-from moeverify.results.work import LaunchCounts, Work
+from moeverify.records.work import LaunchCounts, Work
 from moeverify.routing import forms_named
 from moeverify.routing.sorted_rows import SortedRows, read_sorted_rows
 

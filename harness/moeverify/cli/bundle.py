@@ -9,7 +9,7 @@ from moeverify.cli import options
 from moeverify.errors import UsageError
 
 if TYPE_CHECKING:
-    from moeverify.results.result import Result
+    from moeverify.records.result import Result
     from moeverify.runner.replay import Replay
 
 # For the script to start Python and import torch.

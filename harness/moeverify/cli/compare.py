@@ -18,8 +18,8 @@ def compare(
     Exit status: 1 if a case newly fails, is now unsupported or is slower; 2 if the verdict is incomplete; else 0.
     """
     from moeverify.compare.changes import compared
+    from moeverify.records.folder import load_run
     from moeverify.reports.changes import comparison_lines
-    from moeverify.results.folder import load_run
 
     comparison = compared(load_run(base), load_run(new))
     print(json.dumps(asdict(comparison), indent=1) if as_json else "\n".join(comparison_lines(comparison)).strip())

@@ -34,7 +34,7 @@ def fuzz(
     from moeverify.child.target import Conditions
     from moeverify.cli.progress import progress
     from moeverify.cli.running import finishing, run_checks
-    from moeverify.results.result import Result
+    from moeverify.records.result import Result
     from moeverify.runner.fuzzing import DistinctFailures, test_batch
     from moeverify.runner.planning import make_plan
     from moeverify.runner.recording import Recorder

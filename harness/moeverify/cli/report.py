@@ -24,10 +24,10 @@ def report(runs: Runs, past: Past = None, out: Out = None) -> None:
 
     Exit status as for `run`.
     """
+    from moeverify.records.folder import RunFolder
     from moeverify.reports.files import write_report
     from moeverify.reports.loading import load_report
     from moeverify.reports.text import printable
-    from moeverify.results.folder import RunFolder
     from moeverify.runner.recording import command_line, new_folder
 
     found = load_report(runs, past or (), command_line())

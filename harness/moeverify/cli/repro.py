@@ -9,7 +9,7 @@ from moeverify.errors import UsageError, unknown
 from moeverify.outcome import Status
 
 if TYPE_CHECKING:
-    from moeverify.results.result import Result
+    from moeverify.records.result import Result
 
 # `git bisect run` skips a commit that ends with this.
 NO_VERDICT = 125

@@ -14,9 +14,9 @@ from moeverify.cli.progress import progress
 from moeverify.compile.planning import carry_out_builds
 from moeverify.errors import UsageError
 from moeverify.outcome import Finding
+from moeverify.records.result import Result
 from moeverify.reports.terminal import closing_lines
 from moeverify.reports.text import printable
-from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import Planner, RunPlan, asked_for
 from moeverify.runner.recording import Recorder, remaining_of

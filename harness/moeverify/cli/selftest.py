@@ -26,7 +26,7 @@ def selftest(
     """
     from moeverify.child.target import Conditions
     from moeverify.cli.progress import progress
-    from moeverify.results.result import Result
+    from moeverify.records.result import Result
     from moeverify.runner.planning import Planner, RunPlan
     from moeverify.runner.scheduling import carry_out
     from moeverify_suites.scorecard import Scorecard

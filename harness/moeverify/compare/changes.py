@@ -7,10 +7,10 @@ from moeverify.compare.pairing import SUBJECT_LIKENESSES, Subject, by_subject, p
 from moeverify.compare.speed import time_changes
 from moeverify.compare.work import work_changes, work_rises
 from moeverify.outcome import Status
-from moeverify.results.build import Build
-from moeverify.results.comparison import Comparison, Difference
-from moeverify.results.result import Result
-from moeverify.results.run import Run
+from moeverify.records.build import Build
+from moeverify.records.comparison import Comparison, Difference
+from moeverify.records.result import Result
+from moeverify.records.run import Run
 
 _NOT_RUN = "not run"
 # Each figure, and the least step that counts. Atomic sums move them a little from run to run.

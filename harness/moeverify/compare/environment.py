@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from moeverify.results.machine import Gpu
-from moeverify.results.part import Part
-from moeverify.results.run import Run
+from moeverify.records.machine import Gpu
+from moeverify.records.part import Part
+from moeverify.records.run import Run
 
 
 def gpu_kinds(gpus: Iterable[Gpu]) -> list[str]:

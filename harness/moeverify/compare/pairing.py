@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from moeverify.outcome import Status
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.part import Label, Part
-from moeverify.results.result import COMPILED, Result
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.part import Label, Part
+from moeverify.records.result import COMPILED, Result
 
 Item = TypeVar("Item")
 

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from moeverify.compare.environment import gpu_kinds
-from moeverify.results.comparison import TimeChange
-from moeverify.results.result import Result
-from moeverify.results.rounds import Change, change, typical
-from moeverify.results.run import Run
-from moeverify.results.timing import GRAPH, Timing
+from moeverify.records.comparison import TimeChange
+from moeverify.records.result import Result
+from moeverify.records.rounds import Change, change, typical
+from moeverify.records.run import Run
+from moeverify.records.timing import GRAPH, Timing
 
 
 def time_changes(base: Run, new: Run, pairs: Sequence[tuple[Result, Result]]) -> tuple[list[TimeChange], list[str]]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from moeverify.outcome import Status
-from moeverify.results.comparison import Difference
-from moeverify.results.result import Result
-from moeverify.results.work import COUNTERS, Work
+from moeverify.records.comparison import Difference
+from moeverify.records.result import Result
+from moeverify.records.work import COUNTERS, Work
 
 # Almost any edit moves a count a little.
 _LEAST_RISE = 1.05

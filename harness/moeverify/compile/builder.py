@@ -17,10 +17,10 @@ from moeverify.errors import UsageError
 from moeverify.machine.leases import pinning
 from moeverify.machine.triton_install import triton_version
 from moeverify.outcome import Finding, Status
-from moeverify.results.build import Build
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Machine
-from moeverify.results.result import COMPILED, Result
+from moeverify.records.build import Build
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Machine
+from moeverify.records.result import COMPILED, Result
 from moeverify.runner.checker import DEFAULT_SECONDS, discover_machine
 from moeverify.runner.repro import program
 

@@ -23,9 +23,9 @@ from moeverify.compile.operands import Blanks, BlanksOnGpu, staged_arguments
 from moeverify.hooks.absent_gpu import pose_as
 from moeverify.ops import parse_case
 from moeverify.outcome import Finding, Status
-from moeverify.results.build import Build, Flag
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.result import Result
+from moeverify.records.build import Build, Flag
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.result import Result
 from moeverify.routing import ROUTING
 
 

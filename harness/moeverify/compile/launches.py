@@ -22,7 +22,7 @@ from moeverify.child.exceptions import summary
 from moeverify.compile.operands import forget_values
 from moeverify.hooks.patching import wraps_attribute
 from moeverify.outcome import Finding, Status
-from moeverify.results.build import Build, Flag
+from moeverify.records.build import Build, Flag
 
 _TWO_GIB = 1 << 31
 

@@ -11,10 +11,10 @@ from moeverify.cases.case import Case
 from moeverify.child.target import Conditions
 from moeverify.compile.builder import Builder
 from moeverify.ops import case_type, parse_case
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.part import Label
-from moeverify.results.result import COMPILED, Result
-from moeverify.results.run import Run
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.part import Label
+from moeverify.records.result import COMPILED, Result
+from moeverify.records.run import Run
 from moeverify.runner.planning import RunPlan, asked_for, kernels_by_op, once_if_unloadable, require_kernels_for
 from moeverify.runner.recording import new_run
 from moeverify.runner.scheduling import carry_out

@@ -18,7 +18,7 @@ from moeverify.machine.triton_install import is_interpreter_selected
 from moeverify.machine.unseen_gpus import unseen_gpus
 from moeverify.ops import case_type
 from moeverify.outcome import Status
-from moeverify.results.machine import Machine
+from moeverify.records.machine import Machine
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import Planner
 

@@ -8,7 +8,7 @@ from moeverify.doctor.libraries import Libraries
 from moeverify.errors import UsageError
 from moeverify.machine.leases import pinning
 from moeverify.machine.unseen_gpus import VISIBILITY_VARIABLES, settings_of
-from moeverify.results.machine import Gpu
+from moeverify.records.machine import Gpu
 from moeverify.runner.checker import discover_machine
 
 

@@ -14,7 +14,7 @@ from moeverify.memory import Poison, as_bits
 from moeverify.oracle.allowed import ElementCheck, allowed_in_words, compare
 from moeverify.oracle.expectation import Piece
 from moeverify.oracle.output import Output, OutputForm
-from moeverify.results.result import Element, HeatMap
+from moeverify.records.result import Element, HeatMap
 from moeverify.routing.routes import Routes
 
 _SAMPLE = 2048

@@ -19,7 +19,7 @@ from moeverify.ops.problem import Part
 from moeverify.oracle.expectation import Piece
 from moeverify.oracle.output import Arrays, tensors_of
 from moeverify.outcome import Cause
-from moeverify.results.result import Explanation, HeatMap
+from moeverify.records.result import Explanation, HeatMap
 
 # To be named, a cause must foretell so many bits of the errors, and twice as many as any other that fits.
 LEAST_BITS = 12.0

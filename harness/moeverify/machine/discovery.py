@@ -13,7 +13,7 @@ from moeverify import __version__
 from moeverify.child.requests import DiscoverMachine
 from moeverify.machine.triton_install import is_interpreter_selected, triton_version
 from moeverify.machine.unseen_gpus import unseen_gpus
-from moeverify.results.machine import Gpu, Machine
+from moeverify.records.machine import Gpu, Machine
 
 
 def discover(_: DiscoverMachine) -> Machine:

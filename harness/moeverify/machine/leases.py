@@ -12,7 +12,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from moeverify.child.deadline import lock_folder
 from moeverify.child.target import GIB
 from moeverify.errors import UsageError
-from moeverify.results.machine import Gpu, Machine
+from moeverify.records.machine import Gpu, Machine
 
 _HOST_BYTES_PER_WORKER = 2 * GIB
 _GPU_BYTES_PER_WORKER = 4 * GIB

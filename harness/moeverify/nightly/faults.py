@@ -11,11 +11,11 @@ from moeverify.nightly.ledger import LedgerEntry
 from moeverify.nightly.settings import Settings
 from moeverify.nightly.steps import Steps
 from moeverify.outcome import Status
+from moeverify.records.grouping import Group, groups_of, smallest_first
+from moeverify.records.night import Fault, KnownFailure, Night, Step
+from moeverify.records.result import Result
+from moeverify.records.run import Run
 from moeverify.reports.failures import shrink_command
-from moeverify.results.grouping import Group, groups_of, smallest_first
-from moeverify.results.night import Fault, KnownFailure, Night, Step
-from moeverify.results.result import Result
-from moeverify.results.run import Run
 from moeverify.runner.replay import replaying
 from moeverify.shrink import shrink as shrinking
 

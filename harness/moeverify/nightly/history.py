@@ -11,11 +11,11 @@ from moeverify.child.target import Target
 from moeverify.compare.environment import gpu_kinds
 from moeverify.errors import UsageError
 from moeverify.outcome import Status
-from moeverify.results.folder import load_run
-from moeverify.results.machine import Machine
-from moeverify.results.night import Night, Point, load_night
-from moeverify.results.result import COMPILED
-from moeverify.results.run import Run
+from moeverify.records.folder import load_run
+from moeverify.records.machine import Machine
+from moeverify.records.night import Night, Point, load_night
+from moeverify.records.result import COMPILED
+from moeverify.records.run import Run
 
 _MOST_POINTS = 90
 _TIME_STAMP = re.compile(r"\d{8}-\d{6}(-\d+)?")

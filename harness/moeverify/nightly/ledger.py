@@ -13,8 +13,8 @@ from moeverify.errors import UsageError, missing_file, unknown
 from moeverify.ops import case_type, op_names, parse_case
 from moeverify.outcome import Cause, Status
 from moeverify.project.files import LIST, TEXT, WHOLE, checked, read_toml, reading
-from moeverify.results.result import COMPILED, Result
-from moeverify.results.stored import refuse_newer
+from moeverify.records.result import COMPILED, Result
+from moeverify.records.stored import refuse_newer
 
 FORMAT_VERSION = 1
 DEFAULT_NAME = "moeverify-known-failures.toml"

@@ -14,14 +14,14 @@ from moeverify.nightly.programme import Programme
 from moeverify.nightly.settings import Settings
 from moeverify.nightly.steps import Steps
 from moeverify.outcome import Status
+from moeverify.records.comparison import Comparison, TimeChange
+from moeverify.records.folder import RunFolder
+from moeverify.records.merging import merged
+from moeverify.records.night import NIGHT_FILE, Night, Step
+from moeverify.records.rounds import Change, least_effect
+from moeverify.records.run import Run
 from moeverify.reports.files import write_reports
 from moeverify.reports.text import counted
-from moeverify.results.comparison import Comparison, TimeChange
-from moeverify.results.folder import RunFolder
-from moeverify.results.merging import merged
-from moeverify.results.night import NIGHT_FILE, Night, Step
-from moeverify.results.rounds import Change, least_effect
-from moeverify.results.run import Run
 from moeverify.runner.planning import Planner, RunPlan
 from moeverify.runner.recording import command_line, new_folder, new_run, now
 

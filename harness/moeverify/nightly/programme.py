@@ -7,10 +7,10 @@ from moeverify.bench.timer import timed_gpu
 from moeverify.errors import UsageError
 from moeverify.nightly.settings import Settings
 from moeverify.nightly.steps import Steps
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Machine
-from moeverify.results.night import Step
-from moeverify.results.run import Run
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Machine
+from moeverify.records.night import Step
+from moeverify.records.run import Run
 from moeverify.suites import suite_cases
 
 # A longer look gives more rounds, which a slow kernel needs to be judged at all.

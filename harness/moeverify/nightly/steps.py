@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moeverify.errors import UsageError
+from moeverify.records.folder import load_run
+from moeverify.records.night import Step
+from moeverify.records.run import Run
 from moeverify.reports.text import printable
-from moeverify.results.folder import load_run
-from moeverify.results.night import Step
-from moeverify.results.run import Run
 from moeverify.runner.repro import program
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from moeverify.records.night import Fault, KnownFailure, Night
+from moeverify.records.rounds import Change
 from moeverify.reports.changes import change_lines, titled_lines
 from moeverify.reports.failures import result_lines
 from moeverify.reports.figures import Table
 from moeverify.reports.text import counted, printable
-from moeverify.results.night import Fault, KnownFailure, Night
-from moeverify.results.rounds import Change
 
 
 def night_lines(night: Night) -> list[str]:

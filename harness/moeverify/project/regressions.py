@@ -14,7 +14,7 @@ from moeverify.errors import UsageError, missing_file
 from moeverify.ops import parse_case
 from moeverify.project.files import project_folders, text_of
 from moeverify.project.pyproject import settings_in
-from moeverify.results.stored import refuse_newer
+from moeverify.records.stored import refuse_newer
 
 FORMAT_VERSION = 1
 DEFAULT_NAME = "moeverify-regressions.txt"

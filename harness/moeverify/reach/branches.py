@@ -8,7 +8,7 @@ import linecache
 from collections.abc import Iterable, Iterator, Set
 from functools import cache
 
-from moeverify.results.branches import Branch
+from moeverify.records.branches import Branch
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _LONGEST_CONDITION = 100

@@ -14,7 +14,7 @@ from moeverify.cases.grids import levels_of, meaningful
 from moeverify.cases.strategies import LEAST_CHANCES
 from moeverify.reach.solving import Goal, Solver, goals, in_parts
 from moeverify.reach.terms import COMPARISONS, FLAG, Term
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.records.kernel_info import KernelInfo
 
 MOST_CALLS = 300
 # In cases and in `Cost.steps`: for those that give a condition a new outcome, their variants, and those at a limit.

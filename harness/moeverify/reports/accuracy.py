@@ -5,10 +5,10 @@ import math
 from moeverify.cases.case import EXACT_DATA
 from moeverify.ops import case_type
 from moeverify.outcome import Status
+from moeverify.records.result import Result
 from moeverify.reports.figures import Table
 from moeverify.reports.report import Report
 from moeverify.reports.summary import grouped
-from moeverify.results.result import Result
 
 SHARES = {"error / bound": "bound_share", "RMS / limit": "rms_share", "bias / limit": "bias_share"}
 FIGURES = {**SHARES, "relative L2": "relative_l2"}

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from moeverify.outcome import Status
+from moeverify.records.branches import Branch
+from moeverify.records.result import INTERPRETED, Result
 from moeverify.reports.figures import Table
 from moeverify.reports.summary import grouped
 from moeverify.reports.text import counted
-from moeverify.results.branches import Branch
-from moeverify.results.result import INTERPRETED, Result
 
 # With fewer, a branch may have been missed by chance.
 _LEAST_PASSES = 8

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from moeverify.records.comparison import Comparison, Difference, TimeChange
+from moeverify.records.grouping import groups_of
+from moeverify.records.rounds import Change
 from moeverify.reports.failures import group_heading, group_lines, table_lines
 from moeverify.reports.figures import Table
 from moeverify.reports.text import printable
-from moeverify.results.comparison import Comparison, Difference, TimeChange
-from moeverify.results.grouping import groups_of
-from moeverify.results.rounds import Change
 
 _MOST_ROWS = 20
 

@@ -9,13 +9,13 @@ from moeverify.cases.case import SORTED_FIELDS, Case
 from moeverify.cases.domains import Choice, Size
 from moeverify.ops import case_type
 from moeverify.outcome import Status
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.part import Label
+from moeverify.records.result import COMPILED, Result
 from moeverify.reports.figures import Table
 from moeverify.reports.report import Report
 from moeverify.reports.summary import grouped
 from moeverify.reports.text import counted
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.part import Label
-from moeverify.results.result import COMPILED, Result
 from moeverify.routing import forms_named
 
 _NOT_CHOSEN = "no case of this run has it"

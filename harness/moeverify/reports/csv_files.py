@@ -3,12 +3,12 @@
 from dataclasses import fields
 
 from moeverify.outcome import Accuracy
+from moeverify.records.build import Build
+from moeverify.records.result import Result
+from moeverify.records.work import COUNTERS
 from moeverify.reports.accuracy import FIGURES, figure
 from moeverify.reports.report import Report
 from moeverify.reports.text import csv_text
-from moeverify.results.build import Build
-from moeverify.results.result import Result
-from moeverify.results.work import COUNTERS
 
 _PLACE = ("case", "op", "kernel", "arch", "formats", "evidence")
 _RESULT = (*_PLACE, "status", "cause", "message", "repro", "seconds")

@@ -10,9 +10,9 @@ from moeverify.reports.figures import Table
 from moeverify.reports.report import Report
 
 if TYPE_CHECKING:
-    from moeverify.results.comparison import Comparison, Difference, TimeChange
-    from moeverify.results.night import Night
-    from moeverify.results.result import Result
+    from moeverify.records.comparison import Comparison, Difference, TimeChange
+    from moeverify.records.night import Night
+    from moeverify.records.result import Result
 
 _PLACE = ("case", "kernel", "arch", "evidence")
 

@@ -8,16 +8,16 @@ from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from moeverify.records.grouping import groups_of
+from moeverify.records.part import Label
+from moeverify.records.result import HeatMap, Result
 from moeverify.reports.failures import group_remarks
 from moeverify.reports.report import KNOWN, Report
 from moeverify.reports.summary import grouped
 from moeverify.reports.text import counted
-from moeverify.results.grouping import groups_of
-from moeverify.results.part import Label
-from moeverify.results.result import HeatMap, Result
 
 if TYPE_CHECKING:
-    from moeverify.results.night import Fault
+    from moeverify.records.night import Fault
 
 # Yellow to dark red, which also falls steadily in lightness, for those who cannot tell the hues.
 _ERROR_COLOURS = ("#fee391", "#fec44f", "#fe9929", "#ec7014", "#d94801", "#b10026", "#800026")

@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Iterator, Sequence
 from textwrap import indent
 
+from moeverify.records.grouping import Group
+from moeverify.records.result import GIVEN, Explanation, Result
 from moeverify.reports.branches import telling_branches
 from moeverify.reports.figures import Table
 from moeverify.reports.text import counted, printable
 from moeverify.reports.work import work_lines
-from moeverify.results.grouping import Group
-from moeverify.results.result import GIVEN, Explanation, Result
 
 _MOST_OTHERS = 3
 

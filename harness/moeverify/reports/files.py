@@ -2,20 +2,20 @@
 
 from pathlib import Path
 
+from moeverify.records.folder import RunFolder
+from moeverify.records.run import Run
 from moeverify.reports.csv_files import builds_csv, results_csv, work_csv
 from moeverify.reports.html import html
 from moeverify.reports.junit import junit
 from moeverify.reports.markdown import markdown
 from moeverify.reports.report import Report
-from moeverify.results.folder import RunFolder
-from moeverify.results.run import Run
 
 
 def write_reports(folder: RunFolder, run: Run) -> Path:
     """Of the run and whatever else its folder holds. Returns the path of the one for people."""
     if not (folder.path / "night.json").exists():
         return write_report(folder, Report(run))
-    from moeverify.results.night import load_night  # It brings in scipy, which a plain run should not wait for.
+    from moeverify.records.night import load_night  # It brings in scipy, which a plain run should not wait for.
 
     return write_report(folder, Report.of(run, load_night(folder.path)))
 

@@ -8,6 +8,8 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from moeverify.records.result import Result
+from moeverify.records.run import Run
 from moeverify.reports.accuracy import FIGURES, accuracy_plots, figure
 from moeverify.reports.differences import night_tables, topics
 from moeverify.reports.failure_groups import LEGEND, ShownGroup, shown_groups, stripes
@@ -20,8 +22,6 @@ from moeverify.reports.speed import speed_figures
 from moeverify.reports.summary import EVIDENCE, environment, meaning, title
 from moeverify.reports.text import printable
 from moeverify.reports.trends import trend_figures
-from moeverify.results.result import Result
-from moeverify.results.run import Run
 
 _SCRIPTS = ("dom.js", "tables.js", "charts.js", "page.js")
 _DETAILS = ("message", "command", "remarks", "seconds", "formats")

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from moeverify.outcome import Status
+from moeverify.records.result import Result
+from moeverify.records.run import Run
 from moeverify.reports.report import Report, report_of
 from moeverify.reports.text import printable
-from moeverify.results.result import Result
-from moeverify.results.run import Run
 
 _TAGS = {Status.PASSED: "", Status.UNSUPPORTED: "skipped", Status.INVALID: "error"}
 

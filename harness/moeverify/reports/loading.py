@@ -8,13 +8,13 @@ from moeverify.compare.changes import compared
 from moeverify.compare.environment import gpu_kinds
 from moeverify.errors import UsageError, missing_file
 from moeverify.outcome import Status
+from moeverify.records.folder import load_run
+from moeverify.records.merging import merged
+from moeverify.records.night import Point, load_night
+from moeverify.records.part import Label
+from moeverify.records.run import Run
 from moeverify.reports.report import Report
 from moeverify.reports.summary import grouped, labels
-from moeverify.results.folder import load_run
-from moeverify.results.merging import merged
-from moeverify.results.night import Point, load_night
-from moeverify.results.part import Label
-from moeverify.results.run import Run
 
 
 def load_report(folders: Sequence[Path], past: Sequence[Path], command: str) -> Report:

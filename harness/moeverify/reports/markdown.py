@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from moeverify.records.grouping import Group
+from moeverify.records.run import Run
 from moeverify.reports.coverage import coverage_table
 from moeverify.reports.differences import night_tables, topics
 from moeverify.reports.failure_groups import ShownGroup, shown_groups
@@ -13,8 +15,6 @@ from moeverify.reports.report import Report, report_of
 from moeverify.reports.sections import sections
 from moeverify.reports.summary import EVIDENCE, environment, meaning, title
 from moeverify.reports.text import clipped, markdown_block, markdown_text
-from moeverify.results.grouping import Group
-from moeverify.results.run import Run
 
 # GitHub drops a summary of more than 1 MiB whole, and the step may have more to say.
 _MOST_BYTES = 900_000

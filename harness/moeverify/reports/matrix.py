@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from moeverify.architectures import ARCHITECTURES
 from moeverify.ops import op_of
+from moeverify.records.part import Label
 from moeverify.reports.figures import Table
 from moeverify.reports.report import Report
 from moeverify.reports.resources import flag_counts
 from moeverify.reports.summary import grouped
-from moeverify.results.part import Label
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 from moeverify.cases.case import Case
 from moeverify.ops import op_of, parse_case
 from moeverify.outcome import Status
+from moeverify.records.part import Label
+from moeverify.records.result import Result
+from moeverify.records.run import Run
 from moeverify.reports.summary import caveats, grouped, labels
-from moeverify.results.part import Label
-from moeverify.results.result import Result
-from moeverify.results.run import Run
 
 if TYPE_CHECKING:  # They bring in scipy, which a plain run should not wait for.
-    from moeverify.results.comparison import Comparison
-    from moeverify.results.night import Night, Point
+    from moeverify.records.comparison import Comparison
+    from moeverify.records.night import Night, Point
 
 FAILED, KNOWN, BUILT, NOT_RUN = "failed", "known to fail", "built", "not run"
 _UNFINISHED = (

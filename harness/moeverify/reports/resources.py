@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from moeverify.records.build import Build
+from moeverify.records.result import Result
 from moeverify.reports.figures import Table
 from moeverify.reports.summary import grouped
-from moeverify.results.build import Build
-from moeverify.results.result import Result
 
 _FIGURES = ("registers", "spills", "scratch, B", "LDS, B", "of LDS limit", "occupancy")
 

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from moeverify.records.part import Label
+from moeverify.records.result import COMPILED, Result
 from moeverify.reports.accuracy import accuracy_table
 from moeverify.reports.branches import branch_tables
 from moeverify.reports.coverage import Coverage, coverages, untested_table
@@ -12,8 +14,6 @@ from moeverify.reports.resources import resource_tables
 from moeverify.reports.speed import timings
 from moeverify.reports.trends import history_table
 from moeverify.reports.work import work_tables
-from moeverify.results.part import Label
-from moeverify.results.result import COMPILED, Result
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 
 from moeverify.cases.case import Case
+from moeverify.records.part import Label
+from moeverify.records.result import Result
+from moeverify.records.timing import Ceilings, Timing
 from moeverify.reports.figures import Chart, Figure, Series, Table
 from moeverify.reports.report import Report
 from moeverify.reports.summary import grouped
-from moeverify.results.part import Label
-from moeverify.results.result import Result
-from moeverify.results.timing import Ceilings, Timing
 
 _COLUMNS = ("case", "kernel", "time, us", "95% interval", "TFLOP/s", "GB/s", "of roofline", "PyTorch, us", "speed-up")
 

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
+from moeverify.records.grouping import Group, groups_of
+from moeverify.records.machine import Machine
+from moeverify.records.part import Label
+from moeverify.records.result import COMPILED
+from moeverify.records.run import Run
 from moeverify.reports.figures import Table
 from moeverify.reports.text import counted
-from moeverify.results.grouping import Group, groups_of
-from moeverify.results.machine import Machine
-from moeverify.results.part import Label
-from moeverify.results.result import COMPILED
-from moeverify.results.run import Run
 
 # The strongest first.
 EVIDENCE = {

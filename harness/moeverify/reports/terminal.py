@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from moeverify.outcome import Status
+from moeverify.records.run import Run
 from moeverify.reports.branches import branch_lines
 from moeverify.reports.failures import group_heading, group_lines, group_remarks, table_lines
 from moeverify.reports.resources import resource_tables
@@ -11,7 +12,6 @@ from moeverify.reports.speed import timings
 from moeverify.reports.summary import caveats, failure_lists, grouped, labels, meaning, title
 from moeverify.reports.text import counted, printable
 from moeverify.reports.work import work_tables
-from moeverify.results.run import Run
 
 _MOST_REMARKS = 8
 

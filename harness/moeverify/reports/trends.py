@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from moeverify.reports.figures import Chart, Figure, Series, Table
 
 if TYPE_CHECKING:
-    from moeverify.results.night import Point
+    from moeverify.records.night import Point
 
 _VERDICTS = ("passed", "failed", "incomplete")
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from moeverify.outcome import Status
+from moeverify.records.result import Result
+from moeverify.records.work import LaunchCounts, Work
 from moeverify.reports.figures import Table
 from moeverify.reports.summary import grouped
-from moeverify.results.result import Result
-from moeverify.results.work import LaunchCounts, Work
 
 _INSTRUCTIONS = ("matrix", "vector", "scalar", "LDS", "memory")
 _COUNTS = (*_INSTRUCTIONS, "global, B", "scratch, B")

@@ -31,11 +31,11 @@ from moeverify.errors import UsageError
 from moeverify.machine.leases import Lease, pinning
 from moeverify.ops import parse_case
 from moeverify.outcome import Cause, Finding, Status
-from moeverify.results.branches import Branch
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Machine
-from moeverify.results.result import Result
-from moeverify.results.sources import Source
+from moeverify.records.branches import Branch
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Machine
+from moeverify.records.result import Result
+from moeverify.records.sources import Source
 from moeverify.runner.repro import program, repro_command
 from moeverify.runner.second_opinions import (
     CompilersOpinion,

@@ -13,10 +13,10 @@ from moeverify.cases.case import PROPERTIES, Case
 from moeverify.cases.mutations import mutated, resized
 from moeverify.ops import case_type, parse_case
 from moeverify.outcome import Status
+from moeverify.records.grouping import smallest_first, symptom
+from moeverify.records.result import Result
 from moeverify.reports.branches import points_taken
 from moeverify.reports.text import counted
-from moeverify.results.grouping import smallest_first, symptom
-from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import RunPlan
 from moeverify.runner.recording import Recorder

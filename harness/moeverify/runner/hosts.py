@@ -12,10 +12,10 @@ import execnet
 from moeverify import __version__
 from moeverify.child.target import Conditions, Target
 from moeverify.errors import UsageError
-from moeverify.results.judged import sources_of
-from moeverify.results.machine import Machine
-from moeverify.results.sources import differing, hashes_here, listed, unshared
-from moeverify.results.stored import restored
+from moeverify.records.judged import sources_of
+from moeverify.records.machine import Machine
+from moeverify.records.sources import differing, hashes_here, listed, unshared
+from moeverify.records.stored import restored
 from moeverify.runner.planning import Kernels, Planner, RunPlan, plan_for
 from moeverify.runner.recording import current_commit
 from moeverify.runner.selection import Selection

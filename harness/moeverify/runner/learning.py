@@ -15,8 +15,8 @@ from moeverify.machine.leases import pinning, worker_count
 from moeverify.outcome import Finding
 from moeverify.reach.search import OutOfCalls, Probe, with_learned_cases
 from moeverify.reach.terms import Term
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Machine
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Machine
 from moeverify.suites import DEFAULT_SUITE, suite_for
 
 _SECONDS_PER_CALL = 30.0

@@ -17,10 +17,10 @@ from moeverify.child.target import Conditions
 from moeverify.errors import UsageError
 from moeverify.ops import op_of, parse_case
 from moeverify.outcome import Status
+from moeverify.records.judged import NOTHING_JUDGED, main_refusal, remark_on_zeros
+from moeverify.records.machine import Machine
+from moeverify.records.result import Result
 from moeverify.reports.summary import meaning, title
-from moeverify.results.judged import NOTHING_JUDGED, main_refusal, remark_on_zeros
-from moeverify.results.machine import Machine
-from moeverify.results.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import Assignment, Planner, assignment_for, require_kernels_for
 from moeverify.runner.selection import Selection

@@ -15,10 +15,10 @@ from moeverify.child.target import Conditions, Target
 from moeverify.errors import UsageError
 from moeverify.machine.leases import pinning
 from moeverify.ops import case_type, op_names, op_of, parse_case
-from moeverify.results.kernel_info import KernelInfo, known_parameters
-from moeverify.results.machine import Machine
-from moeverify.results.part import Label, Shard
-from moeverify.results.stored import restored
+from moeverify.records.kernel_info import KernelInfo, known_parameters
+from moeverify.records.machine import Machine
+from moeverify.records.part import Label, Shard
+from moeverify.records.stored import restored
 from moeverify.runner.checker import Checker, describe_kernel, discover_machine
 from moeverify.runner.learning import taught
 from moeverify.runner.second_opinions import may_simulate_unasked

@@ -16,13 +16,13 @@ from pathlib import Path
 from moeverify.errors import UsageError
 from moeverify.ops import op_of
 from moeverify.outcome import Status
+from moeverify.records.folder import RunFolder, load_run
+from moeverify.records.judged import sources_of
+from moeverify.records.merging import merged
+from moeverify.records.result import Result
+from moeverify.records.run import Run
+from moeverify.records.sources import Source, hashes_here, listed
 from moeverify.reports.files import write_reports
-from moeverify.results.folder import RunFolder, load_run
-from moeverify.results.judged import sources_of
-from moeverify.results.merging import merged
-from moeverify.results.result import Result
-from moeverify.results.run import Run
-from moeverify.results.sources import Source, hashes_here, listed
 from moeverify.runner.planning import RunPlan
 
 RUNS = Path("reports", "runs")

@@ -13,10 +13,10 @@ from moeverify.child.target import Conditions, Target
 from moeverify.errors import UsageError
 from moeverify.ops import op_names, parse_case
 from moeverify.outcome import Status
-from moeverify.results.bundle import Bundle
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Machine
-from moeverify.results.result import INTERPRETED, SIMULATED, Result
+from moeverify.records.bundle import Bundle
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Machine
+from moeverify.records.result import INTERPRETED, SIMULATED, Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import Planner
 from moeverify.runner.selection import Selection

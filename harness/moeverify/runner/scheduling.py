@@ -14,7 +14,7 @@ import pytest
 
 from moeverify.errors import UsageError
 from moeverify.machine.leases import worker_count
-from moeverify.results.result import Result
+from moeverify.records.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import RunPlan
 from moeverify.runner.workers import Controller, Listener

@@ -11,9 +11,9 @@ from moeverify.cases.case import Case
 from moeverify.child.blame import WHILE_BUILDING
 from moeverify.child.target import Conditions, Target
 from moeverify.outcome import Status
-from moeverify.results.grouping import symptom
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.result import Result
+from moeverify.records.grouping import symptom
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.result import Result
 from moeverify.simulator.chips import CHIPS
 
 

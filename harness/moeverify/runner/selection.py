@@ -12,7 +12,7 @@ from moeverify.cases.layers import Shapes
 from moeverify.errors import UsageError
 from moeverify.ops import case_type, parse_case
 from moeverify.project.regressions import Regressions, read_regressions, regression_path
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.records.kernel_info import KernelInfo
 from moeverify.suites import DEFAULT_SUITE, LEARNING_SUITES, suite_cases, suite_for
 from moeverify.suites.tile_configs import read_tile_configs
 

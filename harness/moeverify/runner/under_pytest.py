@@ -15,8 +15,8 @@ from moeverify.child.importer import sharing_imports
 from moeverify.child.target import Conditions
 from moeverify.errors import UsageError
 from moeverify.machine.leases import worker_count
+from moeverify.records.result import Result
 from moeverify.reports.terminal import closing_lines
-from moeverify.results.result import Result
 from moeverify.runner.hosts import plan_on_hosts
 from moeverify.runner.planning import RunPlan, make_plan
 from moeverify.runner.recording import Recorder, new_run

@@ -16,9 +16,9 @@ import pytest
 from moeverify.child.sandbox import Sandbox
 from moeverify.child.target import Target
 from moeverify.outcome import Status
+from moeverify.records.result import Result
+from moeverify.records.stored import restored
 from moeverify.reports.failures import result_lines
-from moeverify.results.result import Result
-from moeverify.results.stored import restored
 from moeverify.runner.checker import Checker, discover_machine
 from moeverify.runner.planning import RunPlan
 from moeverify.runner.repro import repro_command

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from moeverify.cases.case import Case
 from moeverify.outcome import Cause, Status
-from moeverify.results.result import Result
+from moeverify.records.result import Result
 from moeverify.runner.replay import Replay
 from moeverify.shrink.relevance import Relevance
 from moeverify.shrink.search import CaseSearch, widened

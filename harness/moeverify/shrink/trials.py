@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from moeverify.cases.case import Case
 from moeverify.child.requests import Extras
 from moeverify.outcome import Status
-from moeverify.results.grouping import symptom
-from moeverify.results.result import Result
+from moeverify.records.grouping import symptom
+from moeverify.records.result import Result
 from moeverify.runner.checker import DEFAULT_SECONDS
 from moeverify.runner.replay import Replay
 

@@ -10,7 +10,7 @@ from moeverify.cases import grids
 from moeverify.cases.case import Case
 from moeverify.errors import unknown
 from moeverify.ops import case_type, op_named, parse_case
-from moeverify.results.kernel_info import KernelInfo
+from moeverify.records.kernel_info import KernelInfo
 from moeverify.suites import buckets
 from moeverify.suites.generated import generated_case_ids
 from moeverify.suites.models import bench_case_ids, model_case_ids

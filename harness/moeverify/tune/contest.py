@@ -11,10 +11,10 @@ from moeverify.cases.case import Case
 from moeverify.errors import UsageError
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.result import Result
-from moeverify.results.rounds import Change, change
-from moeverify.results.timing import Timing
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.result import Result
+from moeverify.records.rounds import Change, change
+from moeverify.records.timing import Timing
 from moeverify.tune.steps import CHECK, FINAL, HEAT, TuningStep
 from moeverify.tune.table import key_fields, sizes_of
 from moeverify_kernels.tuned import Entry, rounded_tokens

@@ -8,9 +8,9 @@ from moeverify.cases.case import Case
 from moeverify.child.requests import ListConfigs
 from moeverify.errors import UsageError
 from moeverify.outcome import Finding
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Gpu
-from moeverify.results.result import Result
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Gpu
+from moeverify.records.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.tune.contest import Contest
 from moeverify.tune.steps import result_of

@@ -8,12 +8,12 @@ from typing import Any
 
 from moeverify.errors import UsageError
 from moeverify.outcome import Status
-from moeverify.results.folder import RunFolder, read_lines
-from moeverify.results.judged import sources_of
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.result import Result
-from moeverify.results.sources import hashes_here
-from moeverify.results.stored import opening, restored, versioned_json, versioned_text
+from moeverify.records.folder import RunFolder, read_lines
+from moeverify.records.judged import sources_of
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.result import Result
+from moeverify.records.sources import hashes_here
+from moeverify.records.stored import opening, restored, versioned_json, versioned_text
 from moeverify.runner.recording import command_line, new_folder, refuse_edits
 from moeverify.tune.steps import TuningStep
 

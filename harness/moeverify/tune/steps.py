@@ -9,9 +9,9 @@ from moeverify.child.requests import Extras
 from moeverify.child.target import Target
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.result import Result
-from moeverify.results.stored import restored
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.result import Result
+from moeverify.records.stored import restored
 from moeverify.runner.checker import Checker
 
 CHECK, HEAT, FINAL = "check", "heat", "final"

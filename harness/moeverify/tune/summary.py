@@ -8,11 +8,11 @@ from textwrap import indent
 from moeverify.bench.timer import Entrant
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
+from moeverify.records.grouping import symptom
+from moeverify.records.result import Result
 from moeverify.reports.failures import table_lines
 from moeverify.reports.figures import Table
 from moeverify.reports.text import counted, printable
-from moeverify.results.grouping import symptom
-from moeverify.results.result import Result
 from moeverify.tune.contest import Contest, Standing
 
 _MOST_CAUSES = 10

@@ -14,8 +14,8 @@ from moeverify.cases.case import Case
 from moeverify.errors import UsageError
 from moeverify.formats import format_named
 from moeverify.project.files import as_usage_errors
+from moeverify.records.machine import Gpu
 from moeverify.reports.text import csv_text
-from moeverify.results.machine import Gpu
 from moeverify_kernels.tuned import FORMAT_VERSION, SIZE_COLUMNS, Entry, entry_of, key_of, read_table
 
 _BUILT_IN = "moeverify_kernels"

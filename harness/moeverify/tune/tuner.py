@@ -8,8 +8,8 @@ from pathlib import Path
 from moeverify.bench.timer import Pace
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
-from moeverify.results.machine import Gpu
-from moeverify.results.result import Result
+from moeverify.records.machine import Gpu
+from moeverify.records.result import Result
 from moeverify.runner.checker import Checker
 from moeverify.runner.planning import RunPlan
 from moeverify.runner.recording import current_commit

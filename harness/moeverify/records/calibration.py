@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from moeverify.architectures import FP32_FRACTION_BITS, Accumulator, architecture
-from moeverify.results.stored import opening, restored, versioned_json, versioned_text
+from moeverify.records.stored import opening, restored, versioned_json, versioned_text
 
 FORMAT_VERSION = 1
 # The operand types whose instructions may keep fewer bits than the rest.

@@ -10,9 +10,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from moeverify.errors import UsageError
-from moeverify.results.result import Result
-from moeverify.results.run import Run
-from moeverify.results.stored import Damage, Value, json_object, opening, restored, versioned_json, versioned_text
+from moeverify.records.result import Result
+from moeverify.records.run import Run
+from moeverify.records.stored import Damage, Value, json_object, opening, restored, versioned_json, versioned_text
 
 FORMAT_VERSION = 1
 HEADER, RESULTS = "run.json", "results.jsonl"

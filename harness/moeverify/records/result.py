@@ -4,12 +4,12 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from moeverify.outcome import NEEDS_GPU, Accuracy, Finding, Status
-from moeverify.results.branches import Branch
-from moeverify.results.build import Build
-from moeverify.results.part import Label
-from moeverify.results.sources import Source
-from moeverify.results.timing import Timing
-from moeverify.results.work import Work
+from moeverify.records.branches import Branch
+from moeverify.records.build import Build
+from moeverify.records.part import Label
+from moeverify.records.sources import Source
+from moeverify.records.timing import Timing
+from moeverify.records.work import Work
 
 INTERPRETED = "interpreted"
 # The evidence of a kernel whose compiled code was executed on a CPU.

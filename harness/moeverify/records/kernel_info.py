@@ -12,7 +12,7 @@ from moeverify.conventions import OF_ROUTING, as_declared
 from moeverify.errors import UsageError, squashed, unknown
 from moeverify.ops import case_type, op_named
 from moeverify.outcome import NEEDS_GPU, Finding, Status
-from moeverify.results.sources import Source
+from moeverify.records.sources import Source
 from moeverify.routing import ROUTING, forms_named
 
 # As difflib measures it: how alike two names are if one is worth a remark, and if it is a slip for the other.

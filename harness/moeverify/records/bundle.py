@@ -12,7 +12,7 @@ from typing import Any
 from moeverify.architectures import architecture
 from moeverify.errors import UsageError, missing_file
 from moeverify.ops import parse_case
-from moeverify.results.stored import Damage, restored, versioned_json, versioned_text
+from moeverify.records.stored import Damage, restored, versioned_json, versioned_text
 
 FORMAT_VERSION = 1
 MANIFEST, SCRIPT, SUPPORT = "bundle.json", "reproduce.py", "support.zip"

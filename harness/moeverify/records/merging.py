@@ -7,11 +7,11 @@ from itertools import combinations
 
 from moeverify.errors import UsageError
 from moeverify.outcome import Status
-from moeverify.results.judged import KernelRecord
-from moeverify.results.part import Label, Part, family
-from moeverify.results.result import Result
-from moeverify.results.run import UNFINISHED, Run
-from moeverify.results.sources import differing, listed
+from moeverify.records.judged import KernelRecord
+from moeverify.records.part import Label, Part, family
+from moeverify.records.result import Result
+from moeverify.records.run import UNFINISHED, Run
+from moeverify.records.sources import differing, listed
 
 _STRONGEST_FIRST = ("device", "emulated", "simulated", "interpreted")
 

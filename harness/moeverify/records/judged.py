@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from moeverify.outcome import REFUSING_CONFIG, Status
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.part import Label, Part
-from moeverify.results.result import COMPILED, Result
-from moeverify.results.sources import Source, differing, listed, unshared
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.part import Label, Part
+from moeverify.records.result import COMPILED, Result
+from moeverify.records.sources import Source, differing, listed, unshared
 
 NOTHING_JUDGED = "nothing was judged"
 

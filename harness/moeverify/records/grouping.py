@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from moeverify.ops import parse_case
 from moeverify.outcome import Status
-from moeverify.results.result import Result
+from moeverify.records.result import Result
 
 _SOURCE_LINE = re.compile(r"[\w.-]+\.py:\d+")
 _EXCEPTION = re.compile(r"raised \w+")

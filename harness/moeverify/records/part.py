@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Machine
-from moeverify.results.timing import Ceilings
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Machine
+from moeverify.records.timing import Ceilings
 
 _MOST_SHARDS = 999_999
 

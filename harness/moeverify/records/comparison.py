@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from moeverify.results.result import Result
-from moeverify.results.rounds import Change
+from moeverify.records.result import Result
+from moeverify.records.rounds import Change
 
 
 @dataclass(frozen=True)

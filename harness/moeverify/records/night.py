@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from moeverify.results.comparison import Comparison, TimeChange
-from moeverify.results.result import Result
-from moeverify.results.stored import opening, restored, versioned_json, versioned_text
+from moeverify.records.comparison import Comparison, TimeChange
+from moeverify.records.result import Result
+from moeverify.records.stored import opening, restored, versioned_json, versioned_text
 
 FORMAT_VERSION = 1
 NIGHT_FILE = "night.json"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from itertools import product
 
 from moeverify.outcome import Status
-from moeverify.results.judged import (
+from moeverify.records.judged import (
     KernelRecord,
     edited,
     idle_configs,
@@ -14,11 +14,11 @@ from moeverify.results.judged import (
     unanswered,
     unjudged,
 )
-from moeverify.results.kernel_info import KernelInfo
-from moeverify.results.machine import Machine
-from moeverify.results.part import Label, Part, Shard, shard_faults
-from moeverify.results.result import INTERPRETED, SIMULATED, Result
-from moeverify.results.timing import Ceilings
+from moeverify.records.kernel_info import KernelInfo
+from moeverify.records.machine import Machine
+from moeverify.records.part import Label, Part, Shard, shard_faults
+from moeverify.records.result import INTERPRETED, SIMULATED, Result
+from moeverify.records.timing import Ceilings
 
 UNFINISHED = "it did not finish"
 
