@@ -14,7 +14,7 @@ _SUITES = "moeverify_suites"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add = parser.getgroup("moeverify", "moeverify (each as its namesake in `moeverify run`)").addoption
+    add = parser.getgroup("moeverify", "moeverify (each works like the same option of `moeverify run`)").addoption
     add("--moe-op", action="append", default=[], metavar="OP", help="only this op")
     add(
         "--moe-kernel",
@@ -42,7 +42,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--moe-arch", action="append", default=[], metavar="ARCH", help="the architecture whose number formats to use")
     add("--moe-timeout", type=float, metavar="SECONDS", help="the deadline for each call of the kernel")
     add("--moe-shard", action="append", default=[], metavar="I/N", help="only the I-th of N parts")
-    add("--moe-out", type=Path, metavar="DIR", help="the run folder")
+    add("--moe-out", type=Path, metavar="DIR", help="where to write the results and the report")
     add("--moe-calibration", metavar="FILE", help="an accumulation model from `moeverify calibrate`")
     add("--moe-regressions", action="append", default=[], type=Path, metavar="FILE", help="the regression file")
     add("--moe-emulated", action="store_true", help="label the GPU as an emulator")
@@ -67,6 +67,9 @@ def pytest_configure(config: pytest.Config) -> None:
         typed = {str(word).partition("=")[0] for word in config.invocation_params.args}
         if "--moe-kernel" in typed:
             raise pytest.UsageError(f"moeverify: no test here would check --moe-kernel; add `--pyargs {_SUITES}`")
+        if config.option.moe_out and not config.option.collectonly:
+            out = config.invocation_params.dir / config.option.moe_out
+            config.pluginmanager.register(import_module("moeverify.runner.own_run").OwnRun(out))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -12,7 +12,10 @@ from xml.etree import ElementTree
 import pytest
 
 import moeverify
+from moeverify.compare.changes import compared
 from moeverify.ops import parse_case
+from moeverify.records.folder import load_run
+from moeverify.records.merging import merged
 from moeverify.suites import suite_cases
 
 ROOT = Path(__file__).parents[2]
@@ -166,9 +169,51 @@ def test_no_selection_is_a_pass_for_a_stub(tmp_path, option, words):
 
 
 def test_an_option_that_would_be_ignored_is_refused(example):
-    _, tests = pytest_in(example, "--moe-out=out")
-    ((outcome, message),) = tests["test_wgrad"]
-    assert (outcome, "--moe-kernel and --moe-out are for" in message) == ("failure", True)
+    _, tests = pytest_in(example, "-o", "addopts=--moe-kernel=moe_wgrad")
+    assert "--moe-kernel" in str(tests)
+
+
+RECORDED = """
+import moeverify
+
+CASES = ["wgrad:T=2", "wgrad:T=3"]
+test_sound = moeverify.as_test("plain.py:sound", cases=CASES)
+test_wrong = moeverify.as_test("plain.py:ignores_gates", cases=CASES)
+test_last = moeverify.as_test("plain.py:floods", cases=CASES)
+"""
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    shutil.copy(ROOT / "tests" / "subjects" / "plain.py", tmp_path)
+    (tmp_path / "test_recorded.py").write_text(RECORDED)
+    return tmp_path
+
+
+def test_the_workers_results_become_one_run_that_can_be_compared(recorded):
+    run, _ = pytest_in(recorded, "-n2", "--moe-out=out")
+    assert "FAILED: 4 passed, 2 mismatch\n" in run.stdout
+    statuses = moeverify.results(recorded / "out").groupby("kernel")["status"].agg(list).to_dict()
+    assert statuses == {"sound": ["passed"] * 2, "ignores_gates": ["mismatch"] * 2, "floods": ["passed"] * 2}
+    assert "ignores_gates" in (recorded / "out" / "report.html").read_text()
+    assert "already holds a run" in pytest_in(recorded, "--moe-out=out")[0].stderr
+    pytest_in(recorded, "--moe-out=later", "-k", "not last")
+    comparison = compared(load_run(recorded / "out"), load_run(recorded / "later"))
+    assert comparison.headline == "INCOMPLETE: 4 compared, 2 still failing, 2 no longer run"
+
+
+def test_a_run_that_pytest_did_not_complete_says_so(recorded):
+    (recorded / "test_a_misspelt.py").write_text('import moeverify\ntest_it = moeverify.as_test("plain.py:suond")')
+    pytest_in(recorded, "--maxfail=2", "--moe-out=out")
+    assert load_run(recorded / "out").gaps[:2] == ["3 not run", "test_it could not be planned"]
+
+
+def test_the_shards_of_such_runs_merge_into_a_whole(recorded):
+    for shard in (1, 2, 3):
+        pytest_in(recorded, f"--moe-shard={shard}/3", f"--moe-out={shard}")
+    runs = [load_run(recorded / str(shard)) for shard in (1, 2, 3)]
+    assert merged(runs, "").headline == "FAILED: 4 passed, 2 mismatch"
+    assert "shard 3/3 is missing" in merged(runs[:2], "").headline
 
 
 @pytest.mark.parametrize("kernel", [lambda grad: grad, functools.wraps(pytest_in)(lambda grad: grad), 3])

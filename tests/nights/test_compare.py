@@ -49,6 +49,18 @@ def test_each_change_of_status_is_listed_once(made, before, after, listed_in, ex
     assert comparison.exit_status == exit_status
 
 
+def test_a_regression_is_counted_apart_from_cases_that_had_no_verdict_and_comes_first(made):
+    base = made.run(made.result(1), made.result(2, "error"), made.result(3, "unsupported"), made.result(9))
+    new = made.run(*(made.result(tokens, "mismatch") for tokens in (5, 4, 3, 2, 1)), made.result(9))
+    comparison = compared(base, new)
+    counts = "1 newly failing, 1 failing in another way, 3 failing with no earlier verdict"
+    assert comparison.headline == f"REGRESSED: 4 compared, {counts}"
+    earlier = [line.partition(": ")[2] for line in comparison_lines(comparison) if line.startswith("In the earlier")]
+    assert earlier == ["1 passed", "1 error", "1 unsupported, 2 not run"]
+    unrun = compared(made.run(made.result(9)), new)
+    assert (unrun.headline, unrun.exit_status) == ("FAILED: 1 compared, 5 failing with no earlier verdict", 1)
+
+
 def test_an_old_failure_does_not_hide_another_cause(made):
     base = made.run(made.result(1, "mismatch", "truncation"))
     assert compared(base, made.run(made.result(1, "mismatch", "routes lost"))).exit_status == 1
@@ -168,7 +180,7 @@ def test_the_command_keeps_text_as_text_and_does_not_import_torch(made, moeverif
             folder.save(run)
     done = moeverify("compare", "base", "new", PYTHONPROFILEIMPORTTIME="1")
     assert done.returncode == 1
-    assert done.stdout.startswith("New failures (1)")
+    assert done.stdout.startswith("Newly failing (1)")
     assert done.stdout.endswith("REGRESSED: 3 compared, 1 newly failing, 1 fixed, 1 slower\n")
     assert r"\x1b[2Jwiped" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -241,3 +241,24 @@ def test_a_tiny_mx_block_need_only_be_finite_and_close():
 
 def test_spacing_is_that_of_the_values_binade():
     assert spacing(torch.tensor([0, 1, -1.99, 256]), BF16).tolist() == [2.0**-133, 2.0**-7, 2.0**-7, 2]
+
+
+@pytest.mark.parametrize("case_id", ["wgrad:routing=empty", "stage1:routing=dropped", "stage2:routing=dropped"])
+def test_a_digest_follows_every_judged_bit_and_nothing_else(case_id, monkeypatch):
+    problem = draw(case_id)
+    form, values = problem.output_form(()), reference(problem).bfloat16()
+
+    def digest(values):
+        return judge(Output(values), form, problem.expected(STRICT), None).output_digest
+
+    whole, rows = digest(values), values.flatten(0, -2)
+    judged = torch.cat([piece.rows for piece in problem.expected(STRICT)])
+    first, second = judged[rows[judged].any(1)][:2]
+    flipped, swapped, junk = (rows.clone() for _ in range(3))
+    flipped.view(torch.int16)[first, -1] ^= 1
+    swapped[[first, second]] = rows[[second, first]]
+    junk[~torch.isin(torch.arange(len(rows)), judged)] = 7
+    assert [digest(other.view_as(values)) == whole for other in (flipped, swapped, junk)] == [False, False, True]
+    monkeypatch.setattr(expectation, "PIECE_ELEMENTS", 300)
+    monkeypatch.setattr("moeverify.product.token_sums._BAND_ELEMENTS", 700)
+    assert digest(values) == whole

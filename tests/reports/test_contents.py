@@ -10,18 +10,22 @@ import pytest
 from markdown_it import MarkdownIt
 
 from moeverify.compare.changes import compared
+from moeverify.ops import op_names
 from moeverify.records.merging import merged
 from moeverify.records.night import NIGHT_FILE, Fault, KnownFailure, Night
 from moeverify.records.part import Shard
 from moeverify.reports.csv_files import builds_csv, results_csv
 from moeverify.reports.files import write_reports
+from moeverify.reports.html import _default_fields
 from moeverify.reports.junit import junit
 from moeverify.reports.loading import with_past
 from moeverify.reports.markdown import markdown
 from moeverify.reports.report import Report
 from moeverify.reports.sections import sections
+from moeverify.reports.side_by_side import side_by_side
 from moeverify.reports.speed import speed_figures
 from moeverify.reports.text import printable
+from moeverify.suites import suite_cases
 
 
 def rows_of(text):
@@ -185,8 +189,29 @@ import pathlib, sys
 from moeverify.reports.files import write_reports
 from moeverify.records.folder import RunFolder, load_run
 write_reports(RunFolder(pathlib.Path(sys.argv[1])), load_run(pathlib.Path(sys.argv[1])))
-print(sorted({"torch", "triton", "scipy", "numpy"} & set(sys.modules)))
+print(sorted({"torch", "triton", "scipy"} & set(sys.modules)))
 """
     roots = (str(Path(__file__).parents[2] / root) for root in ("harness", "kernels", "references"))
     command = [sys.executable, "-c", script, make.stored(make.everything()).path]
     assert subprocess.check_output(command, env={"PYTHONPATH": ":".join(roots)}, text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("op", op_names())
+def test_a_field_that_an_id_leaves_out_has_the_default_that_the_page_is_told(make, op):
+    run = replace(make.run([make.result("T=1")]), kernels={op: None})
+    defaults = _default_fields(Report(run))[op]
+    for case in suite_cases("standard", op):
+        fields = defaults | dict(entry.split("=") for entry in case.id.partition(":")[2].split(","))
+        spelt = {name: domain.format(getattr(case, name)) for name, domain in case.domains().items()}
+        assert all(fields[name] == spelt[name] for name in spelt if name not in case.lacks)
+
+
+def test_bits_are_not_compared_without_an_output_or_against_another_answer(make):
+    def result(tokens, kernel, output, reference="r"):
+        return make.result(f"T={tokens}", kernel=kernel, output_digest=output, reference_digest=reference)
+
+    first = [result(tokens, "a", "x" if tokens != 5 else None) for tokens in range(1, 7)]
+    second = [result(1, "b", "x"), result(2, "b", "y"), result(3, "b", "x", "s"), result(4, "b", None)]
+    run = make.run([*first, *second, result(5, "b", None)])
+    summary, _ = side_by_side(run, run.results)
+    assert summary.rows[0][:6] == ("a", "b", "5", "1", "1", "3")

@@ -180,6 +180,7 @@ def _with_details(result: Result, trial: Trial, extras: Extras) -> Result:
     except Exception as error:  # The verdict stands without it.
         trial.notes.setdefault(f"The failure could not be explained: {finding_of(error).message}")
     notes, launches = list(trial.notes), list(trial.launches)
+    result = replace(result, output_digest=trial.output_digest, reference_digest=trial.reference_digest)
     result = replace(result, work=list(trial.work.values()))
     return replace(result, accuracy=trial.accuracy, notes=notes, launches=launches, input_hashes=trial.input_hashes)
 

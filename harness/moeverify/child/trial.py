@@ -26,6 +26,7 @@ from moeverify.hooks.as_if_on_gpu import AsIfOnGpu
 from moeverify.hooks.observer import Observer, observing
 from moeverify.memory import Geometry, Poison
 from moeverify.ops.problem import Problem, draw_problem
+from moeverify.oracle.digests import digest_of_arrays
 from moeverify.oracle.expectation import PIECE_ELEMENTS, Piece
 from moeverify.oracle.output import Arrays, Output
 from moeverify.oracle.peers import PeerMetrics, paired_with_reference
@@ -75,6 +76,8 @@ class Trial:
         # A sequence also calls the kernel on other shapes than the case's own.
         self.staged_case = case
         self.accuracy: Accuracy | None = None
+        self.output_digest: str | None = None
+        self.reference_digest: str | None = None
         self.notes: dict[str, None] = {}
         self.launches: dict[str, None] = {}
         # By declared config, what the first call did in the simulator.
@@ -208,6 +211,10 @@ class Trial:
         form = problem.output_form(self.kernel.parameters)
         verdict = problem.judge(call.output, form, partial(self.expected, problem), self.numerics)
         self.accuracy = verdict.accuracy.worse(self.accuracy)
+        if self.output_digest is None and isinstance(call.output, Arrays):
+            self.output_digest = digest_of_arrays(call.output)
+        elif self.output_digest is None:
+            self.output_digest, self.reference_digest = verdict.output_digest, verdict.reference_digest
         if verdict.complaint:
             status = Status.MEMORY if call.observer.hazards else Status.MISMATCH
             self.rejected, self.earlier = (call, problem), None if self._passed is problem else self._passed

@@ -15,7 +15,8 @@ def compare(
 ) -> None:
     """List what changed between two runs: failures, accuracy, times, resources and the environment.
 
-    Exit status: 1 if a case newly fails, is now unsupported or is slower; 2 if the verdict is incomplete; else 0.
+    The exit status is 1 if there is a new failure, or a case is now unsupported or slower. Otherwise it is 2 if the
+    verdict is incomplete, and else 0.
     """
     from moeverify.compare.changes import compared
     from moeverify.records.folder import load_run

@@ -8,11 +8,10 @@ from moeverify.compare.speed import time_changes
 from moeverify.compare.work import work_changes, work_rises
 from moeverify.outcome import Status
 from moeverify.records.build import Build
-from moeverify.records.comparison import Comparison, Difference
+from moeverify.records.comparison import NOT_RUN, Comparison, Difference
 from moeverify.records.result import Result
 from moeverify.records.run import Run
 
-_NOT_RUN = "not run"
 # Each figure, and the least step that counts. Atomic sums move them a little from run to run.
 _FIGURES = {
     "RMS / limit": ("rms_share", 0.05),
@@ -46,8 +45,9 @@ def compared(base: Run, new: Run) -> Comparison:
             elif result.status.is_failure:
                 is_old = case not in planned and result.cause in causes
                 (found.persisting if is_old else found.new_failures).append(result)
+                found.earlier_statuses.append(Difference.at(result, "status", NOT_RUN, result.status))
         lost = (result for case, result in before.items() if case not in after and case in expected)
-        found.no_longer_run += [Difference.at(r, "status", r.status, _NOT_RUN) for r in lost if r.has_verdict]
+        found.no_longer_run += [Difference.at(r, "status", r.status, NOT_RUN) for r in lost if r.has_verdict]
     lost_count, found.shared = len(found.no_longer_run), len(pairs)
     for earlier, later in pairs:
         _note(found, earlier, later)
@@ -76,6 +76,7 @@ def _note(found: Comparison, before: Result, after: Result) -> None:
     difference = Difference.at(after, "status", before.status, after.status)
     if after.status.is_failure:
         (found.persisting if _fail_alike(before, after) else found.new_failures).append(after)
+        found.earlier_statuses.append(difference)
     elif after.status is Status.PASSED and before.status.is_failure:
         found.fixes.append(difference)
     elif after.status is Status.PASSED:

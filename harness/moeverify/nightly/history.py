@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import geometric_mean
 
 from moeverify.child.target import Target
 from moeverify.compare.environment import gpu_kinds
@@ -16,6 +15,7 @@ from moeverify.records.machine import Machine
 from moeverify.records.night import Night, Point, load_night
 from moeverify.records.result import COMPILED
 from moeverify.records.run import Run
+from moeverify.reports.trends import kernel_figures
 
 _MOST_POINTS = 90
 _TIME_STAMP = re.compile(r"\d{8}-\d{6}(-\d+)?")
@@ -81,14 +81,6 @@ def hardware_of(machine: Machine, target: Target) -> str:
 
 
 def point_of(name: str, run: Run, night: Night) -> Point:
-    shares: dict[str, float] = {}
-    times: dict[str, list[float]] = {}
-    for result in run.results:
-        if result.status is Status.PASSED and result.accuracy:
-            shares[result.kernel] = max(shares.get(result.kernel, 0), result.accuracy.rms_share)
-        if result.timing:
-            times.setdefault(result.kernel, []).append(result.timing.microseconds)
     failed = sum(len(fault.cases) for fault in night.faults)
     counts = run.counts[Status.PASSED], failed, len(run.failures) - failed
-    means = {kernel: geometric_mean(found) for kernel, found in times.items()}
-    return Point(name, run.started, run.commit, night.exit_status, *counts, shares, means)
+    return Point(name, run.started, run.commit, night.exit_status, *counts, *kernel_figures(run.results, run.results))

@@ -8,6 +8,7 @@ import torch
 
 from moeverify.memory import as_bits
 from moeverify.oracle.allowed import ElementCheck, allowed_in_words, compare
+from moeverify.oracle.digests import checksum, digest
 from moeverify.oracle.estimate import Estimate
 from moeverify.oracle.expectation import Piece
 from moeverify.oracle.output import Output, OutputForm
@@ -26,6 +27,9 @@ class Judgement:
     blind: bool
     # It is zero by design.
     is_zero: bool = False
+    # Of the judged elements' bits, and of the answer that they were held against.
+    output_digest: str | None = None
+    reference_digest: str | None = None
 
 
 def judge(output: Output, form: OutputForm, pieces: Iterable[Piece], sampling: Sampling | None) -> Judgement:
@@ -65,6 +69,7 @@ class _Tally:
     bound_share: float = 0.0
     moments: Moments = field(default_factory=Moments)
     worst: tuple[float, str] = (-1.0, "")
+    checksums: list[torch.Tensor] = field(default_factory=list)
 
     def add(self, piece: Piece) -> None:
         part = self.output.part(piece.rows, piece.columns)
@@ -79,6 +84,7 @@ class _Tally:
                 self._compare(small, small.estimate, self.output.part(small.rows, small.columns))
 
     def _compare(self, piece: Piece, estimate: Estimate, part: Output) -> None:
+        self.checksums.append(checksum(part, piece))
         found = compare(estimate, part)
         value, actual, right, error, share = estimate.value, found.actual, found.right, found.error, found.bound_share
         figures = (
@@ -132,7 +138,9 @@ class _Tally:
             relative_l2=math.sqrt(self.squared_error / self.squared_reference) if self.squared_reference else 0.0,
         )
         is_zero = not self.estimated  # A piece without an estimate is zero by design.
-        return Judgement(accuracy, self._complaint(rms, bias, gain), not is_zero and not self.told_from_zero, is_zero)
+        digests = digest(self.checksums, self.output.values.dtype), f"{self.judged} {self.squared_reference:.9g}"
+        is_blind = not is_zero and not self.told_from_zero
+        return Judgement(accuracy, self._complaint(rms, bias, gain), is_blind, is_zero, *digests)
 
     def _complaint(self, rms: float, bias: float, gain: float) -> str | None:
         if self.wrong:

@@ -2,9 +2,22 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
 
+from moeverify.outcome import Status
 from moeverify.records.result import Result
 from moeverify.records.rounds import Change
+
+NOT_RUN = "not run"
+
+
+class NewFailure(StrEnum):
+    """By what the case did in the earlier run, the gravest first."""
+
+    REGRESSION = "newly failing"
+    CHANGED = "failing in another way"
+    FIRST_VERDICT = "failing with no earlier verdict"
 
 
 @dataclass(frozen=True)
@@ -73,6 +86,28 @@ class Comparison:
     # Of the simulator's counts: the rises that are regressions, and every change.
     more_work: list[Difference] = field(default_factory=list)
     work_changes: list[Difference] = field(default_factory=list)
+    # The earlier status of each new failure, and of each that persists.
+    earlier_statuses: list[Difference] = field(default_factory=list)
+
+    def earlier_status(self, result: Result) -> str:
+        """Of a case that fails, or whose status has changed. A night of the first release has none for failures."""
+        return self._earlier.get((result.case, result.kernel, result.arch, result.evidence), "")
+
+    def kind_of(self, failure: Result) -> NewFailure:
+        before = self.earlier_status(failure)
+        if before in (Status.PASSED, ""):
+            return NewFailure.REGRESSION
+        is_unjudged = before in (NOT_RUN, Status.UNSUPPORTED, Status.INVALID)
+        return NewFailure.FIRST_VERDICT if is_unjudged else NewFailure.CHANGED
+
+    @property
+    def new_failures_by_kind(self) -> dict[NewFailure, list[Result]]:
+        return {kind: [result for result in self.new_failures if self.kind_of(result) is kind] for kind in NewFailure}
+
+    @cached_property
+    def _earlier(self) -> dict[tuple[str, ...], str]:
+        known = (*self.earlier_statuses, *self.fixes, *self.now_unsupported, *self.no_longer_run)
+        return {(one.case, one.kernel, one.arch, one.evidence): one.before for one in known}
 
     @property
     def cases_with_more_work(self) -> int:
@@ -84,15 +119,21 @@ class Comparison:
 
     @property
     def exit_status(self) -> int:
-        has_regressed = self.new_failures or self.now_unsupported or self.slower or self.more_work
-        return 1 if has_regressed else 2 if self.gaps else 0
+        return 1 if self.new_failures or self._has_other_regressions else 2 if self.gaps else 0
+
+    @property
+    def _has_other_regressions(self) -> bool:
+        return bool(self.now_unsupported or self.slower or self.more_work)
 
     @property
     def headline(self) -> str:
         word = ("NO REGRESSION", "REGRESSED", "INCOMPLETE")[self.exit_status]
+        failures = self.new_failures_by_kind
+        if set(map(self.kind_of, self.new_failures)) == {NewFailure.FIRST_VERDICT} and not self._has_other_regressions:
+            word = "FAILED"
         times = Counter(timing.change for timing in self.timings)
         counts = {
-            "newly failing": len(self.new_failures),
+            **{kind.value: len(results) for kind, results in failures.items()},
             "now unsupported": len(self.now_unsupported),
             "with more work": self.cases_with_more_work,
             "fixed": len(self.fixes),

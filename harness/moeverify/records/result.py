@@ -103,6 +103,9 @@ class Result:
     taken: dict[str, list[int]] = field(default_factory=dict)
     # All those of the functions that it entered, each listed once by each worker.
     branches: list[Branch] = field(default_factory=list)
+    # Of its first call. Two kernels' outputs may be compared by their digests if their references' digests agree.
+    output_digest: str | None = None
+    reference_digest: str | None = None
 
     @property
     def label(self) -> Label:

@@ -1,5 +1,6 @@
 """A comparison, as plain lines."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -50,11 +51,13 @@ def titled_lines(table: Table) -> Iterator[str]:
 
 
 def _failure_lines(comparison: Comparison) -> Iterator[str]:
-    for title, results in (("New failures", comparison.new_failures), ("Failures that persist", comparison.persisting)):
+    for title, results in (*comparison.new_failures_by_kind.items(), ("still failing", comparison.persisting)):
         if results:
-            yield f"\n{title} ({len(results)})"
+            yield f"\n{title.capitalize()} ({len(results)})"
         for group in groups_of(results):
             yield f"\n{group_heading(group)}"
+            earlier = Counter(map(comparison.earlier_status, group.members))
+            yield f"In the earlier run: {', '.join(f'{count} {status}' for status, count in earlier.items())}"
             yield from group_lines(group)
 
 

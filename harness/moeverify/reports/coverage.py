@@ -164,8 +164,10 @@ def _rows(report: Report, label: Label, coverages: list[Coverage]) -> Iterator[t
         yield kernel, counted(count, "case"), why
     if label.evidence in _BEYOND:
         yield "all", *_BEYOND[label.evidence]
-    elif not any(result.timing for result in results):
-        yield "all", "speed", "no case was timed, which is what `moeverify bench` does"
+    else:
+        timed = {result.kernel for result in results if result.timing}
+        untimed = dict.fromkeys(result.kernel for result in results if result.kernel not in timed) if timed else ["all"]
+        yield from ((kernel, "speed", "no case was timed, which is what `moeverify bench` does") for kernel in untimed)
     if label.formats != label.arch:
         yield "all", f"{label.formats} itself", f"only its number formats were used, on {label.arch}"
     for coverage in coverages:

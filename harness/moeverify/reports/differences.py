@@ -49,21 +49,25 @@ def night_tables(night: Night) -> list[Table]:
 def _of_comparison(report: Report, comparison: Comparison) -> list[Topic]:
     def failures(title: str, results: Iterable[Result]) -> Table:
         rows = [
-            (r.case, r.kernel, r.arch, r.evidence, r.status, r.cause or "", r.message, r.repro or "")
+            (r.case, r.kernel, r.arch, r.evidence, before, r.status, r.cause or "", r.message, r.repro or "")
             for r in results
             if report.excuse(r) is None
+            for before in [comparison.earlier_status(r)]
         ]
-        return Table(title, (*_PLACE, "status", "cause", "message", "command"), rows, details=2)
+        return Table(title, (*_PLACE, "before", "status", "cause", "message", "command"), rows, details=2)
 
     def times(change: str) -> list[TimeChange]:
         return [timing for timing in comparison.timings if timing.change == change]
 
+    by_kind = comparison.new_failures_by_kind.items()
+    regressions, *other_new_failures = (failures(kind.capitalize(), results) for kind, results in by_kind)
     environment = [(name, *values) for name, values in comparison.environment.items()]
     return [
-        Topic("bad", failures("Newly failing", comparison.new_failures)),
+        Topic("bad", regressions),
         Topic("bad", _differences("Now unsupported", comparison.now_unsupported)),
         Topic("bad", _times("Slower", times("slower"))),
         Topic("bad", _differences("Risen in work", comparison.more_work)),
+        *(Topic("bad", table) for table in other_new_failures),
         Topic("doubtful", failures("Still failing", comparison.persisting)),
         Topic("doubtful", _differences("No longer run", comparison.no_longer_run)),
         Topic("good", _differences("Fixed", comparison.fixes)),

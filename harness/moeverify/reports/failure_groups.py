@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from moeverify.outcome import Status
 from moeverify.records.grouping import groups_of
 from moeverify.records.part import Label
 from moeverify.records.result import HeatMap, Result
@@ -37,7 +38,7 @@ LEGEND = (
 @dataclass(frozen=True)
 class ShownGroup:
     title: str
-    # What is shown in full: the smallest member, or the case that it was shrunk to.
+    # What is shown in full: the smallest member or regression, or the case that it was shrunk to.
     lead: Result
     # The smallest first.
     members: list[Result]
@@ -48,6 +49,8 @@ class ShownGroup:
     is_shrunk: bool = False
     conditions: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    # How many of the members passed in the earlier run.
+    regressions: int = 0
 
     @property
     def heading(self) -> str:
@@ -56,7 +59,7 @@ class ShownGroup:
     @property
     def tags(self) -> list[str]:
         return (
-            (["new"] if self.is_new else [])
+            ([f"{self.regressions} passed before"] if self.regressions else ["new"] if self.is_new else [])
             + ([f"since {self.since}"] if self.since else [])
             + (["shrunk"] if self.is_shrunk else [])
         )
@@ -67,11 +70,14 @@ class ShownGroup:
 
 
 def shown_groups(report: Report) -> dict[str, list[ShownGroup]]:
-    """By their headings. What is new comes first, and what the ledger covers comes last."""
+    """By their headings. Regressions come first, then whatever else is new, and last what the ledger covers."""
     failures = grouped(report.run.failures, lambda result: report.outcome(result) == KNOWN)
     unexcused = failures.get(False, [])
+    failed = _of_night(report, unexcused) if report.night else _of_groups(report, unexcused)
     lists = {
-        "Failed shapes": _of_night(report, unexcused) if report.night else _of_groups(report, unexcused),
+        "Failed shapes": sorted(
+            (_with_regressions(report, one) for one in failed), key=lambda one: not one.regressions
+        ),
         "Cases with no verdict": _of_groups(report, report.run.invalid),
         "Known failures": _of_groups(report, failures.get(True, [])),
     }
@@ -82,6 +88,13 @@ def shown_groups(report: Report) -> dict[str, list[ShownGroup]]:
         for heading, found in lists.items()
         if found
     }
+
+
+def _with_regressions(report: Report, shown: ShownGroup) -> ShownGroup:
+    """The case that leads it is then one that passed before, since `git bisect` can use only such a one."""
+    regressed = [result for result in shown.members if report.earlier_status(result) == Status.PASSED]
+    lead = regressed[0] if regressed and not shown.is_shrunk else shown.lead
+    return replace(shown, lead=lead, regressions=len(regressed))
 
 
 def _of_groups(report: Report, results: list[Result]) -> list[ShownGroup]:

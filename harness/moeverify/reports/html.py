@@ -1,5 +1,6 @@
 """report.html: one file that needs no network."""
 
+import re
 from base64 import b64encode
 from dataclasses import asdict
 from hashlib import sha256
@@ -8,23 +9,26 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from moeverify.ops import case_type
+from moeverify.outcome import Status
+from moeverify.records.part import Label
 from moeverify.records.result import Result
 from moeverify.records.run import Run
-from moeverify.reports.accuracy import FIGURES, accuracy_plots, figure
+from moeverify.reports.accuracy import FIGURES, accuracy_plots
 from moeverify.reports.differences import night_tables, topics
 from moeverify.reports.failure_groups import LEGEND, ShownGroup, shown_groups, stripes
 from moeverify.reports.failures import explanation_tables, shrink_command
 from moeverify.reports.figures import Table
-from moeverify.reports.matrix import Matrix
-from moeverify.reports.report import Report, report_of
+from moeverify.reports.matrix import Matrix, label_filters
+from moeverify.reports.report import NOT_RUN, Report, figure, report_of
 from moeverify.reports.sections import sections
-from moeverify.reports.speed import speed_figures
+from moeverify.reports.speed import slowest, speed_figures
 from moeverify.reports.summary import EVIDENCE, environment, meaning, title
 from moeverify.reports.text import printable
 from moeverify.reports.trends import trend_figures
 
-_SCRIPTS = ("dom.js", "tables.js", "charts.js", "page.js")
-_DETAILS = ("message", "command", "remarks", "seconds", "formats")
+_SCRIPTS = ("dom.js", "filters.js", "tables.js", "charts.js", "page.js")
+_DETAILS = ("message", "command", "remarks", "cause", "op", "operands", "seconds", "formats")
 
 
 def html(subject: Run | Report) -> str:
@@ -56,14 +60,19 @@ def html(subject: Run | Report) -> str:
         night_tables=night_tables(report.night) if report.night else [],
         results=_results(report, ordered),
         environment=environment(report.run),
+        default_fields=_default_fields(report),
+        failures=[status for status in Status if status.is_failure],
         evidence=EVIDENCE,
         legend=LEGEND,
+        label_filters=label_filters,
+        table_id=_table_id,
         title=title,
         meaning=meaning,
         shrink_command=shrink_command,
         explanation_tables=explanation_tables,
         stripes=stripes,
         accuracy_plots=accuracy_plots,
+        slowest=slowest,
         speed_figures=speed_figures,
         trend_figures=trend_figures,
     )
@@ -73,38 +82,65 @@ def _asset(name: str) -> str:
     return files("moeverify.reports").joinpath("page", name).read_text(encoding="utf-8")
 
 
+def _table_id(within: str, title: str) -> str:
+    """Addresses hold it, so it has no dot, and leaves out what the title says after a comma."""
+    return "-".join([within, *re.findall(r"\w+", title.partition(",")[0].lower())])
+
+
 def _printable_values(row: dict[str, object]) -> dict[str, object]:
     """As the table of results has them."""
     return {name: printable(value) if isinstance(value, str) else value for name, value in row.items()}
 
 
+def _default_fields(report: Report) -> dict[str, dict[str, str]]:
+    """By op. An id leaves these out, and a filter must find them all the same."""
+    kinds = {op: case_type(op) for op in sorted({*report.run.kernels, *(result.op for result in report.run.results)})}
+    return {
+        op: {
+            name: domain.format(getattr(kind, name))
+            for name, domain in kind.domains().items()
+            if name not in kind.lacks
+        }
+        for op, kind in kinds.items()
+    }
+
+
 def _results(report: Report, ordered: list[ShownGroup]) -> Table:
-    """Every result, those in groups first."""
+    """Every result: the regressions first, and then the other members of groups."""
     numbers = {id(result): number for number, one in enumerate(ordered, start=1) for result in one.members}
 
-    def row(result: Result) -> tuple[str, ...]:
-        excuse, figures = report.excuse(result), (figure(result, name) for name in FIGURES.values())
-        return (
-            result.case,
-            result.kernel,
-            result.arch,
-            result.evidence,
-            result.status if result.status.is_failure and excuse is None else report.outcome(result),
-            str(numbers.get(id(result), "")),
-            *("" if value is None else f"{value:.3g}" for value in figures),
-            result.message,
-            result.repro or "",
-            "\n".join([*([f"In the ledger: {excuse}"] if excuse else []), *result.notes]),
-            str(result.seconds),
-            result.formats,
-        )
+    def of_case(case_id: str, kernel: str, label: Label) -> dict[str, str]:
+        case = report.case(case_id)
+        return {
+            "case": case_id,
+            "kernel": kernel,
+            **label._asdict(),
+            "op": case.op,
+            "operands": " x ".join(case.formats),
+        }
 
-    results = sorted(report.run.results, key=lambda result: numbers.get(id(result), len(ordered) + 1))
-    columns = ("case", "kernel", "arch", "evidence", "status", "group", *FIGURES, *_DETAILS)
-    blank = [""] * (len(columns) - 6)
-    missing = [
-        (case, kernel, label.arch, label.evidence, "not run", *blank, label.formats)
-        for label, lacking in report.missing.items()
-        for kernel, case in lacking
-    ]
-    return Table("Results", columns, [*map(row, results), *missing], details=len(_DETAILS))
+    def of_result(result: Result) -> dict[str, str]:
+        excuse, figures = report.excuse(result), {title: figure(result, name) for title, name in FIGURES.items()}
+        return {
+            **of_case(result.case, result.kernel, result.label),
+            "status": result.status if result.status.is_failure and excuse is None else report.outcome(result),
+            "before": report.earlier_status(result),
+            "group": str(numbers.get(id(result), "")),
+            **{title: f"{value:.3g}" for title, value in figures.items() if value is not None},
+            "message": result.message,
+            "command": result.repro or "",
+            "remarks": "\n".join([*([f"In the ledger: {excuse}"] if excuse else []), *result.notes]),
+            "cause": result.cause or "",
+            "seconds": str(result.seconds),
+        }
+
+    def place(result: Result) -> tuple[bool, int]:
+        has_regressed = result.status.is_failure and report.earlier_status(result) == Status.PASSED
+        return not has_regressed, numbers.get(id(result), len(ordered) + 1)
+
+    rows = list(map(of_result, sorted(report.run.results, key=place)))
+    for label, lacking in report.missing.items():
+        rows += [of_case(case, kernel, label) | {"status": NOT_RUN} for kernel, case in lacking]
+    statuses = ("status", "before") if report.comparison else ("status",)
+    columns = ("case", "kernel", "arch", "evidence", *statuses, "group", *FIGURES, *_DETAILS)
+    return Table("Results", columns, [[row.get(name, "") for name in columns] for row in rows], details=len(_DETAILS))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from statistics import geometric_mean
 
 from moeverify.compare.changes import compared
 from moeverify.compare.environment import gpu_kinds
@@ -14,7 +13,8 @@ from moeverify.records.night import Point, load_night
 from moeverify.records.part import Label
 from moeverify.records.run import Run
 from moeverify.reports.report import Report
-from moeverify.reports.summary import grouped, labels
+from moeverify.reports.summary import labels
+from moeverify.reports.trends import kernel_figures
 
 
 def load_report(folders: Sequence[Path], past: Sequence[Path], command: str) -> Report:
@@ -69,18 +69,15 @@ def _history(runs: list[tuple[str, Run]], label: Label) -> list[Point]:
 
     own = [(name, run, [r for r in run.results if r.label == label]) for name, run in runs if run.parts_under(label)]
     times = [
-        {(r.kernel, r.case): r.timing.microseconds for r in results if r.timing and is_alike}
+        {(r.kernel, r.case): r for r in results if r.timing and is_alike}
         for _, run, results in own
         for is_alike in [hardware(run) == hardware(runs[-1][1])]
     ]
     common = [key for last in times[-1:] for key in last if all(key in found for found in times if found)]
     points = []
     for (name, run, results), found in zip(own, times, strict=True):
-        passed = [result for result in results if result.status is Status.PASSED]
+        passed = sum(result.status is Status.PASSED for result in results)
         failed = sum(result.status.is_failure for result in results)
-        shares = grouped(((r.kernel, r.accuracy.rms_share) for r in passed if r.accuracy), lambda pair: pair[0])
-        rms = {kernel: max(share for _, share in pairs) for kernel, pairs in shares.items()}
-        timed = grouped(common if found else (), lambda key: key[0])
-        means = {kernel: geometric_mean(found[key] for key in keys) for kernel, keys in timed.items()}
-        points.append(Point(name, run.started, run.commit, run.exit_status, len(passed), failed, 0, rms, means))
+        figures = kernel_figures(results, (found[key] for key in common if found))
+        points.append(Point(name, run.started, run.commit, run.exit_status, passed, failed, 0, *figures))
     return points

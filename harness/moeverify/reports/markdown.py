@@ -60,7 +60,8 @@ def _blocks(report: Report) -> Iterator[str]:
         yield from _tables(topic.table for topic in changes)
     for section in sections(report):
         yield f"## {_text(title(section.label))}\n\nThese cases {meaning(section.label)}."
-        yield from _tables([section.accuracy, section.timings, *section.resources, coverage_table(section.coverages)])
+        yield from _tables([section.accuracy, *section.side_by_side, section.timings])
+        yield from _tables([*section.resources, coverage_table(section.coverages)])
         yield from _tables([section.untested, *section.branches, section.remarks, section.history])
     if report.night:
         yield "## The night"

@@ -19,6 +19,9 @@ class CellEvidence:
     tally: dict[str, int]
     # Of its builds.
     flags: list[str]
+    has_launches: bool
+    # The columns' values that pick its rows from the table of results.
+    filters: dict[str, str]
 
     def __str__(self) -> str:
         formats = f" with the formats of {self.label.formats}" if self.label.formats != self.label.arch else ""
@@ -30,7 +33,7 @@ class CellEvidence:
 class Matrix:
     # For each, the device that ran its cases, or that none did.
     architectures: dict[str, str]
-    # By op and kernel, and then by architecture.
+    # By op and kernel, those that failed first, and then by architecture.
     rows: dict[tuple[str, str], dict[str, list[CellEvidence]]]
 
     @staticmethod
@@ -44,9 +47,14 @@ class Matrix:
             missing = grouped(report.missing.get(label, ()), lambda pair: (op_of(pair[1]), pair[0]))
             for key in done | missing:
                 own = done.get(key, [])
-                entry = CellEvidence(label, report.tally(own, len(missing.get(key, ()))), list(flag_counts(own)))
+                tally, is_built = report.tally(own, len(missing.get(key, ()))), any(result.builds for result in own)
+                filters = {"op": key[0], "kernel": key[1], **label_filters(report, label)}
+                entry = CellEvidence(label, tally, list(flag_counts(own)), is_built, filters)
                 rows.setdefault(key, {arch: [] for arch in architectures})[label.arch].append(entry)
-        return Matrix(architectures, dict(sorted(rows.items())))
+        failing = {(result.op, result.kernel) for result in report.run.failures if report.excuse(result) is None}
+        return Matrix(
+            architectures, {key: rows[key] for key in sorted(rows, key=lambda key: (key not in failing, key))}
+        )
 
     def table(self) -> Table:
         rows = [
@@ -54,6 +62,12 @@ class Matrix:
             for key, cells in self.rows.items()
         ]
         return Table("Evidence", ("op", "kernel", *self.architectures), rows)
+
+
+def label_filters(report: Report, label: Label) -> dict[str, str]:
+    """The formats are named only where the architecture and the evidence leave a choice."""
+    alike = [other for other in report.by_label if (other.arch, other.evidence) == (label.arch, label.evidence)]
+    return label._asdict() if len(alike) > 1 else {"arch": label.arch, "evidence": label.evidence}
 
 
 def _devices(report: Report, arch: str) -> str:

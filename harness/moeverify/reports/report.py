@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -51,8 +52,9 @@ class Report:
 
     @property
     def remarks(self) -> list[str]:
-        accepted = ["This night was accepted as the baseline, whatever it found."]
-        remarks = [*caveats(self.run), *self.run.remarks, *accepted * bool(self.night and self.night.is_accepted)]
+        remarks = [*caveats(self.run), *self.run.remarks]
+        if self.night and self.night.is_accepted:
+            remarks.append("This night was accepted as the baseline, whatever it found.")
         return remarks if self.run.finished else [_UNFINISHED, *remarks]
 
     @cached_property
@@ -87,6 +89,10 @@ class Report:
         key = result.case, result.kernel, result.arch, result.evidence
         return self._excuses.get(key) if result.status.is_failure else None
 
+    def earlier_status(self, result: Result) -> str:
+        """Of a case that fails or has changed its status, if there is an earlier run."""
+        return self.comparison.earlier_status(result) if self.comparison else ""
+
     def outcome(self, result: Result) -> str:
         if result.status.is_failure:
             return FAILED if self.excuse(result) is None else KNOWN
@@ -105,3 +111,10 @@ class Report:
 
 def report_of(subject: Run | Report) -> Report:
     return subject if isinstance(subject, Report) else Report(subject)
+
+
+def figure(result: Result, name: str) -> float | None:
+    """The stored figures are of the finite elements, so an output of NaNs has a stored error of 0."""
+    if result.explanation and any("n" in row for row in result.explanation.heat_map.cells):
+        return math.inf
+    return getattr(result.accuracy, name) if result.accuracy else None

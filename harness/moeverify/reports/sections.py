@@ -11,6 +11,7 @@ from moeverify.reports.coverage import Coverage, coverages, untested_table
 from moeverify.reports.figures import Table
 from moeverify.reports.report import Report
 from moeverify.reports.resources import resource_tables
+from moeverify.reports.side_by_side import side_by_side
 from moeverify.reports.speed import timings
 from moeverify.reports.trends import history_table
 from moeverify.reports.work import work_tables
@@ -21,6 +22,7 @@ class Section:
     label: Label
     tally: dict[str, int]
     accuracy: Table
+    side_by_side: list[Table]
     timings: Table
     # What builds need, or what the simulator counted.
     resources: list[Table]
@@ -43,7 +45,8 @@ def _section(report: Report, label: Label, results: list[Result]) -> Section:
         label,
         report.tally(results, len(report.missing.get(label, ()))),
         accuracy_table(report, results),
-        timings(results),
+        side_by_side(report.run, results),
+        timings(results, slowest_first=True),
         [*resource_tables(results), *work_tables(results)],
         covered,
         untested_table(report, label, covered),

@@ -15,12 +15,33 @@ _COLUMNS = ("case", "kernel", "time, us", "95% interval", "TFLOP/s", "GB/s", "of
 Timed = list[tuple[Result, Timing]]
 
 
-def timings(results: Iterable[Result]) -> Table:
+def timings(results: Iterable[Result], slowest_first: bool = False) -> Table:
     timed = [(result, result.timing) for result in results if result.timing]
+    if slowest_first:
+        timed.sort(key=_slowness, reverse=True)
     rows = [(result.case, result.kernel, *_figures(timing), _manner(timing)) for result, timing in timed]
     baselines = dict.fromkeys(f"{result.op}: {timing.baseline}." for result, timing in timed if timing.baseline)
     explanation = f"Medians, with a cold cache. The PyTorch baselines: {' '.join(baselines) or 'none.'}"
-    return Table("Timing", (*_COLUMNS, "how"), rows, explanation)
+    title = "Timing, the furthest from the roofline first" if slowest_first else "Timing"
+    return Table(title, (*_COLUMNS, "how"), rows, explanation)
+
+
+def slowest(results: Iterable[Result]) -> dict[str, Result]:
+    """By the words that say in which sense."""
+    timed = [(result, result.timing) for result in results if result.timing]
+    found = {}
+    if len(timed) > 1:
+        result, timing = max(timed, key=_slowness)
+        if timing.roofline_share is not None:
+            found[f"Furthest from the roofline, at {timing.roofline_share:.0%}"] = result
+        result, timing = max(timed, key=lambda pair: pair[1].microseconds)
+        found[f"Longest, at {timing.microseconds:.1f} us"] = result
+    return found
+
+
+def _slowness(pair: tuple[Result, Timing]) -> tuple[float, float]:
+    share = pair[1].roofline_share
+    return 1 / share if share else 0, pair[1].microseconds
 
 
 def _figures(timing: Timing) -> tuple[str, ...]:
@@ -54,22 +75,31 @@ def speed_figures(report: Report, label: Label) -> list[Figure]:
         if products := [(result, timing) for result, timing in own if timing.flops and timing.useful_bytes]:
             figures.append(Figure(f"{op}: roofline", {"": _roofline(products, ceilings)}))
         longest_first = sorted(_curves(report, own), key=lambda item: -len(item[1]))
-        views = {shape: _against_tokens(report, some) for shape, some in longest_first}
-        figures.append(Figure(f"{op}: time against tokens", views))
+        shapes = [shape.split(", ") for shape, _ in longest_first]
+        shared = [entry for entry in shapes[0] if all(entry in shape for shape in shapes)]
+        # A view is named by what sets it apart, which would be lost at the end of a long id.
+        names = [", ".join(entry for entry in shape if entry not in shared) for shape in shapes]
+        charts = (_against_tokens(report, some) for _, some in longest_first)
+        views = dict(zip((name or "the defaults" for name in names), charts, strict=True))
+        figures.append(Figure(f"{op}: time against tokens", views, ", ".join(shared)))
     return figures
 
 
 def _roofline(timed: Timed, ceilings: Ceilings | None) -> Chart:
     def point(result: Result, timing: Timing, microseconds: float) -> tuple[float, float, str]:
         tflops = timing.flops / microseconds / 1e6
-        return timing.flops / timing.useful_bytes, tflops, f"{tflops:.3g} TFLOP/s\n{result.case}"
+        return timing.flops / timing.useful_bytes, tflops, f"{tflops:.3g} TFLOP/s, {microseconds:.1f} us\n{result.case}"
 
     kernels = grouped(timed, lambda pair: pair[0].kernel).items()
     series = [Series(kernel, "dots", [point(r, t, t.microseconds) for r, t in own]) for kernel, own in kernels]
     baselines = [point(r, t, t.baseline_microseconds) for r, t in _one_a_case(timed) if t.baseline_microseconds]
     intensities = [timing.flops / timing.useful_bytes for _, timing in timed]
     roofs = _roofs(ceilings, min(intensities), max(intensities)) if ceilings else ()
-    return Chart("FLOPs per byte", "TFLOP/s", [*series, Series("PyTorch", "reference dots", baselines), *roofs])
+    series.append(Series("PyTorch", "reference dots", baselines))
+    result, timing = max(timed, key=_slowness)
+    if len(timed) > 1 and timing.roofline_share is not None:
+        series.append(Series("furthest from the roofline", "ring", [point(result, timing, timing.microseconds)]))
+    return Chart("FLOPs per byte", "TFLOP/s", [*series, *roofs])
 
 
 def _roofs(ceilings: Ceilings, least: float, most: float) -> Iterator[Series]:

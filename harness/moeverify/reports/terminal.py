@@ -8,6 +8,7 @@ from moeverify.records.run import Run
 from moeverify.reports.branches import branch_lines
 from moeverify.reports.failures import group_heading, group_lines, group_remarks, table_lines
 from moeverify.reports.resources import resource_tables
+from moeverify.reports.side_by_side import side_by_side
 from moeverify.reports.speed import timings
 from moeverify.reports.summary import caveats, failure_lists, grouped, labels, meaning, title
 from moeverify.reports.text import counted, printable
@@ -37,6 +38,10 @@ def _closing_lines(run: Run) -> Iterator[str]:
         if (table := work_tables(results)[0]).rows:
             yield f"\n{title(label)}"
             yield from table_lines(table)
+    for label, results in grouped(run.results, lambda result: result.label).items():
+        for summary in side_by_side(run, results)[:1]:
+            yield f"\n{summary.title}, on {label}"
+            yield from table_lines(summary)
     yield ""
     built_in = {kernel.name: kernel.is_built_in for part in run.all_parts for kernel in part.kernels.values()}
     yield from branch_lines([result for result in run.results if not built_in.get(result.kernel)])

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from moeverify.outcome import Status
+from moeverify.records.result import Result
 from moeverify.reports.figures import Chart, Figure, Series, Table
+from moeverify.reports.frames import frame
 
 if TYPE_CHECKING:
     from moeverify.records.night import Point
@@ -31,6 +35,18 @@ def trend_figures(history: list[Point]) -> list[Figure]:
         figure("Time, as a geometric mean", "% of the first run's", _relative([p.microseconds for p in history])),
     ]
     return [figure for figure in figures if figure.views] if len(history) > 1 else []
+
+
+def kernel_figures(results: Iterable[Result], timed: Iterable[Result]) -> tuple[dict[str, float], dict[str, float]]:
+    """By kernel: the worst RMS / limit of the results that passed, and the geometric mean of the times in `timed`."""
+    passed = (result for result in results if result.status is Status.PASSED)
+    rows = [{"kernel": result.kernel, "rms": result.accuracy.rms_share} for result in passed if result.accuracy]
+    rows += [
+        {"kernel": result.kernel, "log": math.log(result.timing.microseconds)} for result in timed if result.timing
+    ]
+    kernels = frame(rows, ("kernel", "rms", "log")).groupby("kernel", sort=False)
+    shares, times = kernels["rms"].max().dropna(), kernels["log"].mean().dropna().map(math.exp)
+    return dict(zip(shares.index, shares.tolist(), strict=True)), dict(zip(times.index, times.tolist(), strict=True))
 
 
 def history_table(history: list[Point]) -> Table:

@@ -13,9 +13,9 @@ _COUNTS = (*_INSTRUCTIONS, "global, B", "scratch, B")
 _WASTE = ("arithmetic needed", "bytes / least")
 _EXPLANATION = (
     "These are counts from the simulator, and not times. They are of each passing case's first call. "
-    "The first five count instructions, once for each wave. `Arithmetic needed` is the share of the matrix "
-    "instructions' arithmetic that was not padding. `Bytes / least` holds the global bytes that lanes moved, before "
-    "any cache, against reading each operand and writing the output once."
+    "The first five count instructions, once for each wave. 'Arithmetic needed' is the share of the matrix "
+    "instructions' arithmetic that was not padding. 'Bytes / least' divides the global bytes that lanes moved, before "
+    "any cache, by the size of the operands and the output."
 )
 
 

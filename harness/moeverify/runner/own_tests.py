@@ -1,13 +1,14 @@
 """The tests that `moeverify.as_test` makes. Each process that collects them plans them, since no controller can."""
 
+import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import chdir
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 import pytest
@@ -20,9 +21,12 @@ from moeverify.outcome import Status
 from moeverify.records.judged import NOTHING_JUDGED, main_refusal, remark_on_zeros
 from moeverify.records.machine import Machine
 from moeverify.records.result import Result
+from moeverify.records.run import Run
 from moeverify.reports.summary import meaning, title
 from moeverify.runner.checker import Checker
-from moeverify.runner.planning import Assignment, Planner, assignment_for, require_kernels_for
+from moeverify.runner.own_run import NEWS
+from moeverify.runner.planning import Assignment, Planner, RunPlan, assignment_for, require_kernels_for
+from moeverify.runner.recording import new_run
 from moeverify.runner.selection import Selection
 from moeverify.runner.under_pytest import conditions_of, selection_of, single_option
 from moeverify.runner.workers import Worker, conclude
@@ -41,6 +45,7 @@ def parametrize(metafunc: pytest.Metafunc, subject: TestedKernel) -> None:
         checks = config.stash[_SESSION].checks(subject, metafunc.definition.path.parent)
     except UsageError as error:
         # An error of collection would stop the user's other tests too.
+        config.stash[_SESSION].shortfalls.append(f"{metafunc.definition.name} could not be planned")
         checks = {"unplanned": partial(_fail, f"moeverify: {error}")}
     checks = checks or {"unselected": config.stash[_SESSION].pass_over}
     metafunc.parametrize(CHECK_ARGUMENT, list(checks.values()), ids=list(checks))
@@ -61,10 +66,18 @@ class _KernelTest:
 
     setting: _Setting
     assignment: Assignment
+    # The plan of this shard alone.
+    plan: RunPlan
     # Those that this process has checked.
     results: dict[str, Result] = field(default_factory=dict)
     # Those that pytest selected. The last one's test fails if the kernel is never judged.
     selected: list[str] = field(default_factory=list)
+
+    def run(self) -> Run:
+        """With no results yet. A shard that pytest has cut down completes no other."""
+        run, left_out = new_run(replace(self.plan, items=self.selected)), len(self.plan.items) - len(self.selected)
+        remark = f"pytest's selection left out {left_out} of {len(self.plan.items)} cases."
+        return replace(run, shard=None, remarks=[*run.remarks, remark]) if left_out else run
 
 
 @dataclass(frozen=True)
@@ -87,10 +100,15 @@ class _OwnTests:
         self._checker: Checker | None = None
         self._checked_under: _Setting | None = None
         self._ops: set[str] = set()
+        self._tests: list[_KernelTest] = []
+        self.shortfalls: list[str] = []
+        # For the next report to carry to `OwnRun`.
+        self._news: dict[str, Any] = {}
 
     def checks(self, subject: TestedKernel, folder: Path) -> dict[str, Check]:
         """By the id of each one's test."""
-        self._refuse_options_of_the_suites()
+        if self._config.option.moe_kernel and not self._has_suites():
+            raise UsageError("--moe-kernel is for `--pyargs moeverify_suites`, and not for as_test")
         asked = selection_of(self._config)
         own = Selection([subject.op] if subject.op else [], [subject.suite] if subject.suite else [], subject.case_ids)
         asked.check()
@@ -108,15 +126,19 @@ class _OwnTests:
             require_kernels_for(own, kernels)
         if chosen.learns:
             (kernels,) = planner.with_learned_cases([kernels])
-        test = _KernelTest(
-            _Setting(planner.machine, planner.conditions, dict(os.environ)), assignment_for(chosen, kernels)
-        )
-        cases = assignment_for(replace(chosen, shard=asked.shard), kernels) if asked.shard else test.assignment
+        whole = assignment_for(chosen, kernels)
+        own_share = assignment_for(replace(chosen, shard=asked.shard), kernels) if asked.shard else whole
+        remarks = [*planner.target.remarks, *chosen.remarks]
+        plan = RunPlan(planner.machine, planner.conditions, kernels, own_share.planned, remarks, [own_share])
+        test = _KernelTest(_Setting(planner.machine, planner.conditions, dict(os.environ)), whole, plan)
+        self._tests.append(test)
         # Without its op, an id is never taken for an item of the suites' plan in the same session.
-        return {case_id.partition(":")[2]: _CaseCheck(self, test, case_id) for case_id in cases.planned}
+        return {case_id.partition(":")[2]: _CaseCheck(self, test, case_id) for case_id in plan.items}
 
     def check(self, test: _KernelTest, case_id: str, item: pytest.Item) -> None:
         kernel, result = test.assignment.kernels[op_of(case_id)], self._result(test, case_id, again=True)
+        if self._is_recorded:
+            self._news["result"] = [self._tests.index(test), result.to_json()]
         remarks = [*result.notes, *filter(None, [test.setting.machine.unused_gpu])]
         if result.lacked_gpu:
             remarks.append("Cases that need a GPU were skipped, because none is in use.")
@@ -126,7 +148,9 @@ class _OwnTests:
         if result.is_refusal and case_id in test.assignment.named:
             gap = f"there is no verdict on {case_id}, which was asked for by name: {result.message}"
         elif [case_id] == test.selected[-1:] and result.status in (Status.PASSED, Status.UNSUPPORTED):
-            gap = self._unanswered() or self._gap(test, remarks)
+            if gap := self._unanswered():
+                self._news.setdefault("shortfalls", []).append(gap)
+            gap = gap or self._gap(test, remarks)
         item.user_properties += [(REMARK_PROPERTY, f"{kernel.name}: {remark}") for remark in remarks]
         if gap:
             pytest.fail(f"moeverify: {kernel.name}: {gap}", pytrace=False)
@@ -134,6 +158,7 @@ class _OwnTests:
 
     def pass_over(self, _: pytest.Item) -> NoReturn:
         if gap := self._unanswered():
+            self._news.setdefault("shortfalls", []).append(gap)
             pytest.fail(f"moeverify: {gap}", pytrace=False)
         pytest.skip("the --moe options leave this kernel no case")
 
@@ -143,14 +168,26 @@ class _OwnTests:
             check = item.callspec.params.get(CHECK_ARGUMENT) if hasattr(item, "callspec") else None
             if isinstance(check, _CaseCheck):
                 check.test.selected.append(check.case_id)
+        self._tests = [test for test in self._tests if test.selected or not test.plan.items]
+        if self._is_recorded:
+            self._news = {"runs": [asdict(test.run()) for test in self._tests], "shortfalls": self.shortfalls}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if self._news:
+            setattr(report, NEWS, json.dumps(self._news))
+            self._news = {}
+        return report
 
     def pytest_unconfigure(self) -> None:
         self._close_planner()
         self._close_checker()
 
-    def _refuse_options_of_the_suites(self) -> None:
-        if (self._config.option.moe_kernel or self._config.option.moe_out) and not self._has_suites():
-            raise UsageError("--moe-kernel and --moe-out are for `--pyargs moeverify_suites`, and not for as_test")
+    @property
+    def _is_recorded(self) -> bool:
+        """Where the session has the suites too, the run folder is theirs."""
+        return bool(self._config.option.moe_out) and not self._has_suites()
 
     def _has_suites(self) -> bool:
         return any(isinstance(plugin, Worker) for plugin in self._config.pluginmanager.get_plugins())

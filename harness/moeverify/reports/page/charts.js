@@ -1,10 +1,11 @@
 // Charts, drawn at the width that they are given. A series is one path, so that thousands of dots cost little.
 
-const MARGIN = { left: 52, right: 16, top: 10, bottom: 36 };
+const MARGIN = { left: 52, right: 16, top: 16, bottom: 36 };
 const HEIGHT = 240;
 const COLOURS = 7;
 const NAMED_COLOURS = new Map([["failed", "bad"], ["known to fail", "doubtful"], ["exact data", "series-2"]]);
-const REACH = 14;
+const [REACH, DOT_WIDTH] = [14, 6.5];
+const MOST_TOLD = 5;
 const PRODUCT = "all sizes";
 
 const blankChart = document.getElementById("blank-chart").content.firstChild;
@@ -98,28 +99,30 @@ function drawn(chart, width, onPick) {
   const behind = svg.appendChild(shape("g", {}, ...axes(chart, scales, placeX, placeY, width)));
   const keys = element("div", { class: "keys" });
   const spots = [];
+  const limits = allSeries.filter((series) => series.style === "limit" && series.points.length);
   allSeries.forEach((series, index) => {
     if (!series.points.length) return;
     const style = `color: ${colourOf(series, index)}`;
+    const own = series.points.map(([x, y, words]) => ({ x: placeX(x), y: placeY(y), name: series.name, words }));
     // One for each pixel.
-    const places = new Map();
-    for (const [x, y, words] of series.points) {
-      const spot = { x: Math.round(placeX(x)), y: Math.round(placeY(y)), name: series.name, words };
-      places.set(`${spot.x} ${spot.y}`, spot);
-    }
-    const corners = [...places.keys()];
+    const corners = [...new Set(own.map(({ x, y }) => `${Math.round(x)} ${Math.round(y)}`))];
     const path = (kind, d) => shape("path", { class: kind, style, d });
     const layer = /limit|reference/.test(series.style) ? behind : svg;
     if (series.style === "limit") {
-      const { x, y } = [...places.values()].at(-1);
-      const name = shape("text", { class: "limit", x, y: y + 13, "text-anchor": "end" }, series.name);
+      // Two ceilings lie only a line of text apart, so the upper one's name goes above it.
+      const { x, y } = own.at(-1);
+      const isAbove = limits.some((other) => other.points.at(-1)[1] < series.points.at(-1)[1]);
+      const name = shape("text", { class: "limit", x, y: y + (isAbove ? -4 : 12), "text-anchor": "end" }, series.name);
       layer.append(path("limit", `M${corners.join("L")}`), name);
+    } else if (series.style === "ring") {
+      layer.append(...own.map(({ x, y }) => shape("circle", { class: "ring", cx: x, cy: y, r: 7 })));
+      keys.append(element("span", {}, element("i", { class: "ring" }), series.name));
     } else {
       if (series.style.endsWith("line")) layer.append(path("line", `M${corners.join("L")}`));
       layer.append(path("dots", `M${corners.join("h0M")}h0`));
       keys.append(element("span", {}, element("i", { style }), series.name));
+      spots.push(...own.filter((spot) => spot.words));
     }
-    for (const spot of places.values()) if (spot.words) spots.push(spot);
   });
   followPointer(svg, spots, onPick);
   return [svg, keys];
@@ -127,48 +130,64 @@ function drawn(chart, width, onPick) {
 
 function followPointer(svg, spots, onPick) {
   const tip = document.getElementById("tip");
-  const nearest = (event) => {
+  // The nearest dot, and then those that it may hide.
+  const under = (event) => {
     const box = svg.getBoundingClientRect();
-    const distance = (spot) => Math.hypot(spot.x + box.left - event.clientX, spot.y + box.top - event.clientY);
-    return spots.reduce((best, spot) => (distance(spot) <= (best ? distance(best) : REACH) ? spot : best), null);
+    const pointer = { x: event.clientX - box.left, y: event.clientY - box.top };
+    const apart = (a, b) => Math.hypot(a.x - b.x, a.y - b.y);
+    const near = spots.filter((spot) => apart(spot, pointer) <= REACH);
+    near.sort((a, b) => apart(a, pointer) - apart(b, pointer));
+    return near.filter((spot) => apart(spot, near[0]) <= DOT_WIDTH / 2);
   };
   svg.addEventListener("pointermove", (event) => {
-    const spot = nearest(event);
-    tip.hidden = !spot;
-    svg.style.cursor = spot && onPick ? "pointer" : "";
-    if (!spot) return;
-    tip.textContent = `${spot.name}: ${spot.words}`;
+    const found = under(event);
+    tip.hidden = !found.length;
+    svg.style.cursor = found.length && onPick ? "pointer" : "";
+    const told = found.slice(0, MOST_TOLD).map((spot) => `${spot.name}: ${spot.words}`);
+    tip.textContent = [...told, ...(found.length > MOST_TOLD ? [`and ${found.length - MOST_TOLD} more`] : [])].join("\n\n");
     tip.style.left = `${Math.max(0, Math.min(event.clientX + 12, innerWidth - tip.offsetWidth - 24))}px`;
-    tip.style.top = `${event.clientY + 16}px`;
+    tip.style.top = `${Math.max(0, Math.min(event.clientY + 16, innerHeight - tip.offsetHeight))}px`;
   });
   svg.addEventListener("pointerleave", () => (tip.hidden = true));
   svg.addEventListener("click", (event) => {
-    const spot = nearest(event);
-    if (spot) onPick?.(spot.words.split("\n").at(-1));
+    const ids = [...new Set(under(event).map((spot) => spot.words.split("\n").at(-1)))];
+    tip.hidden = true;
+    if (ids.length) onPick?.(ids.length === 1 ? { case: ids[0] } : { text: `case="${ids.join("|")}"` });
   });
 }
 
-// `chartOf` is given one value from each list of choices. A hidden figure has no width, and waits until it is shown.
-function mount(figure, title, choices, chartOf, onPick) {
-  const area = element("div");
+// A hidden figure has no width, and waits until it is shown.
+function mount(figure, { title, choices, chartOf, captionOf }, onChange, onPick) {
+  const [area, caption] = [element("div"), element("p", { class: "note" })];
+  const chosen = () => choosers.map((one) => one.value);
+  const tell = () => onChange(Object.fromEntries(choosers.map((one) => [one.ariaLabel, one.value])));
+  const choosers = Object.entries(choices).map(([label, names]) => chooser(label, names, tell));
   let width = 0;
-  const draw = () => area.replaceChildren(...drawn(chartOf(...choosers.map((one) => one.value)), width, onPick));
-  const choosers = Object.entries(choices).map(([label, names]) => chooser(label, names, draw));
-  const offered = choosers.filter((one) => one.value);
-  figure.replaceChildren(element("figcaption", {}, element("b", {}, title), ...offered), area);
+  const draw = () => width && area.replaceChildren(...drawn(chartOf(...chosen()), width, onPick));
+  const offered = choosers.filter((one) => one.length > 1);
+  figure.replaceChildren(element("figcaption", {}, element("b", {}, title), ...offered), area, caption);
   new ResizeObserver(() => {
     if (!figure.clientWidth || figure.clientWidth === width) return;
     width = figure.clientWidth;
     requestAnimationFrame(draw);
   }).observe(figure);
+  const show = (view) => {
+    for (const one of choosers) one.selectedIndex = Math.max(0, choices[one.ariaLabel].indexOf(view[one.ariaLabel]));
+    caption.textContent = captionOf?.(...chosen()) ?? "";
+    draw();
+  };
+  return { show };
 }
 
-function mountFigure(figure) {
-  const { title, views } = dataOf(figure);
-  mount(figure, title, { shape: Object.keys(views) }, (name) => views[name]);
+function mountFigure(figure, onChange, go) {
+  const { title, views, caption } = dataOf(figure);
+  const choices = { shape: Object.keys(views) };
+  const captionOf = (name) => [choices.shape.length > 1 && name, caption].filter(Boolean).join("; ");
+  const onPick = figure.dataset.table ? (view) => go(figure.dataset.table, view) : null;
+  return mount(figure, { title, choices, chartOf: (name) => views[name], captionOf }, onChange, onPick);
 }
 
-function mountAccuracy(figure, results, onPick) {
+function mountAccuracy(figure, onChange, go, results) {
   const { op, sizes, shares, exact, ...subject } = dataOf(figure);
   const at = Object.fromEntries(results.columns.map((name, column) => [name, column]));
   const filters = Object.entries(subject);
@@ -176,7 +195,7 @@ function mountAccuracy(figure, results, onPick) {
   const chartOf = (share, size) => {
     const points = { "realistic data": [], "exact data": [], "known to fail": [], failed: [] };
     for (const row of results.rows.filter((row) => row[at[share]] && isOwn(row))) {
-      const fields = Object.fromEntries(row[at.case].slice(op.length + 1).split(",").map((entry) => entry.split("=")));
+      const fields = fieldsOfCase(row[at.case]);
       const x = (size === PRODUCT ? sizes : [size]).reduce((product, name) => product * (fields[name] ?? 1), 1);
       const data = exact.includes(fields.data) ? "exact data" : "realistic data";
       const kind = { passed: data, "known to fail": "known to fail" }[row[at.status]] ?? "failed";
@@ -188,6 +207,6 @@ function mountAccuracy(figure, results, onPick) {
     const x = size === PRODUCT ? sizes.join(" \u00d7 ") : size;
     return { x, y: share, isShare: true, series: [...series, { name: "limit", style: "limit", points: limit }] };
   };
-  const pick = (id) => onPick({ ...subject, case: id });
-  mount(figure, `${op}: ${subject.kernel}`, { figure: shares, size: [PRODUCT, ...sizes] }, chartOf, pick);
+  const [title, choices] = [`${op}: ${subject.kernel}`, { figure: shares, size: [PRODUCT, ...sizes] }];
+  return mount(figure, { title, choices, chartOf }, onChange, (view) => go("results", { ...subject, ...view }));
 }

@@ -1,0 +1,3 @@
+from moeverify.cli import main
+
+main()
