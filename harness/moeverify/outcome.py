@@ -5,6 +5,8 @@ from enum import StrEnum
 
 # An interpreted case that is unsupported with these words in its message would have had a verdict on a GPU.
 NEEDS_GPU = "needs a GPU"
+# The interpreter begins so when it refuses a launch for its size.
+TOO_LARGE = "a launch of over"
 # A note that begins so goes on with the declared config.
 REFUSING_CONFIG = "The case was refused by config "
 

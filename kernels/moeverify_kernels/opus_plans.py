@@ -8,7 +8,7 @@ from functools import lru_cache
 from types import MappingProxyType
 
 OUT_MODES = ("atomic", "bf16", "fp8")
-NOT_OPUS = "Where a case names a plan, moeverify's own Triton kernels ran under it, not aiter's Opus binaries."
+NOT_OPUS = "Where a case has a plan, moeverify's own Triton kernels ran under it, not aiter's Opus binaries."
 
 _MX_BLOCK = 32
 # Stage 1 addresses its tensors with 32-bit byte offsets.

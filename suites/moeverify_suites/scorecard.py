@@ -84,7 +84,7 @@ class Scorecard:
         named, wrongly = sum(bool(result.cause) for result in values), len(self._misnamed())
         yield f"Of {len(values)} value faults, {named - wrongly} got the right cause and {wrongly} a wrong one."
         checked = sum(len(self._results[specimen]) for specimen in self._sound())
-        yield f"{len(false_alarms)} false alarms in {checked} cases on {len(self._sound())} sound kernels."
+        yield f"{len(false_alarms)} false alarms in {checked} cases on {len(self._sound())} correct kernels."
 
     def _faulty_table(self) -> Table:
         rows = []
@@ -108,7 +108,7 @@ class Scorecard:
             )
             tally = (counts[Status.PASSED], counts[Status.UNSUPPORTED], len(self._failures(specimen)))
             rows.append((specimen.name, *map(str, tally), *shares))
-        columns = ("sound kernel", "passed", "unsupported", "failed", "error / bound", "RMS / limit", "bias / limit")
+        columns = ("correct kernel", "passed", "unsupported", "failed", "error / bound", "RMS / limit", "bias / limit")
         return Table("", columns, rows)
 
     def _faulty(self) -> list[Specimen]:

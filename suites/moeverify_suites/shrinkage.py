@@ -85,7 +85,7 @@ def totals(measured: list[Measured]) -> Iterator[str]:
 
 
 def _run(command: str | None) -> subprocess.CompletedProcess[str]:
-    assert command is not None, "the witness did not catch the kernel"
+    assert command is not None, "its usual case did not catch the kernel"
     return subprocess.run(shlex.split(command), capture_output=True, text=True, check=False)
 
 

@@ -131,7 +131,7 @@ def test_a_process_killed_between_cases_costs_no_case(machine, check, generation
         ("gates_in_place", "changed its input grad"),
         ("overruns_its_output", "wrote past the end of a bfloat16 buffer [4, 16, 16] that it allocated"),
         ("overruns_its_workspace_later", "second call, with finite junk for poison: wrote past the end of a bfloat16"),
-        ("overruns_its_input", "wrote to the memory round its input input"),
+        ("overruns_its_input", "wrote to the memory around its input input"),
     ],
 )
 def test_stray_writes(check, cpu_checker, name, cause):
@@ -182,12 +182,12 @@ def test_a_kernel_without_gates_still_meets_every_top_k(checker, subject):
 
 def test_a_kernel_without_gates_gets_gated_rows_per_route(check, checker, subject):
     assert check("plain:names_no_gates", "wgrad:top_k=3,data=rounding,routing=dropped").status == "passed"
-    assert "cannot apply gates" in " ".join(checker.describe(subject("plain:names_no_gates")).caveats("wgrad"))
+    assert "takes no gates" in " ".join(checker.describe(subject("plain:names_no_gates")).caveats("wgrad"))
 
 
 def test_an_option_that_is_not_named_is_not_claimed(check):
     result = check("plain:sound", "wgrad:grad_per_route=1")
-    assert (result.status, result.message) == ("unsupported", "the kernel does not name `grad_per_route`")
+    assert (result.status, result.message) == ("unsupported", "the kernel has no parameter `grad_per_route`")
 
 
 @pytest.mark.parametrize(

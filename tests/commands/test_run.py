@@ -75,8 +75,8 @@ def test_a_suite_runs_what_list_prints_and_writes_the_whole_folder(moeverify, su
     assert {"format_version", "command", "hardware", "versions", "commit"} <= set(header)
     assert len(ElementTree.parse(out / "junit.xml").findall(".//testcase")) == len(results)
     for text in (run.stdout, (out / "report.html").read_text(), (out / "report.md").read_text().replace("\\", "")):
-        assert "cannot apply gates" in text
-        assert "does not name them: grad_per_route, input_per_route" in text
+        assert "takes no gates" in text
+        assert "has no such parameter: grad_per_route, input_per_route" in text
         assert "not on a GPU" in text
 
 

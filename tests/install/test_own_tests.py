@@ -76,7 +76,7 @@ def test_the_example_passes_under_xdist_with_a_test_for_each_case(example):
     assert run.returncode == 0, run.stdout
     assert {outcome for outcome, _ in tests["test_wgrad"]} == {"passed"}
     assert 20 < len(tests["test_wgrad"]) <= len(suite_cases("smoke", "wgrad"))
-    assert "wgrad: Untested, because the kernel does not name them: grad_per_route" in run.stdout
+    assert "wgrad: Untested, because the kernel has no such parameter: grad_per_route" in run.stdout
     assert not (example / "reports").exists()
 
 

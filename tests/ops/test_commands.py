@@ -50,7 +50,7 @@ def test_a_signature_tells_the_op(op, parameters):
 def test_a_kernel_is_never_handed_the_layout_that_it_should_make(moeverify, subject):
     done = moeverify("list", "--op", "align", "--kernel", subject("steps:align_into_buffers"))
     assert done.returncode == 2
-    assert "names `sorted_token_ids`, which is no argument of align" in done.stderr
+    assert "takes `sorted_token_ids`, which is not an argument of align" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -100,9 +100,9 @@ def test_a_gate_may_be_rounded_to_a_subnormal():
 def test_a_kernel_that_names_no_gates_is_given_no_gated_case():
     kernel = KernelInfo("ungated", ["grad", "weight", "topk_ids"])
     assert {case.gated for case in Selection(suites=["smoke"]).cases({"dgrad": kernel})} == {False}
-    assert kernel.obstacle(parse_case("dgrad:")) == "the kernel names no gates"
+    assert kernel.obstacle(parse_case("dgrad:")) == "the kernel takes no gates"
     assert kernel.obstacle(parse_case("dgrad:gated=0")) is None
-    assert "cannot apply gates" in " ".join(kernel.caveats("dgrad"))
+    assert "takes no gates" in " ".join(kernel.caveats("dgrad"))
 
 
 @pytest.mark.parametrize("options", ["", "grad_per_route=1,input_per_route=1", "gated=0,grad_per_route=1"])

@@ -104,7 +104,7 @@ def test_declaring_narrow_accumulation_clears_that_finding_alone(cpu_checker, na
     assert accumulated.cause == ("narrow accumulation" if on_many_blocks == "mismatch" else None)
     far = cpu_checker.check(kernel, parse_case("wgrad:T=16,data=exact,layout=far,strided=grad"))
     assert (far.status, "32-bit offset" in far.message) == ("memory", True)
-    assert "cannot apply gates" in " ".join(kernel.caveats("wgrad"))
+    assert "takes no gates" in " ".join(kernel.caveats("wgrad"))
 
 
 def test_selftest_prints_what_caught_a_fault_and_what_the_peers_say(moeverify):

@@ -49,7 +49,7 @@ def test_coverage_counts_verdicts_and_says_why_a_value_has_none(make):
     assert values["sentinel", "max"] == (0, 1, "")
     assert values["top_k", "3"] == (0, 0, "its cases got no verdict")
     assert values["routing", "hot"] == (0, 0, "no case of this run has it")
-    assert values["grad_per_route", "1"] == (0, 0, "the kernel does not name it")
+    assert values["grad_per_route", "1"] == (0, 0, "the kernel has no such parameter")
     assert values["extra", "large_ids"] == (0, 0, "the kernel has not opted in")
     assert section.untested.rows[:2] == [
         ("mine", "1 case", "not run: the run ended early"),

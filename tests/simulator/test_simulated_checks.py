@@ -102,6 +102,12 @@ def test_a_kernel_that_never_ends_is_a_timeout(machine, check):
 def test_a_timeout_that_the_interpreter_does_not_share_is_no_verdict():
     slow, quick = (Result(CASE, "wgrad", "k", "a", "a", "e", status) for status in (Status.TIMEOUT, Status.PASSED))
     assert held_against_interpreter(slow, quick).status == "invalid"
+    for reason, status in (
+        ("a launch of over 20000 programs needs a GPU", "invalid"),
+        ("Gluon needs a GPU", "timeout"),
+    ):
+        refused = Result(CASE, "wgrad", "k", "a", "a", "e", Status.UNSUPPORTED, reason)
+        assert held_against_interpreter(slow, refused).status == status
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,7 @@ def _parameters(spec: str, function: Any) -> dict[str, inspect.Parameter]:
     parameters = {name: parameter for name, parameter in signature.parameters.items() if parameter.kind not in variadic}
     if not parameters:
         advice = f". Try {spec}.forward" if hasattr(function, "forward") else ". Call it from a function that does"
-        raise UsageError(f"{spec} names no arguments, and a kernel gets only those that it names{advice}")
+        raise UsageError(f"{spec} has no named parameters, and a kernel gets its arguments by name{advice}")
     return parameters
 
 

@@ -66,7 +66,7 @@ def arguments_for(kernel: LoadedKernel, problem: Problem[Any], poison: Poison) -
         arguments |= rows_type(form).build(case, routes, named)
     if names := by_sorted_row(kernel, problem):
         if (order := read_sorted_rows(arguments, case, routes)) is None:
-            raise UsageError("operands by sorted row need a kernel that names the sorted ids and their blocks' experts")
+            raise UsageError("operands by sorted row need a kernel that takes the sorted ids and their blocks' experts")
         has_zeros = any(form.pads_with_zeros(named) for form in forms_named(named))
         arguments |= _sorted_operands(problem, names, order, has_zeros, poison)
     if kernel.declaration.index_dtype == "int64":
@@ -169,7 +169,7 @@ class Staged:
             if changed:
                 return "resized or replaced its buffer out" if name == "out" else f"changed its input {name}"
             if overrun:
-                return f"wrote to the memory round its {'buffer' if name == 'out' else 'input'} {name}"
+                return f"wrote to the memory around its {'buffer' if name == 'out' else 'input'} {name}"
         return None
 
 

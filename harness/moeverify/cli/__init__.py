@@ -44,20 +44,20 @@ for name, command, summary in (
     ("list", listing.list_cases, "Print the ids of the cases that `run` would check."),
     ("fuzz", fuzz.fuzz, "Check freshly drawn cases."),
     ("repro", repro.repro, "Replay one case, and explain its failure."),
-    ("shrink", shrink.shrink, "Reduce a failing case to the smallest that fails alike."),
+    ("shrink", shrink.shrink, "Reduce a failing case to the smallest that fails in the same way."),
     ("save", save.save, "Add a case to the regression file."),
     ("bundle", bundle.bundle, "Pack one case for a bug report."),
     ("bench", bench.bench, "Time kernels beside each other and PyTorch."),
     ("tune", tune.tune, "Find each shape's fastest config among those that pass."),
     ("compile", compile_kernels, "Build kernels for any architecture, with no GPU."),
     ("configs", configs.configs, "Check aiter's tables of kernels."),
-    ("nightly", nightly.nightly, "Do a night's work, and compare it with the last good one."),
+    ("nightly", nightly.nightly, "Run the nightly checks, and compare them with the last good night."),
     ("merge", merge.merge, "Combine shards and architectures in one run."),
     ("compare", compare.compare, "List what changed between two runs."),
     ("report", report.report, "Write the reports of stored runs."),
     ("doctor", doctor.doctor, "Say what this machine would run on, and check it."),
     ("calibrate", calibrate.calibrate, "Measure how this GPU's matrix cores accumulate."),
-    ("selftest", selftest.selftest, "Check the harness on faulty and sound kernels."),
+    ("selftest", selftest.selftest, "Check the harness on faulty and correct kernels."),
 ):
     app.command(name, cls=RepeatAwareCommand, short_help=summary)(command)
 

@@ -36,7 +36,7 @@ def bench(
 ) -> None:
     """Verify kernels on model shapes, and time those that pass beside each other and PyTorch. Needs a GPU.
 
-    Exit status as for `run`.
+    The exit status is the same as for `run`.
     """
     from moeverify.bench.benchmark import Benchmark
     from moeverify.bench.timer import Pace, timed_gpu

@@ -30,7 +30,10 @@ def fuzz(
     # For a night, whose ledger may excuse one case of a failure and not another.
     keep_repeats: Annotated[bool, typer.Option("--keep-repeats", hidden=True)] = False,
 ) -> None:
-    """Check freshly drawn cases, and keep the simplest for each distinct failure. Exit status as for `run`."""
+    """Check freshly drawn cases, and keep the simplest for each distinct failure.
+
+    The exit status is the same as for `run`.
+    """
     from moeverify.child.target import Conditions
     from moeverify.cli.progress import progress
     from moeverify.cli.running import finishing, run_checks

@@ -12,7 +12,7 @@ def merge(
 ) -> None:
     """Combine shards, architectures and compiled results in one run.
 
-    Exit status as for `run`. A missing or doubled shard leaves the verdict incomplete.
+    The exit status is the same as for `run`. A missing or doubled shard leaves the verdict incomplete.
     """
     from moeverify.reports.terminal import closing_lines
     from moeverify.reports.text import printable

@@ -30,20 +30,30 @@ Shapes = Annotated[
     Option(
         "--shapes",
         metavar="FILE",
-        help="aiter's CSV table, or vLLM's or SGLang's JSON. May be repeated.",
+        help="Check the shapes in a tuned table: aiter's CSV, or vLLM's or SGLang's JSON. May be repeated.",
     ),
 ]
 Shard = Annotated[str | None, Option("--shard", metavar="I/N", help="Only the I-th of N parts, counting from 1.")]
 Arch = Annotated[
     str | None,
-    Option("--arch", metavar="ARCH", help="Whose number formats to use. By default the GPU's own, or gfx950's."),
+    Option(
+        "--arch",
+        metavar="ARCH",
+        help="The architecture to interpret or simulate, such as gfx942. On a GPU it only selects the number formats.",
+    ),
 ]
 Timeout = Annotated[
     float | None,
-    Option("--timeout", metavar="SECONDS", help="The deadline for each call of the kernel (120)."),
+    Option("--timeout", metavar="SECONDS", help="The time limit for each call of the kernel. The default is 120."),
 ]
 Workers = Annotated[
-    str, Option("-n", "--workers", metavar="WORKERS", help="A number, or auto: by GPUs, memory and cores.")
+    str,
+    Option(
+        "-n",
+        "--workers",
+        metavar="WORKERS",
+        help="How many workers to start. `auto` goes by the GPUs, the memory and the cores.",
+    ),
 ]
 Out = Annotated[
     Path | None, Option("--out", metavar="DIR", help="The run folder. By default a new one in reports/runs.")
@@ -62,7 +72,9 @@ Regressions = Annotated[
     Path | None,
     Option("--regressions", metavar="FILE", help="The regression file. By default moeverify-regressions.txt."),
 ]
-Emulated = Annotated[bool, Option("--emulated", help="Label the GPU as an emulator.")]
+Emulated = Annotated[
+    bool, Option("--emulated", help="Say that the GPU is an emulator, so that results are labelled `emulated`.")
+]
 
 # These say what is checked, so a dropped value would be a pass on something that never ran.
 _SUBJECTS = {"--kernel", "--suite", "--shapes", "--regressions", "--arch", "--shard", "--only"}

@@ -22,7 +22,7 @@ Out = Annotated[
 def report(runs: Runs, past: Past = None, out: Out = None) -> None:
     """Write the HTML, Markdown, JUnit and CSV reports of stored runs. --past adds what changed, and trends.
 
-    Exit status as for `run`.
+    The exit status is the same as for `run`.
     """
     from moeverify.records.folder import RunFolder
     from moeverify.reports.files import write_report

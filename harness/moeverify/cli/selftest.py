@@ -10,19 +10,25 @@ from moeverify.cli import options
 
 def selftest(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these kernels, or `faulty` or `sound`.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME]...",
+            help="Only these kernels. `faulty` means all the wrong ones, and `sound` all the correct ones.",
+        ),
     ] = None,
-    suite: Annotated[str, typer.Option("--suite", metavar="SUITE", help="What the sound kernels run.")] = "standard",
+    suite: Annotated[
+        str, typer.Option("--suite", metavar="SUITE", help="The suite for the correct kernels.")
+    ] = "standard",
     arch: options.Arch = None,
     timeout: options.Timeout = None,
     workers: options.Workers = "auto",
     calibration: options.Calibration = None,
     simulate: options.Simulate = False,
 ) -> None:
-    """Check the harness itself, on kernels that are known to be faulty or sound.
+    """Check the harness itself, on kernels that are known to be faulty or correct.
 
-    Exit status: 0 if it judged them all rightly, 1 if it missed or misnamed a fault or failed a sound kernel,
-    2 if incomplete.
+    The exit status is 1 if it missed a fault, gave a wrong cause or failed a correct kernel, and 2 if it could not
+    finish.
     """
     from moeverify.child.target import Conditions
     from moeverify.cli.progress import progress

@@ -38,7 +38,7 @@ def shrink(
     interpret: options.Interpret = False,
     simulate: options.Simulate = False,
 ) -> None:
-    """Reduce a failing case to the smallest that fails alike, and say which fields matter.
+    """Reduce a failing case to the smallest that fails in the same way, and say which fields matter.
 
     The last line is that case's id. Ctrl-C keeps the best so far.
     Exit status: 1 if the case failed, 0 if it passed, 2 if there is no verdict.

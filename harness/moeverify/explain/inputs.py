@@ -180,7 +180,7 @@ def _lost_routes(routes: Routes, earlier_tokens: int) -> Iterator[tuple[str, Ten
     if top_k <= TILES[0]:
         same = ids[:, :, None] == ids[:, None, :]
         for words, others in (("first", same.tril(-1)), ("last", same.triu(1))):
-            yield f"when a token names an expert twice, only its {words} route is summed", others.any(2)
+            yield f"when a token has the same expert twice, only its {words} route is summed", others.any(2)
 
 
 def _powers_of_two_below(limit: int) -> list[int]:

@@ -25,6 +25,7 @@ from moeverify.hooks.absent_gpu import Driver, answer_for_torch, triton_target
 from moeverify.hooks.refusals import NeedsGpu, StandIn
 from moeverify.interpreter.evaluation import as_value, evaluate, tuple_like
 from moeverify.interpreter.floats import handle_of
+from moeverify.outcome import TOO_LARGE
 
 # More would take so long that a sound kernel could miss its deadline.
 _MOST_PROGRAMS = 20_000
@@ -76,7 +77,7 @@ def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> A
     passed, values = bound_arguments(kernel, args, kwargs)
     sizes = [*map(operator.index, grid(passed) if callable(grid) else grid), 1, 1][:3]
     if math.prod(sizes) > _MOST_PROGRAMS:
-        raise NeedsGpu(f"a launch of over {_MOST_PROGRAMS} programs")
+        raise NeedsGpu(f"{TOO_LARGE} {_MOST_PROGRAMS} programs")
     builder = interpreter.interpreter_builder
     checks_assertions = bool(kwargs.get("debug", kernel.debug) or triton.knobs.runtime.debug)
     builder.options = dataclasses.replace(builder.options, debug=checks_assertions)

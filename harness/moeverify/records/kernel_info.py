@@ -91,8 +91,8 @@ class KernelInfo:
         for name, meant in self._near_misses(op).items():
             if _is_misspelling(name, meant) and meant in (*self._tried_options(op), *_RELEASED_GATES):
                 raise UsageError(
-                    f"{self.name} names `{name}`, which is no argument of {op}, so `{meant}` would go untested. "
-                    f"Did you mean {meant!r}? If not, call it from a function that does not name `{name}`"
+                    f"{self.name} takes `{name}`, which is not an argument of {op}, so `{meant}` would go untested. "
+                    f"Did you mean {meant!r}? If not, call it from a function without `{name}`"
                 )
         if (self.configs or self.has_candidates) and "config" not in self.parameters:
             declared = "configs" if self.configs else "candidates"
@@ -115,7 +115,7 @@ class KernelInfo:
             if name not in rows:
                 raise UsageError(f"{self.name} declares an {unknown('entry of sorted_operands', str(name), rows)}")
         if self.sorted_operands and not forms_named(self.parameters):
-            raise UsageError(f"{self.name} declares sorted_operands, but names no array that gives their order")
+            raise UsageError(f"{self.name} declares sorted_operands, but takes no array that gives their order")
         if "out_holds" in self.conventions and "out" not in self.parameters:
             raise UsageError(f"{self.name} declares out_holds, but has no parameter `out`")
         if self.has_prepare and "out" in self.parameters:
@@ -206,7 +206,7 @@ class KernelInfo:
         """Why the kernel cannot be given this very case."""
         for name in self.untold_fields(case):
             if not case.is_default(name):
-                return f"the kernel does not name `{name}`"
+                return f"the kernel has no parameter `{name}`"
         if case.extra not in ("none", *self.accepts):
             return f"the kernel has not opted in to {case.extra}"
         if not self.takes_formats(case):
@@ -233,7 +233,7 @@ class KernelInfo:
         planned = case_type(op).launch_fields if "plan" in self.parameters else ()
         unnamed = [name for name in self.unnamed_options(op) if name not in planned or name == "reduce"]
         if untested := [name for name in unnamed if self.could_vary(op, name)]:
-            caveats.append(f"Untested, because the kernel does not name them: {', '.join(untested)}.")
+            caveats.append(f"Untested, because the kernel has no such parameter: {', '.join(untested)}.")
         for name, meant in self._near_misses(op).items():
             caveats.append(f"`{name}` is no argument of {op}, and keeps its default. Did you mean {meant!r}?")
         for name in self.left_alone:

@@ -138,9 +138,9 @@ def _obstacle(kind: type[Case], name: str, value: object, kernel: KernelInfo) ->
     if any(name in form.fixed_fields for form in forms_named(kernel.parameters)) and value != getattr(kind, name):
         return "the kernel's form of routing does not vary it"
     if name in kernel.unnamed_options(kind.op) and value != getattr(kind, name):
-        return "the kernel does not name it"
+        return "the kernel has no such parameter"
     if name == "strided" and value not in ("all", *kernel.parameters):
-        return "the kernel does not name it"
+        return "the kernel has no such parameter"
     if value not in kernel.pinned.get(name, [value]):
         return "the kernel pins another value"
     if name == "extra" and value not in ("none", *kernel.accepts):

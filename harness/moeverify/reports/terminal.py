@@ -50,7 +50,7 @@ def _closing_lines(run: Run) -> Iterator[str]:
     for remarks in (skips, [note for result in run.results for note in result.notes]):
         yield from (f"{text} ({counted(count, 'case')})" for text, count in Counter(remarks).most_common(_MOST_REMARKS))
     if waiting := sum(result.lacked_gpu for result in run.results):
-        yield f"Skipped for want of a GPU: {counted(waiting, 'case')}."
+        yield f"Skipped because they need a GPU: {counted(waiting, 'case')}."
     yield from run.remarks
     if built_in and all(built_in.values()) and not any(run.rivals.values()):
         yield f"Built into moeverify: {', '.join(built_in)}. Name a kernel of your own with --kernel."

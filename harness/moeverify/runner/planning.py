@@ -222,4 +222,6 @@ def _check_routing(kernel: KernelInfo, op: str) -> None:
     for name in kernel.parameters:
         if name in withheld_routing(op):
             offered = [known for known in dict.fromkeys(known_parameters(op)) if known not in withheld_routing(op)]
-            raise UsageError(f"{kernel.name} names `{name}`, which is no argument of {op}. Known: {', '.join(offered)}")
+            raise UsageError(
+                f"{kernel.name} takes `{name}`, which is not an argument of {op}. Known: {', '.join(offered)}"
+            )

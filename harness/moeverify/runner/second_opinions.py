@@ -10,7 +10,7 @@ from typing import Any
 from moeverify.cases.case import Case
 from moeverify.child.blame import WHILE_BUILDING
 from moeverify.child.target import Conditions, Target
-from moeverify.outcome import Status
+from moeverify.outcome import TOO_LARGE, Status
 from moeverify.records.grouping import symptom
 from moeverify.records.kernel_info import KernelInfo
 from moeverify.records.result import Result
@@ -37,7 +37,10 @@ def simulated_in_place(refusal: Result, simulated: Result) -> Result:
 def held_against_interpreter(failure: Result, interpreted: Result) -> Result:
     """For a case that failed in the simulator."""
     status = failure.status
-    if not interpreted.has_verdict:
+    if status is Status.TIMEOUT and TOO_LARGE in interpreted.message:
+        status = Status.INVALID
+        remark = "The launch is very large, so the simulator may only be slow. Try a longer --timeout."
+    elif not interpreted.has_verdict:
         remark = f"The interpreter has no second opinion: {_first_line(interpreted)}"
     elif interpreted.status.is_failure:
         remark = f"The interpreter agrees that it fails ({interpreted.status})."

@@ -55,7 +55,7 @@ class BackwardCase(Case):
 
     def obstacle_for(self, parameters: Collection[str]) -> str | None:
         if "topk_weights" not in parameters:
-            return "the kernel does not name `topk_weights`, whose gradient is judged"
+            return "the kernel has no parameter `topk_weights`, whose gradient is judged"
         if any(form.sorts_operands(parameters) or form.sorts_result(parameters) for form in forms_named(parameters)):
             return "a layer takes and returns a row for each token, so it must name gather_index and scatter_index"
         return None

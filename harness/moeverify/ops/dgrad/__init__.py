@@ -49,11 +49,11 @@ class DgradCase(GradientCase):
         return self.input_rows * self.K
 
     def obstacle_for(self, parameters: Collection[str]) -> str | None:
-        return "the kernel names no gates" if self.gated and not names_gates(parameters) else None
+        return "the kernel takes no gates" if self.gated and not names_gates(parameters) else None
 
     @classmethod
     def caveats_for(cls, parameters: Collection[str]) -> list[str]:
-        return [] if names_gates(parameters) else ["It cannot apply gates itself: it names no gates."]
+        return [] if names_gates(parameters) else ["It takes no gates, so only ungated cases were run."]
 
     def cost(self) -> Cost:
         return Cost(

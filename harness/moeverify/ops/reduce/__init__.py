@@ -64,7 +64,7 @@ class ReduceCase(Case):
         return [other for case in cases for other in case.with_or_without("gated", ["gated"])]
 
     def obstacle_for(self, parameters: Collection[str]) -> str | None:
-        return "the kernel names no gates" if self.gated and not names_gates(parameters) else None
+        return "the kernel takes no gates" if self.gated and not names_gates(parameters) else None
 
     def cost(self) -> Cost:
         elements = self.routes * self.D

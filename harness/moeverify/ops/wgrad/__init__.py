@@ -61,14 +61,14 @@ class WgradCase(GradientCase):
             return "`out` cannot hold the bias gradient too"
         is_quantized = any(format_named(name).is_quantized for name in self.formats)
         if self.gated and is_quantized and not names_gates(parameters):
-            return "the kernel names no gates, and quantised rows cannot be gated beforehand"
+            return "the kernel takes no gates, and quantised rows cannot be gated beforehand"
         return None
 
     @classmethod
     def caveats_for(cls, parameters: Collection[str]) -> list[str]:
         if names_gates(parameters):
             return []
-        return ["It cannot apply gates itself: it names no gates. Gated cases gave it one gated row per route."]
+        return ["It takes no gates, so in gated cases it was given one row for each route, already gated."]
 
     def cost(self) -> Cost:
         sorted_rows = self.routes + self.E * self.block_size_m
