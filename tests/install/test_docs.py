@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from moeverify.cli import app
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "reports" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "reports" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 
 
@@ -39,7 +39,7 @@ def commands_of(page):
 
 def test_every_link_leads_to_a_file_and_a_heading():
     links = [(page, *link.partition("#")[::2]) for page in PAGES for link in links_of(page) if "://" not in link]
-    targets = [(page.name, page.parent / path if path else page, anchor) for page, path, anchor in links]
+    targets = [(page.name, (page.parent / path).resolve() if path else page, anchor) for page, path, anchor in links]
     broken = [
         (page, file.name, anchor)
         for page, file, anchor in targets
@@ -50,7 +50,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_the_readme_leads_to_every_page():
     linked = {ROOT / link.partition("#")[0] for link in links_of(ROOT / "README.md")}
-    assert set((ROOT / "docs").glob("*.md")) <= linked
+    assert set((ROOT / "docs").rglob("*.md")) <= linked
 
 
 @pytest.mark.parametrize("words", [words for page in PAGES for words in commands_of(page)], ids=" ".join)

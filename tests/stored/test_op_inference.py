@@ -143,7 +143,7 @@ def test_a_later_argument_decides_only_what_the_release_refused(monkeypatch):
 
 def test_withheld_routing_was_a_refusal_even_with_a_default(monkeypatch):
     names = "x fnuz= mx_format= scale_rule= top_k="
-    assert "no argument of quantize" in op_of_signature(names)
+    assert "not an argument of quantize" in op_of_signature(names)
     add_arguments(monkeypatch, "moe", "later_1", "later_2")
     assert op_of_signature(f"{names} later_1 later_2") == "moe"
 

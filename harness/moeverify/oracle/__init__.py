@@ -3,5 +3,5 @@
 An `Estimate` is an exact value with the interval that holds every permitted result. `summation` makes one for a sum of
 products, and `activation` and `requantized` carry it further. An op gives its estimates in the pieces of `expectation`,
 and `judge`, the way in, holds an `Output` to them: element by element in `allowed`, and all together in `statistics`.
-docs/bounds.md has the derivations.
+docs/reference/bounds.md has the derivations.
 """
