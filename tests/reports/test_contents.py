@@ -16,6 +16,7 @@ from moeverify.records.night import NIGHT_FILE, Fault, KnownFailure, Night
 from moeverify.records.part import Shard
 from moeverify.reports.csv_files import builds_csv, results_csv
 from moeverify.reports.files import write_reports
+from moeverify.reports.frames import stored_results
 from moeverify.reports.html import _default_fields
 from moeverify.reports.junit import junit
 from moeverify.reports.loading import with_past
@@ -215,3 +216,9 @@ def test_bits_are_not_compared_without_an_output_or_against_another_answer(make)
     run = make.run([*first, *second, result(5, "b", None)])
     summary, _ = side_by_side(run, run.results)
     assert summary.rows[0][:6] == ("a", "b", "5", "1", "1", "3")
+
+
+def test_a_dataframe_keeps_users_text_in_a_form_that_arrow_takes(make):
+    make.stored(make.everything())
+    kernels = set(stored_results([make.folder]).kernel)
+    assert kernels == {"mine", make.hostile.replace("\ud800", "\\ud800")}

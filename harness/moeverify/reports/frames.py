@@ -31,7 +31,7 @@ def frame(rows: Iterable[Mapping[str, Any]], columns: Sequence[str] = ()) -> Dat
     """With these columns, and then any others that a row has."""
     from pandas import DataFrame
 
-    table = DataFrame(list(rows))
+    table = DataFrame([{name: _encodable(cell) for name, cell in row.items()} for row in rows])
     return table.reindex(columns=list(dict.fromkeys([*columns, *table.columns])))
 
 
@@ -71,6 +71,11 @@ def stored_results(paths: Sequence[Path]) -> DataFrame:
         rows += [about | result_row(report, result) for result in report.run.results]
     table = _typed(frame(rows, (*_OF_THE_RUN, *COLUMNS)))
     return table.assign(started=to_datetime(table["started"], utc=True, format="ISO8601"))
+
+
+def _encodable(cell: object) -> object:
+    """pandas may keep text in Arrow, which refuses the surrogates that stand for a file name's undecodable bytes."""
+    return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell
 
 
 def _typed(table: DataFrame) -> DataFrame:
