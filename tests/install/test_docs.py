@@ -58,3 +58,28 @@ def test_a_documented_command_parses(words):
     name, *arguments = words
     with COMMANDS[name].make_context(name, arguments) as context:
         assert context.args == []
+
+
+KERNEL_FILES = {
+    found[1]: token.content
+    for page in PAGES
+    for token in tokens_of(page)
+    if token.info == "python" and (found := re.match(r"# ((?!test_)\w+\.py)\n", token.content))
+}
+
+
+@pytest.mark.parametrize(
+    ("spec", "case"),
+    [
+        ("mine.py:wgrad", "wgrad:"),
+        ("grouped.py:wgrad", "wgrad:"),
+        ("my_vllm.py:fp8", "gemm:a_format=fp8.1x128,w_format=fp8.128x128"),
+    ],
+)
+def test_a_documented_kernel_passes(moeverify, spec, case):
+    name, wheels = spec.partition(":")[0], ROOT / ".venv" / "shipped"
+    if "vllm" in name and not (wheels / "vllm").exists():
+        pytest.skip("needs `scripts/shipped vllm`")
+    (moeverify.folder / name).write_text(KERNEL_FILES[name])
+    done = moeverify("run", "--kernel", spec, "--case", case, PYTHONPATH=str(wheels))
+    assert done.returncode == 0, done.stdout
