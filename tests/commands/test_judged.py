@@ -249,3 +249,9 @@ def test_a_full_standard_output_is_one_line_and_no_pass(moeverify):
             [*moeverify.program, "list", "--case=wgrad:"], stdout=full, stderr=subprocess.PIPE, text=True
         )
     assert (run.returncode, run.stderr) == (2, "moeverify: cannot write to standard output: No space left on device\n")
+
+
+def test_workers_that_cannot_start_end_the_run_with_the_reason(moeverify):
+    (moeverify.folder / "py.py").write_text("raise RuntimeError('shadowed')")
+    done = moeverify("fuzz", "--op=wgrad", "--minutes=0.01", "-n2")
+    assert (done.returncode, "the workers cannot start" in done.stderr, "shadowed" in done.stderr) == (2, True, True)

@@ -158,3 +158,13 @@ def test_a_saved_case_is_in_later_runs_and_its_pytest_command_fails(moeverify, s
     command = [sys.executable, "-m", "pytest", "-p", "moeverify.plugin", *printed]
     tested = subprocess.run(command, cwd=moeverify.folder, env=environment, capture_output=True, text=True)
     assert " 1 failed in " in tested.stdout
+
+
+def test_the_tokens_are_lowered_again_before_a_small_output_can_hide_the_fault():
+    def fails(case):
+        routes_of_an_expert = case.T if case.E == 1 else case.T - 10
+        return routes_of_an_expert > 96 and (case.N * case.K > 4 or case.T == 107)
+
+    search = CaseSearch(parse_case("wgrad:T=150"), fails, lambda case: None)
+    search.run()
+    assert (search.best.T, search.best.E) == (97, 1)

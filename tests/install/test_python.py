@@ -102,7 +102,7 @@ def test_a_script_checks_its_own_kernel_and_is_told_to_guard_the_call():
     Path("script.py").write_text(SCRIPT.format(guard="__name__ == '__main__'"))
     assert python("script.py").stdout.endswith("['passed']\n")
     Path("script.py").write_text(SCRIPT.format(guard=True))
-    assert "Put that under `if __name__ == '__main__':`" in python("script.py").stderr
+    assert "Put it under `if __name__ == '__main__':`" in python("script.py").stderr
 
 
 def test_a_run_that_judged_nothing_warns_and_one_that_cannot_start_raises(subject):

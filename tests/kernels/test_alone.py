@@ -1,9 +1,13 @@
 """Importing one file of a package whose other parts cannot be imported."""
 
 import sys
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+from moeverify.child.target import Conditions
+from moeverify.runner.checker import Checker
 from moeverify_kernels.alone import import_alone
 
 FILES = {
@@ -58,3 +62,14 @@ def test_what_is_absent_is_never_guessed(function, name):
 def test_a_missing_file_is_named(module, cause):
     with pytest.raises(ImportError, match=cause):
         import_alone(module)
+
+
+def test_a_result_points_at_the_packages_line_and_lists_no_branch_of_the_importer(tmp_path, machine, check):
+    (tmp_path / "adapter.py").write_text(
+        "from moeverify_kernels.alone import import_alone\n"
+        "def wgrad(grad, weight_shape):\n    import_alone('half_built.kernel', ['half_built.helpers']).tile()\n"
+    )
+    with closing(Checker(machine, Conditions())) as checker:
+        result = check(f"{tmp_path}/adapter.py:wgrad", "wgrad:gated=0", using=checker)
+    assert (result.status, result.message.rpartition(" (at ")[2]) == ("unsupported", "kernel.py:11 in tile)")
+    assert {Path(branch.file).name for branch in result.branches} - {"adapter.py"} == {"kernel.py"}

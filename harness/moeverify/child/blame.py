@@ -30,6 +30,11 @@ def is_users_file(path: str) -> bool:
     return not (is_pythons_file(path) or path.startswith(library_folders()))
 
 
+def is_kernels_code(path: str) -> bool:
+    """`import_alone` refuses cases on a kernel's behalf, but its own lines would tell the user nothing."""
+    return is_users_file(path) and not path.endswith("/moeverify_kernels/alone.py")
+
+
 def is_pythons_file(path: str) -> bool:
     return path.startswith("<") or (path.startswith(_standard_library()) and not is_installed(path))
 

@@ -7,7 +7,7 @@ from types import FrameType
 
 import torch
 
-from moeverify.child.blame import is_users_file
+from moeverify.child.blame import is_kernels_code, is_users_file
 from moeverify.outcome import NEEDS_GPU, Finding, Status
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
@@ -117,7 +117,7 @@ def summary(error: BaseException) -> str:
         chain.append(cause)
     if len(chain) > 1:
         text += f"\ncaused by {_clipped(chain[-1])}"
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_kernels_code(frame.filename)]
     if frames:
         text += f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno} in {frames[-1].name})"
     return text

@@ -8,7 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from moeverify.child.blame import is_users_file, library_folders
+from moeverify.child.blame import is_kernels_code, is_users_file, library_folders
 from moeverify.child.source_watch import loaded_sources
 from moeverify.hooks.observer import Observer
 from moeverify.reach.branches import branches_reached
@@ -41,7 +41,8 @@ class Follower:
 
     def reached(self) -> tuple[dict[str, list[int]], list[Branch]]:
         """As a Result has them."""
-        names = {os.path.realpath(source.path): source.name for source in loaded_sources() if source.is_python}
+        sources = (source for source in loaded_sources() if source.is_python and is_kernels_code(source.path))
+        names = {os.path.realpath(source.path): source.name for source in sources}
         lines = defaultdict(set, _tracer().take_lines(names.__contains__))
         for path, more in self._lines.items():
             lines[os.path.realpath(path)] |= more

@@ -11,10 +11,11 @@ Archs = Annotated[
     typer.Option("--arch", metavar="ARCH...", help="One or more. By default gfx942, gfx950, gfx1250 and sm_90."),
 ]
 # An option takes one value, so the rest of `--arch gfx942 gfx950` arrives as arguments.
-MoreArchs = Annotated[list[str] | None, typer.Argument(metavar="[ARCH]...", hidden=True)]
+MoreArchs = Annotated[list[str] | None, typer.Argument(metavar="ARCH", hidden=True)]
 Suites = Annotated[list[str] | None, typer.Option("--suite", metavar="SUITE", help="Compile a whole suite of `run`.")]
 Timeout = Annotated[
-    float | None, typer.Option("--timeout", metavar="SECONDS", help="The deadline for building each launch (120).")
+    float | None,
+    typer.Option("--timeout", metavar="SECONDS", help="The time limit for each build. The default is 120."),
 ]
 
 

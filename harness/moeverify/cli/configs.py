@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-Files = Annotated[list[Path], typer.Argument(metavar="FILE...", help="aiter's tuned or untuned fused-MoE CSV tables.")]
+Files = Annotated[list[Path], typer.Argument(metavar="FILE", help="aiter's tuned or untuned fused-MoE CSV tables.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the rows as a JSON list, and the findings to stderr.")]
 
 

@@ -7,7 +7,7 @@ import typer
 
 
 def merge(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders.")],
     out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder of the merged run.")],
 ) -> None:
     """Combine shards, architectures and compiled results in one run.

@@ -21,7 +21,7 @@ def nightly(
     history: History = None,
     seed: Annotated[int | None, typer.Option("--seed", help="The fuzzer's. By default a fresh one.")] = None,
     accept: Annotated[
-        bool, typer.Option("--accept", help="Make tonight the baseline, although it is slower or runs less.")
+        bool, typer.Option("--accept", help="Make tonight the baseline, even if it is slower or has fewer cases.")
     ] = False,
     arch: options.Arch = None,
     simulate: options.Simulate = False,

@@ -8,7 +8,7 @@ import typer
 
 from moeverify.errors import UsageError
 
-Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders. Several are shown as one run.")]
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders. Several are shown as one run.")]
 Past = Annotated[
     list[Path] | None,
     typer.Option("--past", metavar="DIR", help="An earlier run, or a folder of runs. May be repeated."),

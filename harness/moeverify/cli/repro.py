@@ -26,7 +26,10 @@ def repro(
     simulate: options.Simulate = False,
     pdb: Annotated[bool, typer.Option("--pdb", help="Run in the foreground, and debug the first failure.")] = False,
     only: Annotated[
-        str | None, typer.Option("--only", metavar="STATUS", help="Any other kind of failure is no verdict.")
+        str | None,
+        typer.Option(
+            "--only", metavar="STATUS", help="Exit with 125 unless the failure has this status, such as mismatch."
+        ),
     ] = None,
 ) -> None:
     """Check one case, with the same bytes, poison and calls as in a run, and explain its failure.

@@ -12,7 +12,7 @@ def selftest(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[NAME]...",
+            metavar="NAME",
             help="Only these kernels. `faulty` means all the wrong ones, and `sound` all the correct ones.",
         ),
     ] = None,

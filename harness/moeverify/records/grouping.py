@@ -69,7 +69,9 @@ def _group(cause: str | None, members: list[Result]) -> Group:
         return Group(cause, f"{cause}: {descriptions.most_common(1)[0][0]}", members)
     status, text = symptom(members[0])
     if text == "wrong values":
-        return Group(None, "wrong values, of no known cause", members)
+        fits = Counter(cause for member in members if member.explanation for cause in member.explanation.fits)
+        guesses = f": they may come from {' or '.join(cause for cause, _ in fits.most_common(2))}" if fits else ""
+        return Group(None, f"wrong values, of no known cause{guesses}", members)
     lines = _without_call(members[0]).splitlines() or [""]
     line = next((line.removeprefix("cause: ") for line in lines if line.startswith("cause: ")), lines[0])
     return Group(None, f"{status}: {line}", members)

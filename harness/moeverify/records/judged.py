@@ -129,9 +129,13 @@ def idle_configs(name: str, results: Sequence[Result]) -> str | None:
     if not idle:
         return None
     more = f" and {len(idle) - 1} more" if len(idle) > 1 else ""
-    return f"{name} was never judged under config {idle[0].removeprefix(REFUSING_CONFIG)[:_LONGEST_REASON]}{more}"
+    return f"{name} was never judged under config {_brief(idle[0].removeprefix(REFUSING_CONFIG))}{more}"
 
 
 def main_refusal(results: Iterable[Result]) -> str | None:
     reasons = Counter(result.message.partition("\n")[0] for result in results if result.status is Status.UNSUPPORTED)
-    return reasons.most_common(1)[0][0][:_LONGEST_REASON] if reasons else None
+    return _brief(reasons.most_common(1)[0][0]) if reasons else None
+
+
+def _brief(reason: str) -> str:
+    return reason if len(reason) <= _LONGEST_REASON else f"{reason[:_LONGEST_REASON].rsplit(' ', 1)[0]} ..."

@@ -232,10 +232,13 @@ class KernelInfo:
         # A plan brings the sort block and the output mode with it.
         planned = case_type(op).launch_fields if "plan" in self.parameters else ()
         unnamed = [name for name in self.unnamed_options(op) if name not in planned or name == "reduce"]
+        forms = forms_named(self.parameters)
+        if any(form.sorts_operands(self.parameters) and form.sorts_result(self.parameters) for form in forms):
+            unnamed = [name for name in unnamed if not name.endswith("_per_route")]  # Sorted rows are routes already.
         if untested := [name for name in unnamed if self.could_vary(op, name)]:
             caveats.append(f"Untested, because the kernel has no such parameter: {', '.join(untested)}.")
         for name, meant in self._near_misses(op).items():
-            caveats.append(f"`{name}` is no argument of {op}, and keeps its default. Did you mean {meant!r}?")
+            caveats.append(f"`{name}` is not an argument of {op}, and keeps its default. Did you mean {meant!r}?")
         for name in self.left_alone:
             caveats.append(f"`{name}` keeps its default. The kernel is given that argument if it has none.")
         if self.pinned:

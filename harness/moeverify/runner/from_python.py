@@ -36,7 +36,7 @@ def run(
     """`options` has the values of each option of the command, and True for a flag."""
     if os.environ.get(_IS_WITHIN_A_RUN):
         raise UsageError(
-            "the kernel's file calls moeverify.run when it is imported. Put that under `if __name__ == '__main__':`"
+            "moeverify.run was called while a run imported this file. Put it under `if __name__ == '__main__':`"
         )
     if out and (out / HEADER).exists():
         raise UsageError(f"{out} already holds a run; give another `out`")

@@ -22,6 +22,7 @@ from moeverify.runner.workers import Controller, Listener
 _NORMAL_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED)
 # The user's pytest settings and plugins are for the user's tests.
 _ISOLATION = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+_MOST_FAILED_STARTS = 4
 # Signals within so many seconds count as one.
 _ONE_INTERRUPTION = 0.5
 
@@ -102,9 +103,21 @@ class _Guard:
         self.error: UsageError | None = None
         self.has_stopped = False
         self._interrupted_at = -math.inf
+        self._has_started_a_worker, self._lost_workers = False, 0
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
+
+    def pytest_testnodeready(self) -> None:
+        self._has_started_a_worker = True
+
+    def pytest_testnodedown(self, error: object) -> None:
+        """xdist would replace workers that cannot start as often as there are cases."""
+        self._lost_workers += bool(error)
+        if self._lost_workers >= _MOST_FAILED_STARTS and not self._has_started_a_worker:
+            advice = "A file here with the name of a library, such as py.py, can cause that"
+            self.error = UsageError(f"the workers cannot start. {advice}:\n{str(error)[-1500:]}")
+            pytest.exit("no worker started")
 
     def interrupt(self, *_: object) -> None:
         """Python drops an exception that is raised in a finalizer or a collector's callback, so it is noted too."""

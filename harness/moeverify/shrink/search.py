@@ -61,7 +61,13 @@ class CaseSearch:
         while True:
             before = self.best
             self._simplify(names)
-            for name in size_names(self.best):
+            for name in ("T", "E", "top_k"):
+                self._lower(name, thorough)
+            # Fewer experts get more routes each. Once the output is small, fewer tokens could pass by luck.
+            if thorough and (self.best.E, self.best.top_k) != (before.E, before.top_k):
+                self._simplify(names)
+                self._lower("T", thorough)
+            for name in self.best.dimensions():
                 self._lower(name, thorough)
             if self.best == before and not self._lower_with_other_draws():
                 return
