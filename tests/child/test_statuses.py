@@ -9,10 +9,12 @@ import pytest
 from tasks import call
 
 import moeverify
+from moeverify.child.phases import Phase
 from moeverify.child.target import Conditions
 from moeverify.declaration import Declaration
 from moeverify.errors import UsageError
-from moeverify.outcome import Finding
+from moeverify.ops import parse_case
+from moeverify.outcome import Finding, Status
 from moeverify.runner.checker import Checker
 from moeverify.suites import suite_cases
 
@@ -211,3 +213,16 @@ def test_an_exception_of_the_harness_after_a_call_is_not_the_kernels_crash(machi
         checker.alone(call("tasks:raises_after_a_call"))
     assert caught.value.status == "invalid"
     assert "a bug of the harness" in caught.value.message
+
+
+def test_a_large_case_on_a_cpu_gets_longer_than_the_default_limit(cpu_checker, monkeypatch):
+    kernel, limits = cpu_checker.describe("moe_reduce"), []
+
+    def run(request, given):
+        limits.append(given[Phase.CALLING])
+        raise Finding(Status.UNSUPPORTED, "not run")
+
+    monkeypatch.setattr(cpu_checker.sandbox, "run", run)
+    for tokens in (1, 4096):
+        cpu_checker.replay(kernel, parse_case(f"reduce:T={tokens},E=384,top_k=6,D=7168"))
+    assert limits == [120, 693]

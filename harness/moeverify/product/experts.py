@@ -76,11 +76,12 @@ def _with_weights(
     """Experts with about as many routes are multiplied together, since a GPU would otherwise wait for each launch."""
     depth, outputs = rows.slot.used_width, weights.slot.shape[1 if _sums_last_axis(rows, weights) else 2]
     width, ids = len(range(outputs)[columns]), routes.topk_ids.flatten()
+    most_decoded = _DECODED_PIECES * rows_per_piece(depth)
     waiting = sorted((own for _, own in routes_by_expert(routes.topk_ids, routes.num_experts)), key=len, reverse=True)
-    step = min(rows_per_piece(width), _DECODED_PIECES * rows_per_piece(depth))
+    step = min(rows_per_piece(width), most_decoded)
     while waiting:
         height = len(waiting[0])
-        together = max(1, min(step // height, _DECODED_PIECES * rows_per_piece(depth) // (height + width)))
+        together = max(1, min(step // height, most_decoded // (height + width)))
         batch, waiting = waiting[:together], waiting[together:]
         padded = pad_sequence(batch, batch_first=True, padding_value=-1)
         right = _matrices(rows, weights, ids[padded[:, 0]], columns)

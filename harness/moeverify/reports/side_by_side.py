@@ -17,7 +17,6 @@ _EXPLANATION = (
 )
 _BITS = ("differ", "agree", "not compared")
 _FIGURES = {"relative L2": "relative_l2", "error / bound": "bound_share"}
-# With more, each is set beside the first alone.
 _MOST_IN_ALL_PAIRS = 3
 
 
@@ -25,14 +24,9 @@ def side_by_side(run: Run, results: Sequence[Result]) -> list[Table]:
     """A summary with a row for each pair of kernels, and a row for each case. The results are of one label."""
     by_kernel = grouped((result for result in results if result.has_verdict), lambda result: result.kernel)
     cases = {kernel: {result.case: result for result in own} for kernel, own in by_kernel.items()}
-    given = [kernel.name for part in run.all_parts for _, kernel in part.all_kernels]
-    ops = grouped(
-        dict.fromkeys(name for name in (*given, *sorted(cases)) if name in cases),
-        lambda kernel: by_kernel[kernel][0].op,
-    ).values()
-    pairs = [
-        (a, b) for names in ops for a, b in combinations(names, 2) if len(names) <= _MOST_IN_ALL_PAIRS or a == names[0]
-    ]
+    given = (kernel.name for part in run.all_parts for _, kernel in part.all_kernels)
+    names = dict.fromkeys(name for name in (*given, *sorted(cases)) if name in cases)
+    pairs = [pair for rivals in grouped(names, lambda name: by_kernel[name][0].op).values() for pair in _pairs(rivals)]
     rows = [
         _row(first, cases[b][case])
         for a, b in pairs
@@ -46,6 +40,11 @@ def side_by_side(run: Run, results: Sequence[Result]) -> list[Table]:
     worst = {f"worst relative L2 of {side}": (f"relative L2 of {side}", "max") for side in "AB"}
     summary = table.groupby(["A", "B"], sort=False).agg(cases=("case", "size"), **counts, **worst).reset_index()
     return [Table.of("Kernels side by side", summary, _EXPLANATION), Table.of("Side by side, by case", table)]
+
+
+def _pairs(kernels: list[str]) -> list[tuple[str, str]]:
+    """Of many kernels, each is set beside the first alone."""
+    return [(a, b) for a, b in combinations(kernels, 2) if len(kernels) <= _MOST_IN_ALL_PAIRS or a == kernels[0]]
 
 
 def _row(first: Result, second: Result) -> dict[str, object]:

@@ -53,7 +53,8 @@ _LEAST_LOADING_SECONDS = 20.0
 _LEAST_SECONDS_AFTER_HANGS = (10, 10, 5, 5, 2)
 # Compiling is over when a call returns. A launch that then spins keeps the GPU from every other worker.
 _SECONDS_TO_FINISH, _LEAST_FLOPS_A_SECOND = 15, 1e10
-_LEAST_SIMULATED_ROUTES_A_SECOND = 10_000
+# The largest cases that a CPU is given take minutes there, even with a correct kernel.
+_LEAST_STEPS_A_SECOND = 50
 # Once so many failures have shown again in a fresh process, the rest are taken to do so too.
 _FAILURES_TO_CONFIRM = 3
 _MOST_EARLIER_CASES = 8
@@ -250,8 +251,8 @@ class Checker:
 
     def _attempt(self, kernel: KernelInfo, case: Case, extras: Extras, alone: bool) -> Checked:
         limits = _limits(extras.seconds or self._seconds_per_call(kernel, extras.config))
-        if self._conditions.timeout is None and self.target.is_simulated:
-            limits[Phase.CALLING] += case.routes // _LEAST_SIMULATED_ROUTES_A_SECOND
+        if self._conditions.timeout is None and self.target.is_on_cpu:
+            limits[Phase.CALLING] += case.cost().steps // _LEAST_STEPS_A_SECOND
         if self._conditions.timeout is None and not self._conditions.emulated:
             enough = math.ceil(_SECONDS_TO_FINISH + case.cost().flops / _LEAST_FLOPS_A_SECOND)
             limits[Phase.FINISHING] = min(limits[Phase.FINISHING], enough)

@@ -166,9 +166,8 @@ class Grid {
   details(row) {
     const named = (name, text) => [element("span", { class: "note" }, `${name}: `), text];
     const filledIn = this.columns.map((name, at) => [name, row[at]]).filter(([, text], at) => at >= this.shown && text);
-    const parts = filledIn.map(([name, text]) =>
-      name === "command" ? commandBox(text) : element("pre", text.length < 30 ? { class: "brief" } : {}, ...named(name, text)),
-    );
+    const plain = (name, text) => element("pre", text.length < 30 ? { class: "brief" } : {}, ...named(name, text));
+    const parts = filledIn.map(([name, text]) => (name === "command" ? commandBox(text) : plain(name, text)));
     return element("tr", { class: "opened" }, element("td", { colspan: this.shown }, element("div", {}, ...parts)));
   }
 
