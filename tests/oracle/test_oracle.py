@@ -253,7 +253,7 @@ def test_a_digest_follows_every_judged_bit_and_nothing_else(case_id, monkeypatch
 
     whole, rows = digest(values), values.flatten(0, -2)
     judged = torch.cat([piece.rows for piece in problem.expected(STRICT)])
-    first, second = judged[rows[judged].any(1)][:2]
+    first, second = judged[rows[judged].any(1)][:2].tolist()
     flipped, swapped, junk = (rows.clone() for _ in range(3))
     flipped.view(torch.int16)[first, -1] ^= 1
     swapped[[first, second]] = rows[[second, first]]
