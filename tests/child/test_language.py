@@ -46,6 +46,8 @@ def test_each_examples_compiled_code_gives_its_answer(report, arch):
     if arch == "gfx1250":  # There these two convert their answers to fp64 with a dual instruction.
         for name in ("annotated_argument", "generated_kernel"):
             assert "does not have the instruction v_dual_add_f64" in wrong.pop(name)["actual"]
+    if arch == "gfx942":  # Its operand takes 128 KiB of LDS, which is twice what there is.
+        assert "OutOfResources(131072, 65536" in wrong.pop("equal_rows_have_equal_products")["actual"]
     # Triton cannot build a few of them for gfx1250.
     unbuilt = [name for name, example in wrong.items() if str(example["actual"]).startswith("RuntimeError")]
     assert list(wrong) == unbuilt, wrong
