@@ -170,7 +170,8 @@ def test_no_selection_is_a_pass_for_a_stub(tmp_path, option, words):
 
 def test_an_option_that_would_be_ignored_is_refused(example):
     _, tests = pytest_in(example, "-o", "addopts=--moe-kernel=moe_wgrad")
-    assert "--moe-kernel" in str(tests)
+    ((outcome, message),) = tests["test_wgrad"]
+    assert (outcome, "--moe-kernel is for" in message) == ("failure", True)
 
 
 RECORDED = """

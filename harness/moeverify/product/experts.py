@@ -55,11 +55,8 @@ def terms_of_row(rows: Operand, other: Operand, routes: Routes, result: Slot, ro
     by_depth = by_slot.new_zeros((rows.slot.used_width, width))
     for slot, route in enumerate(own[:, None]):
         if routes.live.flatten()[route]:
-            left, right = (
-                rows.decode(row_index(rows.slot, route, top_k)),
-                _matrices(rows, other, ids[route], EVERYTHING),
-            )
-            terms = routes.gates_of(route) * left.T * right[0]
+            left = rows.decode(row_index(rows.slot, route, top_k))
+            terms = routes.gates_of(route) * left.T * _matrices(rows, other, ids[route], EVERYTHING)[0]
             by_slot[slot] = terms.sum(0)
             by_depth += terms[: len(by_depth)]
     return {**({"slot": by_slot} if len(own) > 1 else {}), list(rows.slot.axes)[-1]: by_depth}

@@ -5,11 +5,8 @@ from moeverify.ops import case_type
 from moeverify.outcome import Status
 from moeverify.records.result import Result
 from moeverify.reports.figures import Table
-from moeverify.reports.frames import results_frame
-from moeverify.reports.report import Report
-
-SHARES = {"error / bound": "bound_share", "RMS / limit": "rms_share", "bias / limit": "bias_share"}
-FIGURES = {**SHARES, "relative L2": "relative_l2"}
+from moeverify.reports.frames import attributes, frame
+from moeverify.reports.report import FIGURES, SHARES, Report
 
 
 def accuracy_table(report: Report, results: list[Result]) -> Table:
@@ -17,7 +14,12 @@ def accuracy_table(report: Report, results: list[Result]) -> Table:
     title, keys, figures = "Accuracy of the cases that passed", ["op", "kernel", "data"], dict(FIGURES)
     if not passed:
         return Table(title, (), [])
-    table = results_frame(report, passed)
+    names = (*FIGURES.values(), "quantization_loss")
+    rows = (
+        {"op": r.op, "kernel": r.kernel, "data": report.case(r.case).data, **attributes(r.accuracy, names)}
+        for r in passed
+    )
+    table = frame(rows, names)
     explanation = (
         "Each figure is the worst case. The bound includes the output's own rounding, so 1 is usual for a "
         "correct kernel. The RMS and the bias count only the error that this rounding cannot explain."
@@ -28,7 +30,7 @@ def accuracy_table(report: Report, results: list[Result]) -> Table:
             " Relative L2 is the kernel's own error, against the reference on quantised activations. Quantisation "
             "loss is that reference's relative L2 against the one on unquantised activations, whatever the kernel."
         )
-    worst = table.groupby(keys).agg(cases=("case", "size"), **{name: (of, "max") for name, of in figures.items()})
+    worst = table.groupby(keys).agg(cases=("op", "size"), **{name: (of, "max") for name, of in figures.items()})
     return Table.of(title, worst.reset_index(), explanation)
 
 

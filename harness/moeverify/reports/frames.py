@@ -11,7 +11,7 @@ from moeverify.errors import UsageError, missing_file
 from moeverify.outcome import Accuracy
 from moeverify.records.folder import HEADER, load_run
 from moeverify.records.result import Result
-from moeverify.reports.report import Report, figure
+from moeverify.reports.report import FIGURES, Report, figure
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 PLACE = ("case", "op", "kernel", "arch", "formats", "evidence")
 _RESULT = (*PLACE, "status", "cause", "message", "repro", "seconds")
 _ACCURACY = tuple(item.name for item in fields(Accuracy))
-_SHARES = ("bound_share", "rms_share", "bias_share", "relative_l2")
 _TIMING = ("microseconds", "is_stable", "tflops", "gigabytes_per_second", "roofline_share", "baseline_microseconds")
 _DIGESTS = ("output_digest", "reference_digest")
 # The fields of the cases follow these.
@@ -42,7 +41,7 @@ def result_row(report: Report, result: Result) -> dict[str, Any]:
     if excuse := report.excuse(result):
         row["known_failure"] = excuse
     if result.accuracy:
-        row |= attributes(result.accuracy, _ACCURACY) | {name: figure(result, name) for name in _SHARES}
+        row |= attributes(result.accuracy, _ACCURACY) | {name: figure(result, name) for name in FIGURES.values()}
     if result.timing:
         row |= attributes(result.timing, _TIMING)
     return row | attributes(case, [name for name in case.domains() if name not in case.lacks])
@@ -50,10 +49,6 @@ def result_row(report: Report, result: Result) -> dict[str, Any]:
 
 def attributes(value: object, names: Iterable[str]) -> dict[str, Any]:
     return {name: found for name in names if (found := getattr(value, name)) is not None}
-
-
-def results_frame(report: Report, results: Iterable[Result]) -> DataFrame:
-    return _typed(frame((result_row(report, result) for result in results), COLUMNS))
 
 
 def stored_results(paths: Sequence[Path]) -> DataFrame:

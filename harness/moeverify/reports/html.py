@@ -14,13 +14,13 @@ from moeverify.outcome import Status
 from moeverify.records.part import Label
 from moeverify.records.result import Result
 from moeverify.records.run import Run
-from moeverify.reports.accuracy import FIGURES, accuracy_plots
+from moeverify.reports.accuracy import accuracy_plots
 from moeverify.reports.differences import night_tables, topics
 from moeverify.reports.failure_groups import LEGEND, ShownGroup, shown_groups, stripes
 from moeverify.reports.failures import explanation_tables, shrink_command
 from moeverify.reports.figures import Table
 from moeverify.reports.matrix import Matrix, label_filters
-from moeverify.reports.report import NOT_RUN, Report, figure, report_of
+from moeverify.reports.report import FIGURES, NOT_RUN, Report, figure, report_of
 from moeverify.reports.sections import sections
 from moeverify.reports.speed import slowest, speed_figures
 from moeverify.reports.summary import EVIDENCE, environment, meaning, title

@@ -22,6 +22,8 @@ if TYPE_CHECKING:  # They bring in scipy, which a plain run should not wait for.
     from moeverify.records.night import Night, Point
 
 FAILED, KNOWN, BUILT, NOT_RUN = "failed", "known to fail", "built", "not run"
+SHARES = {"error / bound": "bound_share", "RMS / limit": "rms_share", "bias / limit": "bias_share"}
+FIGURES = {**SHARES, "relative L2": "relative_l2"}
 _UNFINISHED = (
     "The run had not finished when this was written. If it was killed, `moeverify report` on its folder shows every "
     "result that it stored, and `moeverify run` with --resume completes it."

@@ -8,7 +8,7 @@ from moeverify.records.result import Result
 from moeverify.records.run import Run
 from moeverify.reports.figures import Table
 from moeverify.reports.frames import frame
-from moeverify.reports.report import figure
+from moeverify.reports.report import FIGURES, figure
 from moeverify.reports.summary import grouped
 
 _EXPLANATION = (
@@ -16,7 +16,7 @@ _EXPLANATION = (
     "compared if a kernel gave no output, or if the two owe different answers, as under different conventions."
 )
 _BITS = ("differ", "agree", "not compared")
-_FIGURES = {"relative L2": "relative_l2", "error / bound": "bound_share"}
+_FIGURES = ("relative L2", "error / bound")
 _MOST_IN_ALL_PAIRS = 3
 
 
@@ -57,5 +57,5 @@ def _row(first: Result, second: Result) -> dict[str, object]:
         **{side: result.kernel for side, result in sides.items()},
         "bits": bits,
         **{f"status of {side}": result.status.value for side, result in sides.items()},
-        **{f"{title} of {side}": figure(sides[side], name) for title, name in _FIGURES.items() for side in sides},
+        **{f"{title} of {side}": figure(sides[side], FIGURES[title]) for title in _FIGURES for side in sides},
     }

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -60,19 +59,16 @@ def _call(arguments: list[str], folder: Path) -> None:
     path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     environment = {**os.environ, "PYTHONPATH": path, _IS_WITHIN_A_RUN: "1"}
     command = [sys.executable, "-P", "-m", "moeverify", "run", *arguments]
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as errors,
-        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True) as process,
-    ):
+    with Popen(command, env=environment, stdout=PIPE, stderr=PIPE, errors="replace") as process:
         try:
-            print(process.communicate()[0], end="")  # A notebook shows only what goes through sys.stdout.
+            output, errors = process.communicate()
         except KeyboardInterrupt:
             process.terminate()
             process.communicate()
             raise
-        errors.seek(0)
-        if not (folder / HEADER).exists():
-            raise UsageError(errors.read().strip().removeprefix("moeverify: "))
+    print(output, end="")  # A notebook shows only what goes through sys.stdout.
+    if not (folder / HEADER).exists():
+        raise UsageError(errors.strip().removeprefix("moeverify: "))
 
 
 def _spec(kernel: Callable[..., Any], folder: Path, number: int) -> str:

@@ -148,17 +148,14 @@ class _OwnTests:
         if result.is_refusal and case_id in test.assignment.named:
             gap = f"there is no verdict on {case_id}, which was asked for by name: {result.message}"
         elif [case_id] == test.selected[-1:] and result.status in (Status.PASSED, Status.UNSUPPORTED):
-            if gap := self._unanswered():
-                self._news.setdefault("shortfalls", []).append(gap)
-            gap = gap or self._gap(test, remarks)
+            gap = self._noted(self._unanswered()) or self._gap(test, remarks)
         item.user_properties += [(REMARK_PROPERTY, f"{kernel.name}: {remark}") for remark in remarks]
         if gap:
             pytest.fail(f"moeverify: {kernel.name}: {gap}", pytrace=False)
         conclude(result)
 
     def pass_over(self, _: pytest.Item) -> NoReturn:
-        if gap := self._unanswered():
-            self._news.setdefault("shortfalls", []).append(gap)
+        if gap := self._noted(self._unanswered()):
             pytest.fail(f"moeverify: {gap}", pytrace=False)
         pytest.skip("the --moe options leave this kernel no case")
 
@@ -188,6 +185,12 @@ class _OwnTests:
     def _is_recorded(self) -> bool:
         """Where the session has the suites too, the run folder is theirs."""
         return bool(self._config.option.moe_out) and not self._has_suites()
+
+    def _noted(self, shortfall: str | None) -> str | None:
+        """The results could not show it, so the run folder is told."""
+        if shortfall:
+            self._news.setdefault("shortfalls", []).append(shortfall)
+        return shortfall
 
     def _has_suites(self) -> bool:
         return any(isinstance(plugin, Worker) for plugin in self._config.pluginmanager.get_plugins())
