@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import closing
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -55,6 +56,14 @@ def test_a_hang_is_ended_and_located(machine, check):
         assert "did not finish within 8 s at plain.py:" in result.message
         assert result.repro.endswith("--timeout 8")
         assert check("plain:hangs", TWO_TOKENS, using=checker).status == "passed"
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [(None, 3), (2, 2)])
+def test_a_large_case_on_a_cpu_gets_more_time_unless_a_limit_was_given(machine, check, monkeypatch, timeout, seconds):
+    monkeypatch.setattr("moeverify.runner.checker.DEFAULT_SECONDS", 1)
+    with closing(Checker(replace(machine, gpus=[]), Conditions(timeout=timeout))) as checker:
+        result = check("plain:hangs", "wgrad:T=4096,N=16,K=16", using=checker)
+    assert f"did not finish within {seconds} s" in result.message
 
 
 @pytest.mark.gpu

@@ -250,9 +250,7 @@ class Checker:
             raise self._blamed(kernel, extras.config, death) from None
 
     def _attempt(self, kernel: KernelInfo, case: Case, extras: Extras, alone: bool) -> Checked:
-        limits = _limits(extras.seconds or self._seconds_per_call(kernel, extras.config))
-        if self._conditions.timeout is None and self.target.is_on_cpu:
-            limits[Phase.CALLING] += case.cost().steps // _LEAST_STEPS_A_SECOND
+        limits = _limits(extras.seconds or self._seconds_per_call(kernel, case, extras.config))
         if self._conditions.timeout is None and not self._conditions.emulated:
             enough = math.ceil(_SECONDS_TO_FINISH + case.cost().flops / _LEAST_FLOPS_A_SECOND)
             limits[Phase.FINISHING] = min(limits[Phase.FINISHING], enough)
@@ -265,11 +263,16 @@ class Checker:
     def reserved(self, memory: float) -> AbstractContextManager[None]:
         return self._lease.memory(memory) if self._lease else nullcontext()
 
-    def _seconds_per_call(self, kernel: KernelInfo, config: str | None) -> float | None:
+    def usual_seconds(self, case: Case) -> float:
+        """How long a call may take before it counts as a hang."""
+        for_size = case.cost().steps // _LEAST_STEPS_A_SECOND if self.target.is_on_cpu else 0
+        return self._conditions.timeout or DEFAULT_SECONDS + for_size
+
+    def _seconds_per_call(self, kernel: KernelInfo, case: Case, config: str | None) -> float:
         """A kernel that has hung has failed already, so its other cases need not wait as long."""
         hangs = self._hangs[kernel.spec, config]
         if self._conditions.timeout is not None or not hangs:
-            return self._conditions.timeout
+            return self.usual_seconds(case)
         least = _LEAST_SECONDS_AFTER_HANGS[min(hangs, len(_LEAST_SECONDS_AFTER_HANGS)) - 1]
         return min(DEFAULT_SECONDS, max(least, math.ceil(5 * self.sandbox.longest_call)))
 

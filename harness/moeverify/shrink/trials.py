@@ -10,7 +10,6 @@ from moeverify.child.requests import Extras
 from moeverify.outcome import Status
 from moeverify.records.grouping import symptom
 from moeverify.records.result import Result
-from moeverify.runner.checker import DEFAULT_SECONDS
 from moeverify.runner.replay import Replay
 
 _LEAST_HANG_SECONDS = 1.0
@@ -117,7 +116,8 @@ class Trials:
             raise OutOfTime
         if isolated:
             checker.sandbox.replace_child()
-        extras = Extras(causes=(first.cause,) if first.cause else (), seconds=self._seconds_per_call(left, patient))
+        seconds = self._seconds_per_call(case, left, patient)
+        extras = Extras(causes=(first.cause,) if first.cause else (), seconds=seconds)
         result = checker.replay(self._replay.kernel, case, self.after, extras)
         self.count += 1
         if result.status is Status.PASSED:
@@ -130,8 +130,8 @@ class Trials:
             self.failed[case] = result
         return is_alike or None
 
-    def _seconds_per_call(self, left: float, patient: bool) -> float:
-        usual = self._replay.conditions.timeout or DEFAULT_SECONDS
+    def _seconds_per_call(self, case: Case, left: float, patient: bool) -> float:
+        usual = self._replay.checker.usual_seconds(case)
         if self._first.status is Status.TIMEOUT:
             # Waiting in full for each hang would spend the budget on a few trials.
             short = max(_LEAST_HANG_SECONDS, 5 * self._replay.checker.sandbox.longest_call)
