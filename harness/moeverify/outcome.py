@@ -9,6 +9,8 @@ NEEDS_GPU = "needs a GPU"
 TOO_LARGE = "a launch of over"
 # A note that begins so goes on with the declared config.
 REFUSING_CONFIG = "The case was refused by config "
+# Stands where a status would, for a case that has no result.
+NOT_RUN = "not run"
 
 
 class Status(StrEnum):

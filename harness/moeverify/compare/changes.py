@@ -6,9 +6,9 @@ from moeverify.compare.environment import environment_changes
 from moeverify.compare.pairing import SUBJECT_LIKENESSES, Subject, by_subject, paired
 from moeverify.compare.speed import time_changes
 from moeverify.compare.work import work_changes, work_rises
-from moeverify.outcome import Status
+from moeverify.outcome import NOT_RUN, Status
 from moeverify.records.build import Build
-from moeverify.records.comparison import NOT_RUN, Comparison, Difference
+from moeverify.records.comparison import Comparison, Difference
 from moeverify.records.result import Result
 from moeverify.records.run import Run
 

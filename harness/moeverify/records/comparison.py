@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
-from moeverify.outcome import Status
+from moeverify.outcome import NOT_RUN, Status
 from moeverify.records.result import Result
 from moeverify.records.rounds import Change
-
-NOT_RUN = "not run"
 
 
 class NewFailure(StrEnum):

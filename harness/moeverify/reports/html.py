@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from moeverify.ops import case_type
-from moeverify.outcome import Status
+from moeverify.outcome import NOT_RUN, Status
 from moeverify.records.part import Label
 from moeverify.records.result import Result
 from moeverify.records.run import Run
@@ -20,7 +20,7 @@ from moeverify.reports.failure_groups import LEGEND, ShownGroup, shown_groups, s
 from moeverify.reports.failures import explanation_tables, shrink_command
 from moeverify.reports.figures import Table
 from moeverify.reports.matrix import Matrix, label_filters
-from moeverify.reports.report import FIGURES, NOT_RUN, Report, figure, report_of
+from moeverify.reports.report import FIGURES, Report, figure, report_of
 from moeverify.reports.sections import sections
 from moeverify.reports.speed import slowest, speed_figures
 from moeverify.reports.summary import EVIDENCE, environment, meaning, title

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from moeverify.cases.case import Case
 from moeverify.ops import op_of, parse_case
-from moeverify.outcome import Status
+from moeverify.outcome import NOT_RUN, Status
 from moeverify.records.part import Label
 from moeverify.records.result import Result
 from moeverify.records.run import Run
@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # They bring in scipy, which a plain run should not wait for.
     from moeverify.records.comparison import Comparison
     from moeverify.records.night import Night, Point
 
-FAILED, KNOWN, BUILT, NOT_RUN = "failed", "known to fail", "built", "not run"
+FAILED, KNOWN, BUILT = "failed", "known to fail", "built"
 SHARES = {"error / bound": "bound_share", "RMS / limit": "rms_share", "bias / limit": "bias_share"}
 FIGURES = {**SHARES, "relative L2": "relative_l2"}
 _UNFINISHED = (
