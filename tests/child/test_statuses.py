@@ -62,7 +62,7 @@ def test_a_hang_is_ended_and_located(machine, check):
 def test_a_large_case_on_a_cpu_gets_more_time_unless_a_limit_was_given(machine, check, monkeypatch, timeout, seconds):
     monkeypatch.setattr("moeverify.runner.checker.DEFAULT_SECONDS", 1)
     with closing(Checker(replace(machine, gpus=[]), Conditions(timeout=timeout))) as checker:
-        result = check("plain:hangs", "wgrad:T=4096,N=16,K=16", using=checker)
+        result = check("plain:hangs", "wgrad:T=1,N=256,K=320", using=checker)
     assert f"did not finish within {seconds} s" in result.message
 
 
