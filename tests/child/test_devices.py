@@ -190,6 +190,9 @@ def test_a_lock_folder_that_cannot_be_made_is_named(tmp_path, monkeypatch):
         (RuntimeError("CUDA error: HIPBLAS_STATUS_ALLOC_FAILED when calling `hipblasCreate(handle)`"), "invalid"),
         (RuntimeError("out of resource: shared memory, Required: 131072, Hardware limit: 65536"), "error"),
         (RuntimeError("No HIP GPUs are available"), "unsupported"),
+        (RuntimeError("CUDA error: no CUDA-capable device is detected"), "unsupported"),
+        (RuntimeError("HIP error: no ROCm-capable device is detected"), "unsupported"),
+        (RuntimeError("CUDA error: CUDA driver version is insufficient for CUDA runtime version"), "unsupported"),
     ],
 )
 def test_what_rocms_errors_mean(error, status):

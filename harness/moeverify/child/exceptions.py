@@ -16,6 +16,8 @@ _NO_GPU = re.compile(
     r"not compiled with CUDA|No (CUDA|HIP) GPUs are available|Found no NVIDIA driver|Expected a cuda device"
     r"|requires CUDA support|instantiate dummy base class|no pinned memory allocator|Cannot get CUDA generator"
     r"|Cannot access accelerator device|NVTX functions not installed"
+    # The runtime's own words, where torch was built for a GPU that is absent or hidden.
+    r"|no (CUDA|ROCm)-capable device is detected|driver version is insufficient"
     # An extension's op that has only a GPU kernel.
     r"|Could not run '(?!aten::)[\w:.]+' with arguments from the 'CPU' backend"
 )
