@@ -46,7 +46,8 @@ def test_any_result_that_is_two_percent_low_is_blamed_alone(sizes):
 
 
 @pytest.mark.parametrize("sizes", ["T=32,D=1024,I=512", pytest.param("T=16,D=7168,I=512", marks=pytest.mark.long)])
-def test_so_is_the_output_of_a_quantised_layer(sizes):
+def test_so_is_the_output_of_a_quantised_layer(sizes, monkeypatch):
+    monkeypatch.setattr("moeverify.explain.explain._hypotheses", lambda *_: ())  # Each costs as much as the verdict.
     arguments = given(f"moe:E=6,top_k=6,{sizes}", ref.moe)
     out = ref.moe(**arguments)
     assert [bool(moeverify.verify((out * gain).bfloat16(), **arguments)) for gain in (1, 0.98)] == [True, False]

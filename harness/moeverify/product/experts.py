@@ -23,6 +23,8 @@ Multiply = Callable[[Tensor, Tensor, Tensor], SumsType]
 
 # So many pieces' worth of decoded operands are held at once.
 _DECODED_PIECES = 8
+# A CPU has no launches to save, and is slower on a batch that outgrows its caches.
+_MOST_BATCHED_ON_CPU = 1 << 20
 # torch._grouped_mm wants each group to begin on a 16-byte boundary.
 _GROUP_ALIGNMENT = 8
 
@@ -76,9 +78,10 @@ def _with_weights(
     most_decoded = _DECODED_PIECES * rows_per_piece(depth)
     waiting = sorted((own for _, own in routes_by_expert(routes.topk_ids, routes.num_experts)), key=len, reverse=True)
     step = min(rows_per_piece(width), most_decoded)
+    most_together = most_decoded if ids.is_cuda else min(most_decoded, _MOST_BATCHED_ON_CPU // depth)
     while waiting:
         height = len(waiting[0])
-        together = max(1, min(step // height, most_decoded // (height + width)))
+        together = max(1, min(step // height, most_together // (height + width)))
         batch, waiting = waiting[:together], waiting[together:]
         padded = pad_sequence(batch, batch_first=True, padding_value=-1)
         right = _matrices(rows, weights, ids[padded[:, 0]], columns)
