@@ -118,7 +118,8 @@ def test_luck_is_not_taken_for_a_condition(is_interpreted, chance):
         fails = case.top_k > 1 and luck.random() < chance
         return Result(case.id, "wgrad", "k", "a", "a", "device", Status.ERROR if fails else Status.PASSED)
 
-    checker = Mock(replay=replay_case, is_blind=lambda *_: False, target=Mock(is_interpreted=is_interpreted))
+    target = Mock(is_interpreted=is_interpreted)
+    checker = Mock(replay=replay_case, is_blind=lambda *_: False, usual_seconds=lambda _: 120, target=target)
     case = parse_case("wgrad:T=150,E=21,top_k=2")
     first = Result(case.id, "wgrad", "k", "a", "a", "device", Status.ERROR)
     for seed in range(25):

@@ -63,7 +63,7 @@ def test_shards_divide_the_same_learned_cases(learned):
 def test_each_worker_of_a_users_pytest_learns_the_same_cases(tmp_path, subject):
     spec = subject("dispatching:in_a_window")
     (tmp_path / "test_it.py").write_text(f"import moeverify\ntest_it = moeverify.as_test({spec!r})\n")
-    command = [sys.executable, "-m", "pytest", "-q", "-n2", "-k", "701 or 711"]
+    command = [sys.executable, "-m", "pytest", "-pmoeverify.plugin", "-q", "-n2", "-k", "701 or 711"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert "3 failed, 1 passed" in done.stdout.splitlines()[-1]
 

@@ -123,11 +123,11 @@ def without_source(grad, weight, topk_ids, topk_weights):
 
 
 def loses_a_stretch(grad, weight, topk_ids, topk_weights):
-    return sound(grad.index_fill(1, torch.arange(20, 27), 0), weight, topk_ids, topk_weights)
+    return sound(grad.index_fill(1, torch.arange(20, 27, device=grad.device), 0), weight, topk_ids, topk_weights)
 
 
 def doubles_a_slot(grad, weight, topk_ids, topk_weights):
-    return sound(grad, weight, topk_ids, topk_weights * torch.tensor([1, 2, 1]))
+    return sound(grad, weight, topk_ids, topk_weights * topk_weights.new_tensor([1, 2, 1]))
 
 
 def misplaces_a_token(grad, weight, topk_ids, topk_weights):
@@ -138,7 +138,7 @@ def misplaces_a_token(grad, weight, topk_ids, topk_weights):
 
 def adds_noise_to_a_tile(grad, weight, topk_ids, topk_weights):
     dx = sound(grad, weight, topk_ids, topk_weights)
-    dx[:, 32:48] += torch.randn((len(dx), 16), generator=torch.Generator().manual_seed(0)) * 9
+    dx[:, 32:48] += torch.randn((len(dx), 16), generator=torch.Generator().manual_seed(0)).to(dx.device) * 9
     return dx
 
 
