@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from triton_release import GFX1250
 
 LONG = pytest.mark.long
 
@@ -36,7 +37,7 @@ def test_each_example_gives_its_answer(report):
     assert wrong_among(report("interpret")) == {}
 
 
-@pytest.mark.parametrize("arch", ["gfx1250", pytest.param("gfx942", marks=LONG), pytest.param("gfx950", marks=LONG)])
+@pytest.mark.parametrize("arch", [GFX1250, pytest.param("gfx942", marks=LONG), pytest.param("gfx950", marks=LONG)])
 def test_each_examples_compiled_code_gives_its_answer(report, arch):
     wrong = wrong_among(report("simulate", arch))
     # Its value is undefined, and the interpreter makes that visible.

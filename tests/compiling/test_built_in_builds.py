@@ -1,18 +1,15 @@
-import re
 from itertools import product
 
 import pytest
+from triton_release import RELEASE
 
 from moeverify.architectures import ARCHITECTURES
 from moeverify.compile.planning import telling_cases
-from moeverify.machine.triton_install import triton_version
 from moeverify.ops import case_type, op_names
 from moeverify.outcome import Status
 from moeverify.suites import built_in_kernel
 
-VERSION = tuple(map(int, re.findall(r"\d+", triton_version() or "")[:2]))
-
-pytestmark = pytest.mark.skipif(VERSION < (3, 8), reason="registers and LDS are held to Triton 3.8 and later")
+pytestmark = pytest.mark.skipif(RELEASE < (3, 8), reason="registers and LDS are held to Triton 3.8 and later")
 
 
 # Each architecture, and each kernel that multiplies, is built once in the quick tests.

@@ -116,8 +116,7 @@ def test_opcode(opcode):
         for arch in LANES:
             check_division(arch)
         return
-    having = architectures(opcode)
-    assert having, f"no architecture has `{trial('gfx1250', opcode)[0]}`"
+    having = architectures(opcode) or ["gfx1250"]  # If none has it, `check` says so.
     for arch in having:
         # The keys leave out the lines that are the same for each number.
         trials = {line: rest for line, *rest in (trial(arch, opcode, number) for number in range(3))}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from isa_floats import add, fma, greatest, mixed, multiply
 from isa_integers import MODELS, multiply_add
-from isa_trials import LANES, assembles, check
+from isa_trials import LANES, assembles, check, require
 from snippets import execute
 
 from moeverify.simulator.outcome import Unsupported
@@ -296,7 +296,7 @@ def test_dpp(arch, pattern, rows, banks, bound):
     ],
 )
 def test_dpp_with_other_operands(arch, code, wanted):
-    assert assembles(arch, code)
+    require(arch, code)
     lanes = np.arange(LANES[arch])
     assert execute(arch, code, {4: lanes, 5: lanes << 16, 6: 0}).v(0)[0].tolist() == [*map(wanted, lanes)]
 

@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from triton_release import GFX1250
 
 from moeverify.child.target import Conditions
 from moeverify.errors import UsageError
@@ -24,7 +25,7 @@ def simulator(machine):
         yield checker
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1250"])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", GFX1250])
 def test_the_built_in_kernels_pass_a_case_of_each_op(machine, check, arch):
     ops = [op for op in op_names() if op != "moe"]  # The layer only launches the others.
     with closing(Checker(machine, Conditions(arch, simulate=True))) as checker:

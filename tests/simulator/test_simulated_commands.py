@@ -8,6 +8,7 @@ import sys
 import zipfile
 
 import pytest
+from triton_release import RELEASE, simulates_gfx1250
 
 GFX = "moeverify_suites.specimens.{}.gfx_kernels:{}"
 SOUND = GFX.format("sound", "reduce_in_gluon_through_lds")
@@ -66,14 +67,16 @@ def test_a_simulated_failure_shrinks_and_its_bundle_shows_it_again(moeverify, tm
     assert (mended.returncode, mended.stdout.splitlines()[-1]) == (0, b"PASSED")
 
 
+@simulates_gfx1250
 def test_pytest_simulates(moeverify):
     options = ["--moe-simulate", "--moe-arch", "gfx1250", "--moe-case", "reduce:T=3", "--moe-out", "out"]
-    command = [sys.executable, "-m", "pytest", "--pyargs", "moeverify_suites", *options]
+    command = [sys.executable, "-m", "pytest", "-pmoeverify.plugin", "--pyargs", "moeverify_suites", *options]
     assert subprocess.run(command, cwd=moeverify.folder, capture_output=True).returncode == 0
     assert [(result["arch"], result["evidence"]) for result in moeverify.results()] == [("gfx1250", "simulated")]
 
 
 @pytest.mark.long
+@simulates_gfx1250
 def test_a_simulated_night_fuzzes_and_fails_for_more_work(moeverify, subject):
     kernels = json.dumps([subject("tiled:wgrad")])
     settings = f'kernels = {kernels}\nsuites = ["smoke"]\ncompile = []\nfuzz-minutes = 0.1\nsimulate = true'
@@ -85,3 +88,9 @@ def test_a_simulated_night_fuzzes_and_fails_for_more_work(moeverify, subject):
     assert "with more work" in second.stdout.splitlines()[-2]
     (fuzzed, _) = moeverify.folder.glob("reports/runs/*/steps/*fuzz/results.jsonl")
     assert {json.loads(line)["evidence"] for line in fuzzed.open()} == {"simulated"}
+
+
+@pytest.mark.skipif(RELEASE >= (3, 7), reason="only an older Triton lacks them")
+def test_a_triton_without_gfx1250s_matrix_instructions_is_named(moeverify):
+    done = moeverify("run", "--simulate", "--arch=gfx1250", "--case=reduce:T=3", "--out=out")
+    assert (done.returncode, "uses no matrix cores on this target. Upgrade it" in done.stdout) == (2, True)

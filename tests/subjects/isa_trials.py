@@ -12,8 +12,10 @@ from fractions import Fraction
 from functools import cache
 
 import numpy as np
+import pytest
 from snippets import execute
 from triton._C.libtriton import amd, llvm
+from triton_release import RELEASE
 
 from moeverify.simulator.assembly import EXEC, VCC
 
@@ -30,6 +32,12 @@ REGISTERS = [*(f"{bank}{n}" for bank in "vs" for n in range(16)), "a0", "a4", f"
 def assembles(arch, code):
     llvm.init_targets()
     return bool(amd.assemble_amdgcn(code, arch, ""))
+
+
+def require(arch, code):
+    if arch == "gfx1250" and RELEASE < (3, 8) and not assembles(arch, code):
+        pytest.skip("Triton's assembler takes the halves of registers from 3.8 on")
+    assert assembles(arch, code), f"{arch} has no `{code}`"
 
 
 @cache
@@ -171,7 +179,7 @@ def check(arch, code, layout, compute, count=512, is_masked=False, saturating=Fa
     """A place among the sources may also be `lane`, or a number that gives its bits."""
     if saturating:
         code = f"s_setreg_imm32_b32 hwreg(HW_REG_{'WAVE_' * (arch == 'gfx1250')}MODE, 23, 1), 1\n{code}"
-    assert assembles(arch, code), f"{arch} has no `{code}`"
+    require(arch, code)
     results, sources = ([item.split(":") for item in side.split()] for side in layout.split("="))
     is_scalar = all(place[0] not in "va" and kind != "flag" for place, kind in results + sources if place != "scc")
     shape = (count, 1) if is_scalar else (count // LANES[arch], LANES[arch])

@@ -18,6 +18,8 @@ def _failure(probe: Callable[[], bool]) -> str | None:
     name = probe.__name__.strip("_").replace("_", " ")
     try:
         return None if probe() else f"{name}: wrong result"
+    except Finding as finding:
+        return f"{name}: {finding.message}"
     except Exception as error:
         return f"{name}: {error!r}"
 
@@ -51,8 +53,10 @@ def _product() -> bool:
     out, observer = torch.empty(32, 32), Observer()
     with observing(observer):
         _multiply[(1,)](a.bfloat16(), b.bfloat16(), out, 80)
+    if not (matrix_flops := observer.counters[0][1].matrix_flops):
+        raise Finding(Status.INVALID, f"Triton {triton.__version__} uses no matrix cores on this target. Upgrade it")
     is_right = torch.equal(out, a @ b - (a @ b).amax(1, keepdim=True))
-    return is_right and not observer.hazards and observer.counters[0][1].matrix_flops >= 2 * 32 * 32 * 80
+    return is_right and not observer.hazards and matrix_flops >= 2 * 32 * 32 * 80
 
 
 def _bounds() -> bool:
