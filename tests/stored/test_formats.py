@@ -121,3 +121,10 @@ def test_code_that_a_stored_thing_names_is_not_run(stored, moeverify):
     refused = moeverify("repro", stored / "bundle")
     assert (refused.returncode, "name the kernel with --kernel" in refused.stderr) == (125, True)
     assert {path.parent for path in set(stored.parent.rglob("*")) - before} == {stored / "night"}
+
+
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_results_with_other_line_ends_are_all_read(stored, end):
+    whole, path = load_run(stored / "night"), stored / "night" / "results.jsonl"
+    path.write_text(path.read_text(), newline=end)
+    assert len(load_run(stored / "night").results) == len(whole.results) > 1

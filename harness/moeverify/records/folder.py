@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -100,7 +101,7 @@ def read_lines(path: Path, kind: type[Value]) -> list[Value]:
     """A last line that a kill has torn is left out, so its work counts as not done."""
     with opening(path):
         data = path.read_bytes()
-    lines = data.decode(json.detect_encoding(data), errors="replace").split("\n")
+    lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), errors="replace"))
     values = []
     for number, line in enumerate(lines, start=1):
         try:
