@@ -24,7 +24,7 @@ from moeverify.reports.markdown import markdown
 from moeverify.reports.report import Report
 from moeverify.reports.sections import sections
 from moeverify.reports.side_by_side import side_by_side
-from moeverify.reports.speed import speed_figures
+from moeverify.reports.speed import speed_figures, timings
 from moeverify.reports.text import printable
 from moeverify.suites import suite_cases
 
@@ -80,6 +80,11 @@ def test_builds_show_their_resources_and_claim_no_coverage(make):
     assert worst.rows == [("mine", "_first", "spills", "512", "7", "28", "32768", "50%", "1", "v_mfma")]
     assert [(row[2], row[launches.columns.index("cases")]) for row in launches.rows] == [("spills", "2"), ("-", "2")]
     assert (compiled.tally, compiled.coverages, compiled.accuracy.rows) == ({"built": 2}, [], [])
+
+
+@pytest.mark.parametrize(("time", "is_doubted"), [(20, False), (4, True)])
+def test_a_time_under_the_roofline_casts_doubt_on_the_ceilings(make, time, is_doubted):
+    assert ("another program used the GPU" in timings([make.result("T=8", time=time)]).explanation) == is_doubted
 
 
 def test_the_speed_charts_hold_the_kernel_its_baseline_and_the_ceilings(make):

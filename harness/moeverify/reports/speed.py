@@ -22,6 +22,11 @@ def timings(results: Iterable[Result], slowest_first: bool = False) -> Table:
     rows = [(result.case, result.kernel, *_figures(timing), _manner(timing)) for result, timing in timed]
     baselines = dict.fromkeys(f"{result.op}: {timing.baseline}." for result, timing in timed if timing.baseline)
     explanation = f"Medians, with a cold cache. The PyTorch baselines: {' '.join(baselines) or 'none.'}"
+    if any((timing.roofline_share or 0) > 1 for _, timing in timed):
+        explanation += (
+            " A share over 100% means that the kernel beats PyTorch's best, or that another program used the GPU while "
+            "the ceilings were measured."
+        )
     title = "Timing, the furthest from the roofline first" if slowest_first else "Timing"
     return Table(title, (*_COLUMNS, "how"), rows, explanation)
 
