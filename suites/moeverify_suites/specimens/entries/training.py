@@ -26,7 +26,7 @@ SPECIMENS = [
         "wgrad",
         "rounds grad's fp32 scales to bf16",
         "rounding and range",
-        "wgrad:T=766,E=4,top_k=1,N=64,K=64,a_format=fp8.128x1,w_format=fp8.128x1,dtype=bf16,gated=0,block_size_m=128",
+        "wgrad:T=4,E=4,top_k=1,N=64,K=64,a_format=fp8.128x1,w_format=fp8.128x1,dtype=bf16,gated=0,block_size_m=128",
         Cause.NARROW_INTERMEDIATE,
     ),
     Specimen(
