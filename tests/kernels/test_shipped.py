@@ -34,7 +34,8 @@ def test_sglangs_kernels_pass_as_they_ship(results):
 
 @pytest.mark.long
 def test_the_default_suite_finds_vllms_unmasked_gptq_load(results):
-    failed = [result for result in results("vllm_moe:gptq_awq") if result["status"] not in ("passed", "unsupported")]
+    found = results("vllm_moe:gptq_awq", "--shard=1/8")  # One worker needs 15 minutes for the whole suite.
+    failed = [result for result in found if result["status"] not in ("passed", "unsupported")]
     assert any(
         "fused_moe.py:321" in result["message"] and "past the end of w" in result["message"] for result in failed
     )

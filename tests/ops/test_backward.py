@@ -35,8 +35,14 @@ def test_the_reference_is_what_autograd_gives(activation):
     torch.testing.assert_close(ref.backward(**arguments), wanted, rtol=1e-10, atol=1e-10)
 
 
+@pytest.fixture
+def without_causes(monkeypatch):
+    """To try each of them costs as much as the verdict."""
+    monkeypatch.setattr("moeverify.explain.explain._hypotheses", lambda *_: ())
+
+
 @pytest.mark.parametrize("sizes", ["T=64,D=256,I=128", pytest.param("T=16,D=2048,I=768", marks=pytest.mark.long)])
-def test_any_result_that_is_two_percent_low_is_blamed_alone(sizes):
+def test_any_result_that_is_two_percent_low_is_blamed_alone(sizes, without_causes):
     arguments = given(f"backward:E=4,top_k=4,{sizes}")
     results = ref.backward(**arguments)
     assert moeverify.verify(stored(results), **arguments)
@@ -46,8 +52,7 @@ def test_any_result_that_is_two_percent_low_is_blamed_alone(sizes):
 
 
 @pytest.mark.parametrize("sizes", ["T=32,D=1024,I=512", pytest.param("T=16,D=7168,I=512", marks=pytest.mark.long)])
-def test_so_is_the_output_of_a_quantised_layer(sizes, monkeypatch):
-    monkeypatch.setattr("moeverify.explain.explain._hypotheses", lambda *_: ())  # Each costs as much as the verdict.
+def test_so_is_the_output_of_a_quantised_layer(sizes, without_causes):
     arguments = given(f"moe:E=6,top_k=6,{sizes}", ref.moe)
     out = ref.moe(**arguments)
     assert [bool(moeverify.verify((out * gain).bfloat16(), **arguments)) for gain in (1, 0.98)] == [True, False]
