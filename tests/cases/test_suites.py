@@ -8,8 +8,7 @@ from moeverify.cases.case import PROPERTIES
 from moeverify.ops import case_type, op_names
 from moeverify.records.kernel_info import KernelInfo
 from moeverify.runner.selection import Selection
-from moeverify.suites import suite_cases
-from moeverify.suites.generated import generated_case_ids
+from moeverify.suites import generated_case_ids, suite_cases
 
 pytestmark = pytest.mark.parametrize("op", op_names())
 

@@ -158,12 +158,8 @@ def test_each_crash_in_a_row_is_a_result(moeverify, subject, on_cpu, count):
 def test_memory_does_not_grow_with_the_cases(moeverify, subject, on_cpu, count):
     """pytest keeps a report of each test, and the run each result: a few kB, and no tensor."""
     # A report in mid-run imports pandas, and borrows as much again as the results hold. Neither is a leak.
-    start = "from moeverify.runner import recording; recording._SECONDS_BETWEEN_REPORTS = 1e9"
-    moeverify.program = [
-        sys.executable,
-        "-c",
-        f"{start}; import runpy; runpy.run_module('moeverify', None, '__main__')",
-    ]
+    start = "import runpy, moeverify.runner.recording as r; r._SECONDS_BETWEEN_REPORTS = 1e9"
+    moeverify.program = [sys.executable, "-c", f"{start}; runpy.run_module('moeverify', None, '__main__')"]
     cases = [f"wgrad:T=0,E=1,top_k=1,N=64,K=64,gated=0,seed={seed}" for seed in range(count)]
     arguments = ("--kernel", subject("enduring:logs_memory"), *options(cases), "-n", 1, "--out=out")
     run = moeverify("run", *arguments, PYTHONPATH=os.pathsep.join(sys.path))

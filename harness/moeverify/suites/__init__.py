@@ -5,6 +5,7 @@ Most are grids that work for any op. `models` adds real models' shapes, and `gen
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from pathlib import Path
 
 from moeverify.cases import grids
 from moeverify.cases.case import Case
@@ -12,11 +13,11 @@ from moeverify.errors import unknown
 from moeverify.ops import case_type, op_named, parse_case
 from moeverify.records.kernel_info import KernelInfo
 from moeverify.suites import buckets
-from moeverify.suites.generated import generated_case_ids
 from moeverify.suites.models import bench_case_ids, model_case_ids
 
 _NIGHTLY_SEEDS = (1, 2, 3)
 
+GENERATED = Path(__file__).with_name("generated.txt")
 DEFAULT_SUITE = "standard"
 # Those that also have the cases which a kernel's source calls for.
 LEARNING_SUITES = ("standard", "nightly")
@@ -63,6 +64,10 @@ def nightly(case_type: type[Case]) -> Iterator[Case]:
     yield from (case.but(seed=seed) for case in grids.crossed(case_type) for seed in _NIGHTLY_SEEDS)
     yield from buckets.every_pair(case_type, buckets.LARGE_BUCKETS)
     yield from models(case_type)
+
+
+def generated_case_ids() -> list[str]:
+    return GENERATED.read_text(encoding="utf-8").split()
 
 
 def _of_op(case_type: type[Case], case_ids: Iterable[str]) -> Iterator[Case]:

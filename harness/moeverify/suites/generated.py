@@ -6,11 +6,11 @@ loaded, while a suite must be the same on every host. `moeverify fuzz` draws fre
 
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
+from moeverify.cases import strategies
 from moeverify.ops import case_type, op_names, op_of
+from moeverify.suites import GENERATED, generated_case_ids
 
-_STORED = Path(__file__).with_name("generated.txt")
 _SHAPES_PER_OP = 24
 _EXAMPLES_PER_PROPERTY = 3
 _MOST_STEPS = 100
@@ -18,13 +18,7 @@ _MOST_STEPS = 100
 _RUN_LENGTH = 4
 
 
-def generated_case_ids() -> list[str]:
-    return _STORED.read_text(encoding="utf-8").split()
-
-
 def _draw(op: str) -> Iterator[str]:
-    from moeverify.cases import strategies
-
     wanted = [strategies.cases(case_type(op), _MOST_STEPS)] * _SHAPES_PER_OP
     for name in strategies.properties_of(case_type(op)):
         wanted += [strategies.property_cases(case_type(op), _MOST_STEPS, name)] * _EXAMPLES_PER_PROPERTY
@@ -36,7 +30,7 @@ def main(ops: list[str]) -> None:
     """The other ops keep their cases, so that their runs can still be compared."""
     kept = [case_id for case_id in generated_case_ids() if op_of(case_id) not in ops]
     drawn = [case_id for op in dict.fromkeys(ops) for case_id in _draw(op)]
-    _STORED.write_text("".join(f"{case_id}\n" for case_id in kept + drawn), encoding="utf-8")
+    GENERATED.write_text("".join(f"{case_id}\n" for case_id in kept + drawn), encoding="utf-8")
 
 
 if __name__ == "__main__":
