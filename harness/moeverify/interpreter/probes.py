@@ -1,7 +1,5 @@
 """Small kernels with known answers, one for each repair."""
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
@@ -9,6 +7,7 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from moeverify.hooks.observer import Observer, observing
+from moeverify.hooks.probing import failures_of
 from moeverify.memory import as_bits
 from moeverify.outcome import Finding
 from moeverify_references import E2M1, E4M3FN, dequantize
@@ -18,15 +17,7 @@ _TIES_AND_EDGES = [1.97, -500.0, 1 + 2.0**-8, 1 + 3 * 2.0**-8, 1.0625, 1.1875, 2
 
 def failures() -> list[str]:
     probes = (_casts, _bf16_arithmetic, _bf16_dot, _bf16_atomics, _scaled_dot, _integers, _language, _maths, _bounds)
-    return [failure for probe in probes if (failure := _failure(probe))]
-
-
-def _failure(probe: Callable[[], bool]) -> str | None:
-    name = probe.__name__.strip("_").replace("_", " ")
-    try:
-        return None if probe() else f"{name}: wrong result"
-    except Exception as error:
-        return f"{name}: {error!r}"
+    return list(failures_of(*probes))
 
 
 @triton.jit

@@ -1,27 +1,16 @@
 """Small kernels with known answers. They show that the simulator reads this Triton's output rightly."""
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
 
 from moeverify.hooks.observer import Observer, observing
+from moeverify.hooks.probing import failures_of
 from moeverify.outcome import Finding, Status
 
 
 def failures() -> list[str]:
-    return [failure for probe in (_arguments_and_grid, _product, _bounds) if (failure := _failure(probe))]
-
-
-def _failure(probe: Callable[[], bool]) -> str | None:
-    name = probe.__name__.strip("_").replace("_", " ")
-    try:
-        return None if probe() else f"{name}: wrong result"
-    except Finding as finding:
-        return f"{name}: {finding.message}"
-    except Exception as error:
-        return f"{name}: {error!r}"
+    return list(failures_of(_arguments_and_grid, _product, _bounds))
 
 
 @triton.jit
