@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -13,15 +14,26 @@ from moeverify.runner.checker import Checker
 from moeverify.suites import built_in_kernel
 from moeverify_kernels import plans
 
+STAGE_CASES = [
+    (op, f"{op}:T=70,D=160,I=160,data={data}") for op in ("stage1", "stage2") for data in ("rounding", "wide")
+]
+
 
 @pytest.mark.parametrize(("arch", "path"), [("gfx950", "PATH=scaled"), ("gfx942", "FNUZ=True, PATH=decoded")])
 def test_each_fp8_flavour_takes_its_own_path(machine, check, arch, path):
+    with closing(Checker(replace(machine, gpus=[]), Conditions(arch))) as checker:
+        for op, case_id in STAGE_CASES:
+            result = check(f"moe_{op}", case_id, using=checker)
+            assert (result.status, result.formats, path in result.launches[0]) == ("passed", arch, True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arch", ["gfx950", "gfx942"])
+def test_a_gpu_takes_either_fp8_flavour(machine, check, arch):
     with closing(Checker(machine, Conditions(arch))) as checker:
-        for op in ("stage1", "stage2"):
-            for data in ("rounding", "wide"):
-                result = check(f"moe_{op}", f"{op}:T=70,D=160,I=160,data={data}", using=checker)
-                assert (result.status, result.formats) == ("passed", arch)
-                assert machine.gpus or path in result.launches[0]  # A real GPU has a path of its own.
+        for op, case_id in STAGE_CASES:
+            result = check(f"moe_{op}", case_id, using=checker)
+            assert (result.status, result.formats) == ("passed", arch)
 
 
 @pytest.mark.parametrize("routing", ["uniform", "skewed", "dropped", "offrank", "empty"])

@@ -1,7 +1,9 @@
 import csv
+import gc
 import io
 import subprocess
 import sys
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -200,6 +202,23 @@ print(sorted({"torch", "triton", "scipy"} & set(sys.modules)))
     roots = (str(Path(__file__).parents[2] / root) for root in ("harness", "kernels", "references"))
     command = [sys.executable, "-c", script, make.stored(make.everything()).path]
     assert subprocess.check_output(command, env={"PYTHONPATH": ":".join(roots)}, text=True) == "[]\n"
+
+
+def test_reports_written_again_and_again_keep_no_memory(make):
+    """A long run writes them every minute."""
+    run = make.run([make.result(f"T={tokens}", "mismatch" if tokens % 9 else "passed") for tokens in range(1, 100)])
+    folder = make.stored(run)
+    size = write_reports(folder, run).stat().st_size
+    kept = []
+    tracemalloc.start()
+    try:
+        for _ in range(5):
+            write_reports(folder, run)
+            gc.collect()
+            kept.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert kept[-1] - kept[1] < size  # The first ones fill Python's caches.
 
 
 @pytest.mark.parametrize("op", op_names())

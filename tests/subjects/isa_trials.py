@@ -8,6 +8,7 @@ register clears the rest. Whatever is not a result must stay as it was.
 import itertools
 import math
 import random
+import re
 from fractions import Fraction
 from functools import cache
 
@@ -35,7 +36,8 @@ def assembles(arch, code):
 
 
 def require(arch, code):
-    if arch == "gfx1250" and RELEASE < (3, 8) and not assembles(arch, code):
+    names_a_half = re.search(r"\bv\d+\.[lh]\b|op_sel", code)
+    if arch == "gfx1250" and RELEASE < (3, 8) and names_a_half and not assembles(arch, code):
         pytest.skip("Triton's assembler takes the halves of registers from 3.8 on")
     assert assembles(arch, code), f"{arch} has no `{code}`"
 
