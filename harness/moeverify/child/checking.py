@@ -159,7 +159,8 @@ def _checked(request: Check) -> Checked:
     is_spent = result.status in (Status.MEMORY, Status.INVALID)
     if trial:
         result = _with_details(result, trial, extras)
-        if not trial.process_is_spent and (poisoned := _device_failure()):
+        # A GPU that is full or taken fails every call too, but before the kernel has had its turn.
+        if trial.has_run_users_code and not trial.process_is_spent and (poisoned := _device_failure()):
             cause = result.message if result.status is Status.ERROR else poisoned
             result = replace(result, status=Status.CRASHED, message=f"it left the GPU unusable; {cause}", call="")
         is_spent |= trial.process_is_spent or result.status is Status.CRASHED

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from moeverify.child.exceptions import summary
+from moeverify.child.exceptions import is_out_of_memory, summary
 from moeverify.child.staging import Staged, arguments_for
 from moeverify.child.trial import Call, Setting, Trial
 from moeverify.memory import Poison
@@ -79,10 +79,12 @@ def graph(trial: Trial, problem: Problem[Any], setting: Setting) -> None:
             with torch.cuda.graph(captured):
                 returned = trial.invoke(staged, setting)
         except Exception as error:
+            trial.process_is_spent, returned = True, _NOT_CAPTURED
+            if is_out_of_memory(error):
+                raise
             trial.notes.setdefault(
                 f"It cannot be captured in a graph: {summary(error.__context__ or error).splitlines()[0]}"
             )
-            trial.process_is_spent, returned = True, _NOT_CAPTURED
     if returned is _NOT_CAPTURED:
         return
 

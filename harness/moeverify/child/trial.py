@@ -87,6 +87,7 @@ class Trial:
         self.input_hashes: dict[str, str] = {}
         self.is_blind = False
         self.answers_were_zero = True
+        self.has_run_users_code = False
         self.process_is_spent = False
         # The call whose output was wrong, its problem, and the other problem that was called before it.
         self.rejected: tuple[Call, Problem[Any]] | None = None
@@ -184,6 +185,7 @@ class Trial:
     @contextmanager
     def running(self, label: str, setting: Setting, observer: Observer) -> Iterator[None]:
         """Whatever goes wrong in here, or on the device because of it, is the kernel's doing."""
+        self.has_run_users_code = True
         try:
             with users_code(Phase.CALLING), state_of(self.kernel.spec), observing(observer):
                 yield
