@@ -6,6 +6,7 @@ never changes. `python tests/cases/test_golden_inputs.py ID...` prints the lines
 
 import hashlib
 import sys
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from inspect import Parameter, Signature
 from pathlib import Path
@@ -17,9 +18,10 @@ import torch
 from moeverify.architectures import IEEE
 from moeverify.child.loading import LoadedKernel
 from moeverify.child.sequences import run_sequence
-from moeverify.child.target import Target
+from moeverify.child.target import Conditions, Target
 from moeverify.child.trial import Trial
 from moeverify.errors import UsageError
+from moeverify.machine.leases import Lease
 from moeverify.memory import Poison
 from moeverify.ops import op_names, parse_case
 from moeverify.outcome import Finding
@@ -191,12 +193,28 @@ def runs(tier, *marks):
         yield pytest.param(tier, op, "cuda", marks=[*marks, pytest.mark.gpu])
 
 
+@contextmanager
+def room_on_gpu(machine, case_id):
+    """A far operand takes up to 10 GiB. As a child does, wait for the memory and give it back."""
+    lease = Lease(machine.gpus[:1])
+    try:
+        with lease.memory(Target.on(machine, lease.gpu, Conditions()).memory_needed(parse_case(case_id))):
+            yield
+            torch.cuda.empty_cache()
+    finally:
+        lease.release()
+
+
 @pytest.mark.parametrize(
     ("tier", "op", "device"), [*runs("quick"), *runs("long", pytest.mark.long), *runs("large", pytest.mark.long)]
 )
-def test_an_id_always_gives_the_same_bytes(tier, op, device):
+def test_an_id_always_gives_the_same_bytes(machine, tier, op, device):
     stored = {case_id: then for case_id, then in golden(tier).items() if case_id.startswith(f"{op}:")}
-    changed = [case_id for case_id in stored if digest(case_id, tier == "large", device) != stored[case_id]]
+    changed = []
+    for case_id, then in stored.items():
+        with room_on_gpu(machine, case_id) if device == "cuda" else nullcontext():
+            if digest(case_id, tier == "large", device) != then:
+                changed.append(case_id)
     assert not changed, "\n".join([f"{len(changed)} of {len(stored)} ids give a kernel other arguments:", *changed])
 
 
