@@ -12,15 +12,18 @@ SHIPPED = Path(__file__).parents[2] / ".venv" / "shipped"
 FUSED_MOE = Path("vllm/model_executor/layers/fused_moe/fused_moe.py")
 FP8_BLOCKS = "gemm:N=160,K=256,a_format=fp8.1x128,w_format=fp8.128x128"
 INT4 = "gemm:K=256,a_format=fp16,w_format=uint4.1x128.zp"
+# Only on a CPU does a load outside a tensor get caught as it happens.
+NO_GPU = {"TRITON_INTERPRET": "1"}
 
 
 @pytest.fixture
 def results(moeverify):
-    def results(adapter, *arguments, folder=SHIPPED):
+    def results(adapter, *arguments, folder=SHIPPED, **environment):
         if not (SHIPPED / (package := adapter.partition("_")[0])).exists():
             pytest.skip(f"needs `scripts/shipped {package}`")
         path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-        moeverify("run", f"--kernel=moeverify_kernels.{adapter}", "--out=out", "-n1", *arguments, PYTHONPATH=path)
+        kernel = f"--kernel=moeverify_kernels.{adapter}"
+        moeverify("run", kernel, "--out=out", "-n1", *arguments, PYTHONPATH=path, **environment)
         return moeverify.results()
 
     return results
@@ -34,7 +37,7 @@ def test_sglangs_kernels_pass_as_they_ship(results):
 
 @pytest.mark.long
 def test_the_default_suite_finds_vllms_unmasked_gptq_load(results):
-    found = results("vllm_moe:gptq_awq", "--shard=1/8")  # One worker needs 15 minutes for the whole suite.
+    found = results("vllm_moe:gptq_awq", "--shard=1/8", **NO_GPU)  # One worker needs 15 minutes for the whole suite.
     failed = [result for result in found if result["status"] not in ("passed", "unsupported")]
     assert any(
         "fused_moe.py:321" in result["message"] and "past the end of w" in result["message"] for result in failed
@@ -63,7 +66,8 @@ def test_a_bug_planted_in_vllm_fails_with_its_cause(results, tmp_path, adapter, 
         source = (SHIPPED / FUSED_MOE).read_text()
         assert right in source
         (tmp_path / FUSED_MOE).write_text(source.replace(right, planted))
-    (result,) = results(f"vllm_moe:{adapter}", f"--case={case}", folder=tmp_path)
+    environment = NO_GPU if cause.startswith("past the end") else {}
+    (result,) = results(f"vllm_moe:{adapter}", f"--case={case}", folder=tmp_path, **environment)
     assert result["status"] in ("mismatch", "memory")
     assert cause in result["message"]
 
